@@ -1,0 +1,58 @@
+"""Everything that Duly raises."""
+
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of every error that Duly raises."""
+
+
+class InvalidJob(Error, ValueError):
+    """A job, queue or pool is defined or named wrongly."""
+
+
+class InvalidArguments(Error, ValueError):
+    """A call's arguments or options were refused, and nothing was stored."""
+
+
+class Unavailable(Error):
+    """The store could not be reached, or could not take the write.
+
+    `job_ids` is empty when nothing was stored. Otherwise it names the jobs that may or may not
+    have been, and `job_id` is the first of them.
+    """
+
+    def __init__(self, message: str, *, uncertain: bool = False) -> None:
+        super().__init__(message)
+        self.uncertain = uncertain
+        self.job_ids: tuple[str, ...] = ()
+
+    @property
+    def job_id(self) -> str | None:
+        return self.job_ids[0] if self.job_ids else None
+
+
+class Timeout(Error, TimeoutError):
+    """A job ran past its time-out, or a result did not arrive in time."""
+
+
+class JobFailed(Error):
+    """A result was asked of a job that ended without one."""
+
+
+class LeaseLost(Error):
+    """The store no longer recognises this owner, so its jobs belong to others now."""
+
+
+class Corrupt(Error):
+    """A stored job that no release of Duly could have written."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The second half of an error about a name that matches nothing."""
+    import difflib
+
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(name, choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"The app has {', '.join(choices[:20]) or 'none'}."

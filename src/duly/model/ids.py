@@ -1,0 +1,37 @@
+"""Ids that sort by the time they were made."""
+
+import os
+import threading
+import time
+
+_ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"
+_PAIRS = [first + second for first in _ALPHABET for second in _ALPHABET]
+_SHIFTS = range(100, -1, -10)
+ID_LENGTH = 22
+
+
+class _Sequence:
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self.lock = threading.Lock()
+        self.last = 0
+
+
+_sequence = _Sequence()
+# A forked child that counted on from its parent's last id would repeat the parent's next one.
+os.register_at_fork(after_in_child=_sequence.restart)
+
+
+def new_id() -> str:
+    """45 bits of milliseconds, then 65 that start at random and count up.
+
+    Stores order jobs that are due together by id, so one process's ids never go backwards.
+    """
+    millisecond = time.time_ns() // 1_000_000
+    with _sequence.lock:
+        if millisecond > _sequence.last >> 65:
+            _sequence.last = millisecond << 65 | int.from_bytes(os.urandom(8))
+        _sequence.last = number = _sequence.last + 1
+    return "".join([_PAIRS[number >> shift & 1023] for shift in _SHIFTS])

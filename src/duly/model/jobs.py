@@ -1,0 +1,123 @@
+"""A job as it is stored."""
+
+from enum import StrEnum
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from duly.model.errors import Corrupt
+
+
+class State(StrEnum):
+    SCHEDULED = "scheduled"
+    BLOCKED = "blocked"
+    READY = "ready"
+    RUNNING = "running"
+    DONE = "done"
+    DEAD = "dead"
+    CANCELLED = "cancelled"
+    UNKNOWN = "unknown"  # What a handle says when there is no record. Never stored.
+
+
+ENDED = frozenset({State.DONE, State.DEAD, State.CANCELLED})
+STORED = tuple(state for state in State if state is not State.UNKNOWN)
+
+
+class StoredJob(Struct, array_like=True, gc=False):
+    id: str
+    version: int  # Goes up with every change, a claim included.
+    state: State
+    queue: str
+    name: str
+    payload: bytes
+    enqueued: float
+    due: float
+    at: float  # What its state is dated by: when it is due, or when it started or ended.
+    priority: int = 0
+    tenant: str = ""
+    lane: str = ""  # Where a blocked job waits.
+    owner: str = ""  # Who holds a running job.
+    trail: str = ""  # A `Trail`, which stores carry without reading.
+
+
+class Failure(Struct, omit_defaults=True):
+    """One run that went wrong."""
+
+    at: float
+    kind: Literal["error", "timeout", "crash", "unreadable"]
+    error: str
+    attempt: int = 0
+    worker: str = ""
+    traceback: str = ""
+
+
+class Cancellation(Struct, omit_defaults=True):
+    reason: str
+    force: bool = False
+
+
+HISTORY_LENGTH = 25
+
+
+class Trail(Struct, omit_defaults=True):
+    """What a job gathers on its way. Most jobs gather nothing, and store nothing."""
+
+    attempts: int = 0
+    crashes: int = 0
+    failures: list[Failure] = []
+    headers: dict[str, str] = {}
+    cancel: Cancellation | None = None
+    parked_at: float | None = None
+    # Set by a supervisor, which has no retry policies, for the next claimant to judge.
+    timed_out_on: str | None = None
+    result: str | None = None  # As JSON.
+    result_error: str | None = None
+
+    def dump(self) -> str:
+        text = msgspec.json.encode(self).decode()
+        return "" if text == "{}" else text
+
+    def add_failure(self, failure: Failure) -> None:
+        # Ten retries that fail alike need one traceback, not ten.
+        for earlier in self.failures:
+            if earlier.traceback == failure.traceback:
+                earlier.traceback = ""
+        self.failures = [*self.failures[1 - HISTORY_LENGTH :], failure]
+
+    @property
+    def error(self) -> str | None:
+        return self.failures[-1].error if self.failures else None
+
+
+_decode_trail = msgspec.json.Decoder(Trail).decode
+
+
+def parse_trail(text: str) -> Trail:
+    try:
+        return _decode_trail(text) if text else Trail()
+    except (ValueError, RecursionError) as error:
+        raise Corrupt(f"its history reads {text!r}: {error}") from None
+
+
+def trail_of(job: StoredJob) -> Trail:
+    """For showing or ending a job, which a corrupt trail must not prevent."""
+    try:
+        return parse_trail(job.trail)
+    except Corrupt:
+        return Trail()
+
+
+class Progress(Struct, frozen=True):
+    """What a running job last reported."""
+
+    done: float
+    total: float | None = None
+    message: str = ""
+
+
+def storable(text: str, limit: int) -> str:
+    """Users' text, cut in the middle to fit, and free of what some store would refuse."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")

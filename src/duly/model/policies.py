@@ -1,0 +1,54 @@
+"""The scaling policies that a queue or pool can choose, as settings. `scaling/` has their logic."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from duly.model.errors import InvalidJob
+from duly.model.units import Duration, positive_seconds, seconds
+
+Kind = Literal["deadline", "depth", "latency", "fixed"]
+
+
+@dataclass(frozen=True)
+class Policy:
+    """`cooldown` is the least time between two scale-ins."""
+
+    kind: Kind
+    cooldown: float = 60.0
+    threshold: float | None = None
+
+
+class Deadline(Policy):
+    """Just enough workers, just in time, for every job to start within its target."""
+
+    def __init__(self, *, cooldown: Duration = "60s") -> None:
+        super().__init__("deadline", seconds(cooldown, "cooldown", InvalidJob))
+
+
+class Depth(Policy):
+    """One worker for each `threshold` waiting jobs."""
+
+    def __init__(self, threshold: int = 10, *, cooldown: Duration = "60s") -> None:
+        limit = _count(threshold, "threshold", least=1)
+        super().__init__("depth", seconds(cooldown, "cooldown", InvalidJob), limit)
+
+
+class Latency(Policy):
+    """More workers while the oldest job has waited over `threshold`, by default the target."""
+
+    def __init__(self, threshold: Duration | None = None, *, cooldown: Duration = "60s") -> None:
+        limit = None if threshold is None else positive_seconds(threshold, "threshold", InvalidJob)
+        super().__init__("latency", seconds(cooldown, "cooldown", InvalidJob), limit)
+
+
+class Fixed(Policy):
+    """Always this many workers."""
+
+    def __init__(self, workers: int = 1) -> None:
+        super().__init__("fixed", threshold=_count(workers, "workers", least=0))
+
+
+def _count(value: object, what: str, least: int) -> int:
+    if type(value) is not int or value < least:
+        raise InvalidJob(f"{what}={value!r} must be a whole number from {least} up.")
+    return value

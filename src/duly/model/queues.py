@@ -1,0 +1,115 @@
+"""Queues and pools, as an app declares them."""
+
+import math
+import re
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from duly.model.errors import InvalidJob, suggestion
+from duly.model.policies import Policy
+from duly.model.units import UNITS
+
+DEFAULT_CONCURRENCY = 10
+MAX_CONCURRENCY = 10_000
+DEFAULT_MAX_WORKERS = 10
+
+
+def name_for(within: float) -> str:
+    """Equal targets name one queue, in the largest unit that divides evenly."""
+    milliseconds = round(within * 1000)
+    unit, count = next((u, milliseconds // n) for u, n in UNITS.items() if milliseconds % n == 0)
+    return f"within_{count}_{unit}{'' if count == 1 else 's'}"
+
+
+def target_of(name: str) -> float | None:
+    match = re.fullmatch(rf"within_([1-9]\d{{0,12}})_({'|'.join(UNITS)})s?", name)
+    return int(match[1]) * UNITS[match[2]] / 1000 if match else None
+
+
+def check_name(name: str, what: str, longest: int = 80) -> str:
+    if (
+        not isinstance(name, str)
+        or len(name) > longest
+        or not re.fullmatch(r"(?a)\w[\w.:-]*", name)
+    ):
+        raise InvalidJob(
+            f"{name!r:.100} can't name a {what}. "
+            f"Use up to {longest} letters, digits, underscores, dots, colons and hyphens."
+        )
+    return name
+
+
+class Sizing(Struct, frozen=True, omit_defaults=True):
+    """How a pool's workers are shaped and counted. None means the default."""
+
+    concurrency: int | None = None
+    min_workers: int | None = None
+    max_workers: int | None = None
+    scaling: Policy | None = None
+    max_memory: int | None = None
+    cpu: float | None = None
+    size: str | None = None
+
+
+class Queue(Struct, frozen=True):
+    name: str
+    within: float | None = None
+    sizing: Sizing = Sizing()
+
+    @property
+    def urgency(self) -> tuple[float, str]:
+        """Sorts the tightest target first, and a queue with none last."""
+        return (math.inf if self.within is None else self.within), self.name
+
+
+class Pool(Struct, frozen=True):
+    name: str
+    queues: tuple[str, ...]
+    weights: tuple[float, ...] | None = None  # None means strict order.
+    sizing: Sizing = Sizing()
+
+
+class Catalog(Struct):
+    """All of an app's queues and shared pools."""
+
+    queues: dict[str, Queue] = {}
+    shared: dict[str, Pool] = {}
+
+    def queue(self, name: str) -> Queue:
+        if name not in self.queues:
+            raise InvalidJob(f"There is no queue {name!r}. {suggestion(name, self.queues)}")
+        return self.queues[name]
+
+    def by_urgency(self) -> list[Queue]:
+        return sorted(self.queues.values(), key=lambda queue: queue.urgency)
+
+    def pools(self) -> list[Pool]:
+        """The shared pools, and one for each other queue, the most urgent first."""
+        sharing = {name for pool in self.shared.values() for name in pool.queues}
+        own = [
+            Pool(queue.name, (queue.name,), sizing=queue.sizing)
+            for queue in self.queues.values()
+            if queue.name not in sharing
+        ]
+        return sorted([*self.shared.values(), *own], key=lambda pool: self.tightest(pool).urgency)
+
+    def pool(self, name: str) -> Pool:
+        pools = {pool.name: pool for pool in self.pools()}
+        if name not in pools:
+            raise InvalidJob(f"There is no pool {name!r}. {suggestion(name, pools)}")
+        return pools[name]
+
+    def tightest(self, pool: Pool) -> Queue:
+        return min((self.queues[name] for name in pool.queues), key=lambda queue: queue.urgency)
+
+    def heir(self, within: float | None) -> Queue | None:
+        """The queue whose pool drains a queue that has left the code, given its old target."""
+        queues = self.by_urgency()
+        tighter = [q for q in queues if within is not None and q.urgency[0] <= within]
+        return tighter[-1] if tighter else next(iter(queues), None)
+
+    def inherited(self, served: Iterable[str], departed: Iterable[Queue]) -> list[Queue]:
+        """Those of the departed queues that fall to workers which serve these queues."""
+        names = set(served)
+        return [q for q in departed if (heir := self.heir(q.within)) and heir.name in names]

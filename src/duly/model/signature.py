@@ -1,0 +1,152 @@
+"""A function's arguments and result, as they travel through a store."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+import msgspec
+
+from duly.model.codec import MAX_BYTES, Codec, Misfit
+from duly.model.errors import Corrupt, InvalidArguments, InvalidJob
+
+_split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_Parameter = inspect.Parameter
+_VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
+
+
+def members_of(payload: bytes) -> dict[str, msgspec.Raw]:
+    try:
+        return _split(payload)
+    except (ValueError, RecursionError) as error:
+        raise Corrupt(f"its arguments are not a JSON object: {error}") from None
+
+
+class Signature:
+    """A payload is a JSON object with a member for each argument that the caller passed.
+
+    Arguments go by name and defaults stay out, so a deploy may reorder parameters, add one with
+    a default, or change a default, while jobs wait.
+    """
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self._function = function
+        self._name = name
+        self._signature = inspect.signature(function)
+        self._parameters = self._signature.parameters
+        self._required = {
+            name
+            for name, parameter in self._parameters.items()
+            if parameter.default is _Parameter.empty and parameter.kind not in _VARIADIC
+        }
+        self._by_keyword = all(
+            parameter.kind in (_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY)
+            for parameter in self._parameters.values()
+        )
+
+    def pack(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bytes:
+        members = {}
+        for name, value in self._bind(args, kwargs).items():
+            try:
+                members[name] = msgspec.Raw(self._codecs[name].encode(value))
+            except Misfit as misfit:
+                raise InvalidArguments(
+                    f"{self._name} was not enqueued: argument {name!r} can't travel as JSON "
+                    f"({misfit}). Annotate the parameter with the value's type, or pass an id."
+                ) from None
+        payload = msgspec.json.encode(members)
+        if len(payload) > MAX_BYTES:
+            raise InvalidArguments(
+                f"{self._name} was not enqueued: its arguments take {len(payload):,} bytes and "
+                f"the limit is {MAX_BYTES:,} (1 MB). Store the data elsewhere and pass its id."
+            )
+        return payload
+
+    def unpack(self, payload: bytes) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Raises `Misfit` for a payload that another version of the function might take."""
+        arguments = {}
+        for name, data in members_of(payload).items():
+            if name not in self._parameters:
+                raise Misfit(f"it has no parameter {name!r}")
+            try:
+                arguments[name] = self._codecs[name].decode(data)
+            except Misfit as misfit:
+                raise Misfit(f"argument {name!r} does not fit: {misfit}") from None
+        if missing := self._required - arguments.keys():
+            raise Misfit(f"argument {min(missing)!r} is missing")
+        if self._by_keyword:
+            return (), arguments
+        bound = self._signature.bind_partial()
+        bound.arguments.update(arguments)
+        bound.apply_defaults()
+        return bound.args, bound.kwargs
+
+    def read_typed(
+        self, args: tuple[str, ...], kwargs: Mapping[str, str]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Arguments as typed on a command line: each is JSON, or else plain text."""
+        bound = self._signature.bind_partial()
+        for name, typed in self._bind(args, kwargs).items():
+            kind = self._parameters[name].kind
+            codec = self._codec(name, self._parameters[name].annotation)
+            if kind is _Parameter.VAR_POSITIONAL:
+                bound.arguments[name] = tuple(self._read(codec, name, text) for text in typed)
+            elif kind is _Parameter.VAR_KEYWORD:
+                bound.arguments[name] = {key: self._read(codec, key, typed[key]) for key in typed}
+            else:
+                bound.arguments[name] = self._read(codec, name, typed)
+        return bound.args, bound.kwargs
+
+    @cached_property
+    def result(self) -> Codec:
+        return self._codec("return", self._signature.return_annotation)
+
+    def _read(self, codec: Codec, name: str, text: str) -> Any:
+        try:
+            return codec.decode(text.encode(errors="replace"))
+        except Misfit:
+            try:
+                return codec.decode(msgspec.json.encode(text))
+            except (Misfit, UnicodeError) as misfit:
+                raise InvalidArguments(
+                    f"{self._name} was not enqueued: {text!r:.60} does not fit "
+                    f"parameter {name!r} ({misfit})."
+                ) from None
+
+    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+        try:
+            return self._signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise InvalidArguments(
+                f"{self._name} was not enqueued: {error}. It takes {self._signature}."
+            ) from None
+
+    # Built at first use, because an annotation may name a class defined further down its module.
+    @cached_property
+    def _codecs(self) -> dict[str, Codec]:
+        return {
+            name: self._codec(name, parameter.annotation, parameter.kind)
+            for name, parameter in self._parameters.items()
+        }
+
+    def _codec(self, name: str, annotation: Any, kind: object = None) -> Codec:
+        # One annotation at a time, so that a return type imported only for type checkers is no
+        # obstacle to a job whose result is not kept.
+        holder = SimpleNamespace(
+            __annotations__={name: Any if annotation is _Parameter.empty else annotation}
+        )
+        scope = getattr(inspect.unwrap(self._function), "__globals__", {})
+        try:
+            hint = typing.get_type_hints(holder, scope, include_extras=True)[name]
+            if kind is _Parameter.VAR_POSITIONAL:
+                hint = tuple[hint, ...]  # type: ignore[valid-type]
+            elif kind is _Parameter.VAR_KEYWORD:
+                hint = dict[str, hint]  # type: ignore[valid-type]
+            return Codec(hint)
+        except (NameError, AttributeError, TypeError) as error:
+            raise InvalidJob(
+                f"The annotation of {name!r} in {self._name} can't be used: {error}. "
+                "Use a type that JSON can carry and that is importable at run time."
+            ) from None

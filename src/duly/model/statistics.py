@@ -1,0 +1,99 @@
+"""Counts and distributions that can be added together without loss."""
+
+import math
+
+from msgspec import Struct, field
+
+# Each bucket is 9% wider than the last, so a percentile is off by at most 4.5%.
+_PER_DOUBLING = 8
+_SMALLEST = 0.0001
+
+
+class Histogram(Struct, omit_defaults=True):
+    """Durations in seconds. Count, total, least and most are exact."""
+
+    count: int = 0
+    total: float = 0.0
+    least: float = 0.0
+    most: float = 0.0
+    buckets: dict[int, int] = {}
+
+    def add(self, value: float) -> None:
+        if value < self.least or not self.count:
+            self.least = value
+        if value > self.most:
+            self.most = value
+        self.count += 1
+        self.total += value
+        bucket = int(math.log2(value / _SMALLEST) * _PER_DOUBLING) if value > _SMALLEST else 0
+        self.buckets[bucket] = self.buckets.get(bucket, 0) + 1
+
+    def merge(self, other: "Histogram") -> None:
+        if not other.count:
+            return
+        self.least = min(self.least, other.least) if self.count else other.least
+        self.most = max(self.most, other.most)
+        self.count += other.count
+        self.total += other.total
+        for bucket, count in other.buckets.items():
+            self.buckets[bucket] = self.buckets.get(bucket, 0) + count
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count if self.count else 0.0
+
+    def percentile(self, share: float) -> float:
+        left = share * self.count
+        for bucket in sorted(self.buckets):
+            left -= self.buckets[bucket]
+            if left <= 0:
+                middle = _SMALLEST * 2.0 ** ((bucket + 0.5) / _PER_DOUBLING)
+                return min(max(middle, self.least), self.most)
+        return self.most
+
+
+class Tally(Struct, omit_defaults=True):
+    """What the jobs of one name did. `waits` counts the starts, and `runs` the finishes."""
+
+    on_time: int = 0
+    done: int = 0
+    retried: int = 0
+    dead: int = 0
+    waits: Histogram = field(default_factory=Histogram)
+    runs: Histogram = field(default_factory=Histogram)
+
+    def merge(self, other: "Tally") -> None:
+        self.on_time += other.on_time
+        self.done += other.done
+        self.retried += other.retried
+        self.dead += other.dead
+        self.waits.merge(other.waits)
+        self.runs.merge(other.runs)
+
+
+class Minute(Struct, omit_defaults=True):
+    """One queue in one minute. The gauges hold the highest value seen."""
+
+    queue: str
+    start: int
+    jobs: dict[str, Tally] = {}
+    depth: int = 0
+    workers: int = 0
+    memory: int = 0  # Of the largest worker, in bytes.
+
+    def merge(self, other: "Minute") -> None:
+        for name, tally in other.jobs.items():
+            self.jobs.setdefault(name, Tally()).merge(tally)
+        self.depth = max(self.depth, other.depth)
+        self.workers = max(self.workers, other.workers)
+        self.memory = max(self.memory, other.memory)
+
+    def total(self) -> Tally:
+        total = Tally()
+        for tally in self.jobs.values():
+            total.merge(tally)
+        return total
+
+
+def minute_of(moment: float) -> int:
+    return int(moment // 60 * 60)

@@ -1,0 +1,40 @@
+"""Where jobs are kept: the protocol, and a folder for each back end."""
+
+import importlib
+from types import ModuleType
+
+from duly.model.errors import Error
+from duly.stores.protocol import Store
+from duly.stores.urls import redact
+
+# A scheme's folder, which is also the name of the extra that installs its driver.
+_BACK_ENDS = {"sqlite": "sqlite", "redis": "redis", "rediss": "redis"}
+
+
+def resolve(url: str) -> str:
+    """Check a URL without loading its driver, and return it in a form that any process can use."""
+    scheme, separator, rest = str(url).strip().partition("://")
+    if not separator or scheme.lower() not in _BACK_ENDS:
+        raise Error(
+            f"{redact(str(url))!r} is not a store URL. "
+            "Use sqlite:///relative.db, sqlite:////absolute.db or redis://host:6379/0."
+        )
+    url = f"{scheme.lower()}://{rest}"
+    return str(_back_end(url).resolve(url))
+
+
+def open_store(url: str, namespace: str) -> Store:
+    """Takes a resolved URL. Connects at first use, not here."""
+    try:
+        store: Store = _back_end(url).open_store(url, namespace)
+    except ModuleNotFoundError as error:
+        extra = _BACK_ENDS[url.partition(":")[0]]
+        raise Error(
+            f"{redact(url)} needs the {error.name!r} package. "
+            f"Install Duly with its {extra!r} extra: duly[{extra}]."
+        ) from None
+    return store
+
+
+def _back_end(url: str) -> ModuleType:
+    return importlib.import_module(f"duly.stores.{_BACK_ENDS[url.partition(':')[0]]}")

@@ -1,0 +1,105 @@
+"""The changes that a store can apply.
+
+A group of them is atomic. Every condition is checked against what was stored before the group,
+and if one fails, nothing in the group happens. A group names a job or a record at most once.
+"""
+
+from collections.abc import Sequence
+
+from msgspec import UNSET, Struct, UnsetType
+
+from duly.model.jobs import State
+
+
+class _Change(Struct, tag=True, tag_field="op", omit_defaults=True, gc=False):
+    pass
+
+
+class Put(_Change):
+    """Write a record. `expect` is the value that it must have now, or None if it must be absent."""
+
+    key: str
+    value: str
+    ttl: float | None = None
+    expect: str | UnsetType | None = UNSET
+
+
+class Drop(_Change):
+    """Delete a record, on the same condition as `Put`."""
+
+    key: str
+    expect: str | UnsetType | None = UNSET
+
+
+class CountDown(_Change):
+    """Take one from a record that holds a number. At zero, drop it and unblock the job."""
+
+    key: str
+    job: str
+
+
+class Release(_Change):
+    """Unblock the first jobs of a lane. Each is due now, unless it was due later."""
+
+    lane: str
+    count: int
+
+
+# What a job carries for the store to apply, once and unconditionally, however the job ends.
+Ending = Put | Drop | CountDown | Release
+
+
+class Insert(_Change):
+    """Add a job, if none has its id. It is due after `delay` or at `at`, whichever is later."""
+
+    id: str
+    queue: str
+    name: str
+    payload: bytes = b""
+    delay: float = 0
+    at: float = 0
+    priority: int = 0
+    tenant: str = ""
+    lane: str = ""  # A job inserted into a lane is blocked from the start.
+    trail: str = ""
+    ending: tuple[Ending, ...] = ()
+
+
+class Move(_Change):
+    """Change a job's state, if it still has this version. None leaves a field as it is.
+
+    A job moved to `READY` reads as scheduled until it is due. One moved to `RUNNING` needs an
+    owner with a lease, and keeps its start time if it was running already.
+    """
+
+    id: str
+    version: int
+    to: State
+    delay: float | None = None
+    lane: str = ""
+    owner: str = ""
+    trail: str | None = None
+    keep: float | None = None  # How long an ended job stays. None is for ever.
+    ending: tuple[Ending, ...] | None = None
+
+
+class Remove(_Change):
+    """Delete a job, if it still has this version."""
+
+    id: str
+    version: int
+
+
+class Revoke(_Change):
+    """End an owner's lease for good, if it has lapsed or `force` is set.
+
+    The owner stays listed while it holds jobs, so that whoever recovers them may die too.
+    Revoking it again, once it holds none, forgets it.
+    """
+
+    owner: str
+    force: bool = False
+
+
+Change = Insert | Move | Remove | Put | Drop | CountDown | Release | Revoke
+Group = Sequence[Change]

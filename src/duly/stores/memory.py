@@ -1,0 +1,328 @@
+"""A store in a few dictionaries, with a clock that can be moved.
+
+It is the model that the other stores are tested against, so it prefers being obvious to being
+fast.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, field
+
+from msgspec import UNSET
+
+from duly.model.errors import LeaseLost
+from duly.model.jobs import ENDED, State, StoredJob
+from duly.stores.changes import (
+    Change,
+    CountDown,
+    Drop,
+    Ending,
+    Group,
+    Insert,
+    Move,
+    Put,
+    Release,
+    Remove,
+    Revoke,
+)
+from duly.stores.protocol import (
+    PAGE,
+    PAUSED,
+    Clock,
+    Cursor,
+    Exchanged,
+    Lease,
+    Owner,
+    Pulse,
+    QueueStats,
+    Stats,
+    Store,
+    Wanted,
+)
+
+
+class MovableClock:
+    """Stands still until it is told to advance."""
+
+    def __init__(self, start: float | None = None) -> None:
+        self._now = round(time.time() if start is None else start, 3)
+
+    def __call__(self) -> float:
+        return self._now
+
+    def advance(self, seconds: float) -> None:
+        self._now = round(self._now + seconds, 3)
+
+
+@dataclass
+class _Owner:
+    info: str
+    expires: float
+    revoked: bool = False
+    turn: int = 0
+    refused: list[int] = field(default_factory=list)
+    claimed: list[str] = field(default_factory=list)
+
+
+class MemoryStore(Store):
+    def __init__(self, clock: Clock = time.time) -> None:
+        self._clock = clock
+        self._changed = threading.Condition()
+        self._jobs: dict[str, StoredJob] = {}
+        self._endings: dict[str, tuple[Ending, ...]] = {}
+        self._kept_until: dict[str, float] = {}
+        self._records: dict[str, tuple[str, float | None]] = {}
+        self._owners: dict[str, _Owner] = {}
+        self._last_tenant: dict[tuple[str, int], str] = {}
+
+    def apply_each(self, groups: Sequence[Group]) -> list[bool]:
+        with self._changed:
+            return [self._apply(group) for group in groups]
+
+    def exchange(
+        self, owner: str, turn: int, outcomes: Sequence[Group], wanted: Wanted
+    ) -> Exchanged:
+        with self._changed:
+            if not self._leased(owner):
+                raise LeaseLost(owner)
+            entry = self._owners[owner]
+            if turn < entry.turn:
+                return Exchanged(self._in(0), [], [])
+            if turn == entry.turn:
+                held = [job for job in self.read(entry.claimed) if job.owner == owner]
+                return Exchanged(self._in(0), entry.refused, held)
+            entry.turn = turn
+            entry.refused = [n for n, group in enumerate(outcomes) if not self._apply(group, owner)]
+            entry.claimed = self._claim(owner, wanted)
+            later = [
+                job.due
+                for queue in wanted.queues
+                for job in self._select((queue, State.SCHEDULED))
+                if len(entry.claimed) < wanted.slots
+            ]
+            jobs = self.read(entry.claimed)
+            return Exchanged(self._in(0), entry.refused, jobs, min(later, default=None))
+
+    def heartbeat(self, leases: Sequence[Lease]) -> Pulse:
+        with self._changed:
+            held = {}
+            for lease in leases:
+                if lease.new:
+                    self._owners.setdefault(lease.owner, _Owner("", 0))
+                if self._leased(lease.owner):
+                    self._owners[lease.owner].info = lease.info
+                    self._owners[lease.owner].expires = self._in(lease.ttl)
+                    held[lease.owner] = {job.id: job.version for job in self.held_by(lease.owner)}
+            lapsed = [name for name in sorted(self._owners) if not self._alive(name)]
+            return Pulse(self._in(0), held, lapsed)
+
+    def read(self, ids: Sequence[str]) -> list[StoredJob]:
+        with self._changed:
+            return [self._view(job) for job in map(self._find, ids) if job]
+
+    def scan(
+        self, where: tuple[str, State] | str, after: Cursor | None = None, limit: int = PAGE
+    ) -> list[StoredJob]:
+        with self._changed:
+            return [j for j in self._select(where) if not after or (j.at, j.id) > after][:limit]
+
+    def records(self, prefix: str, after: str = "", limit: int = PAGE) -> dict[str, str]:
+        with self._changed:
+            keys = [key for key in sorted(self._records) if key.startswith(prefix) and key > after]
+            live = [(key, value) for key in keys if (value := self._value(key)) is not None]
+            return dict(live[:limit])
+
+    def lanes(self, prefix: str) -> dict[str, int]:
+        with self._changed:
+            names = [job.lane for job in self._jobs.values() if job.state is State.BLOCKED]
+            return dict(Counter(name for name in names if name.startswith(prefix)))
+
+    def held_by(self, owner: str) -> list[StoredJob]:
+        with self._changed:
+            return self.read(sorted(job.id for job in self._jobs.values() if job.owner == owner))
+
+    def stats(self) -> Stats:
+        with self._changed:
+            jobs = sorted(map(self._view, self._jobs.values()), key=lambda job: job.at)
+            queues = {}
+            for name in {job.queue for job in jobs}:
+                here = [job for job in jobs if job.queue == name]
+                ready, scheduled, running = (
+                    [(job.at, 1) for job in here if job.state is state]
+                    for state in (State.READY, State.SCHEDULED, State.RUNNING)
+                )
+                counts = dict(Counter(job.state for job in here))
+                paused = self._value(PAUSED + name) is not None
+                queues[name] = QueueStats(counts, ready, scheduled, running, paused)
+            owners = [
+                Owner(name, owner.info, self._alive(name), len(self.held_by(name)))
+                for name, owner in sorted(self._owners.items())
+            ]
+            return Stats(self._in(0), queues, owners)
+
+    def wait(self, wanted: Wanted, timeout: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(
+                lambda: any(self._next(queue, wanted) for queue in wanted.queues), timeout
+            )
+
+    def purge(self, limit: int = 1000) -> int:
+        with self._changed:
+            jobs = [job_id for job_id in self._jobs if not self._find(job_id)][:limit]
+            keys = [key for key in self._records if self._value(key) is None][:limit]
+            for job_id in jobs:
+                del self._jobs[job_id], self._kept_until[job_id]
+            for key in keys:
+                del self._records[key]
+            return len(jobs) + len(keys)
+
+    def migrate(self) -> None:
+        """Nothing outlives the process, so there is never an older format."""
+
+    def erase(self) -> None:
+        with self._changed:
+            for table in (self._jobs, self._endings, self._kept_until, self._records, self._owners):
+                table.clear()
+
+    def _in(self, seconds: float) -> float:
+        return round(self._clock() + seconds, 3)
+
+    def _find(self, job_id: str) -> StoredJob | None:
+        expired = job_id in self._kept_until and self._kept_until[job_id] <= self._in(0)
+        return None if expired else self._jobs.get(job_id)
+
+    def _view(self, job: StoredJob) -> StoredJob:
+        view = copy(job)
+        if job.state is State.READY and job.due > self._in(0):
+            view.state = State.SCHEDULED
+        return view
+
+    def _select(self, where: tuple[str, State] | str) -> list[StoredJob]:
+        jobs = [j for j in self.read(list(self._jobs)) if where in ((j.queue, j.state), j.lane)]
+        return sorted(jobs, key=lambda job: (job.at, job.id))
+
+    def _value(self, key: str) -> str | None:
+        value, expires = self._records.get(key, (None, None))
+        return None if expires is not None and expires <= self._in(0) else value
+
+    def _leased(self, owner: str) -> bool:
+        return owner in self._owners and not self._owners[owner].revoked
+
+    def _alive(self, owner: str) -> bool:
+        return self._leased(owner) and self._owners[owner].expires > self._in(0)
+
+    def _next(self, queue: str, wanted: Wanted) -> StoredJob | None:
+        if self._value(PAUSED + queue) is not None or self._value(wanted.unless) is not None:
+            return None
+
+        def place(job: StoredJob) -> tuple[int, bool, str]:
+            had_turn = job.tenant <= self._last_tenant.get((queue, job.priority), "")
+            return -job.priority, had_turn, job.tenant
+
+        return min(self._select((queue, State.READY)), key=place, default=None)
+
+    def _claim(self, owner: str, wanted: Wanted) -> list[str]:
+        claimed: list[str] = []
+        for queue, count in wanted.steps:
+            for _ in range(min(count, wanted.slots - len(claimed))):
+                if job := self._next(queue, wanted):
+                    self._last_tenant[queue, job.priority] = job.tenant
+                    self._move(Move(job.id, job.version, State.RUNNING, owner=owner))
+                    claimed.append(job.id)
+        return claimed
+
+    def _apply(self, group: Group, owner: str | None = None) -> bool:
+        if not all(self._holds(change, owner) for change in group):
+            return False
+        endings = [ending for change in group for ending in self._write(change)]
+        for change in endings:
+            self._write(change)
+        self._changed.notify_all()
+        return True
+
+    def _holds(self, change: Change, owner: str | None) -> bool:
+        match change:
+            case Insert():
+                return self._find(change.id) is None
+            case Move(to=State.RUNNING) if not self._leased(change.owner):
+                return False
+            case Move() | Remove():
+                job = self._find(change.id)
+                if job is None or job.version != change.version:
+                    return False
+                return owner is None or job.owner in ("", owner)
+            case Put() | Drop():
+                return change.expect is UNSET or change.expect == self._value(change.key)
+            case Revoke():
+                return change.force or not self._alive(change.owner)
+        return True
+
+    def _write(self, change: Change) -> tuple[Ending, ...]:
+        """Returns the ending of a job that this change ended."""
+        match change:
+            case Insert():
+                self._insert(change)
+            case Move():
+                self._move(change)
+                return self._endings.pop(change.id, ()) if change.to in ENDED else ()
+            case Remove():
+                del self._jobs[change.id]
+                self._kept_until.pop(change.id, None)
+                return self._endings.pop(change.id, ())
+            case Put():
+                expires = None if change.ttl is None else self._in(change.ttl)
+                self._records[change.key] = change.value, expires
+            case Drop():
+                self._records.pop(change.key, None)
+            case CountDown() if (value := self._value(change.key)) is not None:
+                self._records[change.key] = str(int(value) - 1), self._records[change.key][1]
+                if int(value) <= 1:
+                    del self._records[change.key]
+                    self._unblock(self.read([change.job]))
+            case Release():
+                self._unblock(self._select(change.lane)[: change.count])
+            case Revoke() if change.owner in self._owners:
+                self._owners[change.owner].revoked = True
+                if not self.held_by(change.owner):
+                    del self._owners[change.owner]
+        return ()
+
+    def _insert(self, new: Insert) -> None:
+        due = max(self._in(new.delay), round(new.at, 3))
+        state = State.BLOCKED if new.lane else State.READY
+        self._jobs[new.id] = StoredJob(
+            *(new.id, 1, state, new.queue, new.name, new.payload, self._in(0), due, due),
+            priority=new.priority,
+            tenant=new.tenant,
+            lane=new.lane,
+            trail=new.trail,
+        )
+        self._endings[new.id] = new.ending
+        self._kept_until.pop(new.id, None)
+
+    def _move(self, move: Move) -> None:
+        job = self._jobs[move.id]
+        if move.delay is not None:
+            job.due = self._in(move.delay)
+        if move.to in (State.READY, State.BLOCKED):
+            job.at = job.due
+        elif not (move.to is job.state is State.RUNNING):
+            job.at = self._in(0)
+        job.version += 1
+        job.state, job.lane, job.owner = move.to, move.lane, move.owner
+        if move.trail is not None:
+            job.trail = move.trail
+        if move.ending is not None:
+            self._endings[job.id] = move.ending
+        self._kept_until.pop(job.id, None)
+        if move.keep is not None:
+            self._kept_until[job.id] = self._in(move.keep)
+
+    def _unblock(self, jobs: list[StoredJob]) -> None:
+        for job in jobs:
+            if job.state is State.BLOCKED:
+                delay = 0 if job.due < self._in(0) else None
+                self._move(Move(job.id, job.version, State.READY, delay))

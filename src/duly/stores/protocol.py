@@ -1,0 +1,204 @@
+"""What every store does. Nothing here knows of retries, cron, limits or workflows.
+
+Times are seconds since the epoch by the store's clock, kept to the millisecond. Any method may
+raise `Unavailable`, and does so within 5 seconds.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec import Struct
+
+from duly.model.errors import Error
+from duly.model.jobs import State, StoredJob
+from duly.stores.changes import Group
+
+FORMAT_VERSION = 1
+PAUSED = "paused/"  # A queue gives up no jobs while the record PAUSED + its name exists.
+PAGE = 100
+
+Clock = Callable[[], float]
+# A moment, and how many jobs have it or a later one that is before the next slice's.
+Slice = tuple[float, int]
+Cursor = tuple[float, str]  # The `at` and `id` of the last job seen.
+
+
+class Wanted(Struct, array_like=True):
+    """Jobs to claim: each step takes up to its count from its queue, until `slots` are filled.
+
+    Within a queue the highest priority goes first. Within that, tenants take turns, and each
+    tenant's jobs go in order of due time and then id.
+    """
+
+    slots: int
+    steps: Sequence[tuple[str, int]]
+    unless: str = ""  # Claim nothing while the record with this key exists.
+
+    @property
+    def queues(self) -> list[str]:
+        return list(dict.fromkeys(queue for queue, _ in self.steps))
+
+
+class Exchanged(Struct):
+    now: float
+    refused: list[int]  # The positions of the outcomes whose conditions failed.
+    jobs: list[StoredJob]
+    next_due: float | None = None  # Of the wanted queues' scheduled jobs, if slots were left over.
+
+
+class Lease(Struct):
+    owner: str
+    ttl: float
+    info: str = ""
+    new: bool = False  # Without this, an owner that the store has forgotten stays forgotten.
+
+
+class Pulse(Struct):
+    now: float
+    held: dict[str, dict[str, int]]  # For each lease renewed, its jobs' ids and versions.
+    lapsed: list[str]  # Every owner whose lease has run out or been revoked.
+
+
+class Owner(Struct):
+    id: str
+    info: str
+    alive: bool
+    held: int
+
+
+class QueueStats(Struct):
+    """The counts are exact. The slices, oldest first, cost the same however many jobs there are."""
+
+    counts: dict[State, int]
+    ready: list[Slice] = []
+    scheduled: list[Slice] = []
+    running: list[Slice] = []
+    paused: bool = False
+
+    def count(self, state: State) -> int:
+        return self.counts.get(state, 0)
+
+
+class Stats(Struct):
+    now: float
+    queues: dict[str, QueueStats]  # Those that hold a job in any state.
+    owners: list[Owner]
+
+
+class Store(ABC):
+    """Safe to share between threads, and to carry through a fork."""
+
+    # True if a writer that stalls between two statements holds up every other writer.
+    single_writer = False
+
+    @abstractmethod
+    def apply_each(self, groups: Sequence[Group]) -> list[bool]:
+        """Apply groups in order, durably and at most once. Says whose conditions held."""
+
+    @abstractmethod
+    def exchange(
+        self, owner: str, turn: int, outcomes: Sequence[Group], wanted: Wanted
+    ) -> Exchanged:
+        """Apply outcomes, each alone, then claim jobs for the owner, in one round trip.
+
+        An outcome can't change a job that another owner is running. `turn` goes up with each
+        exchange. Repeating the last turn changes nothing and gives its answer again, so a lost
+        reply strands no job; an earlier turn does nothing. Raises `LeaseLost`.
+        """
+
+    @abstractmethod
+    def heartbeat(self, leases: Sequence[Lease]) -> Pulse:
+        """Renew leases. One that has lapsed can be renewed until somebody revokes it."""
+
+    @abstractmethod
+    def read(self, ids: Sequence[str]) -> list[StoredJob]:
+        """Those of these jobs that exist, in the order asked."""
+
+    @abstractmethod
+    def scan(
+        self,
+        where: tuple[str, State] | str,
+        after: Cursor | None = None,
+        limit: int = PAGE,
+    ) -> list[StoredJob]:
+        """The jobs of a queue in one state, or of a blocked lane, in order of `at` and id."""
+
+    @abstractmethod
+    def records(self, prefix: str, after: str = "", limit: int = PAGE) -> dict[str, str]:
+        """Records whose keys have this prefix, in order of key."""
+
+    @abstractmethod
+    def lanes(self, prefix: str) -> dict[str, int]:
+        """How many jobs wait in each blocked lane whose name has this prefix."""
+
+    @abstractmethod
+    def held_by(self, owner: str) -> list[StoredJob]:
+        """An owner's running jobs, in order of id."""
+
+    @abstractmethod
+    def stats(self) -> Stats: ...
+
+    @abstractmethod
+    def wait(self, wanted: Wanted, timeout: float) -> bool:
+        """Block until a claim may be worth trying. A hint: callers poll as well.
+
+        The hint may reach only one waiter, and its next exchange passes on what it leaves.
+        """
+
+    @abstractmethod
+    def purge(self, limit: int = 1000) -> int:
+        """Delete some of the jobs and records that have expired, and say how many."""
+
+    @abstractmethod
+    def migrate(self) -> None:
+        """Set the store up, or bring it to `FORMAT_VERSION`."""
+
+    @abstractmethod
+    def erase(self) -> None:
+        """Delete the whole namespace, which nobody may be using."""
+
+    def warnings(self) -> list[str]:
+        """Settings of the server under which it could lose jobs."""
+        return []
+
+    def close(self) -> None:  # noqa: B027
+        """Drop idle connections. The store still works, and reconnects when next used."""
+
+    def apply(self, changes: Group) -> bool:
+        return self.apply_each([changes])[0]
+
+    def job(self, job_id: str) -> StoredJob | None:
+        return next(iter(self.read([job_id])), None)
+
+    def record(self, key: str) -> str | None:
+        return self.records(key, limit=1).get(key)
+
+    def now(self) -> float:
+        return self.heartbeat([]).now
+
+    def pages(self, where: tuple[str, State] | str) -> Iterator[list[StoredJob]]:
+        after = None
+        while page := self.scan(where, after):
+            yield page
+            after = page[-1].at, page[-1].id
+
+    def all_records(self, prefix: str, after: str = "") -> dict[str, str]:
+        found: dict[str, str] = {}
+        while True:
+            page = self.records(prefix, after, 1000)
+            found |= page
+            if len(page) < 1000:
+                return found
+            after = next(reversed(page))
+
+
+def to_milliseconds(moment: float) -> int:
+    return round(moment * 1000)
+
+
+def check_format(found: object, where: str) -> None:
+    if str(found) != str(FORMAT_VERSION):
+        raise Error(
+            f"{where} holds Duly's format version {found}, and this release reads version "
+            f"{FORMAT_VERSION}. Upgrade Duly here to use it."
+        )

@@ -1,0 +1,249 @@
+-- Applying groups of changes. A script can't roll back, so a group is checked before any write.
+
+-- Thousands of inserts in one call need each shared index touched only once.
+local noted = {}
+local function once(command, key, ...)
+  local note = key .. '\n' .. select(-1, ...)
+  if not noted[note] then
+    noted[note] = true
+    call(command, key, ...)
+  end
+end
+
+local function wake(queue)
+  once('ZADD', P .. 'wake:' .. queue, 0, '')
+end
+
+local function index_ready(job)
+  local queue, priority = job.queue, job.priority
+  call('ZADD', ready_key(queue, priority, job.tenant), job.due, job.id)
+  once('ZADD', P .. 'priorities:' .. queue, priority, priority)
+  if job.tenant ~= '' then
+    call('ZADD', P .. 'tenants:' .. priority .. ':' .. queue, 0, job.tenant)
+    call('ZADD', P .. 'tenanted:' .. queue, job.due, job.id)
+  end
+end
+
+local function unindex_tenant(job)
+  call('ZREM', P .. 'tenanted:' .. job.queue, job.id)
+  if call('EXISTS', ready_key(job.queue, job.priority, job.tenant)) == 0 then
+    call('ZREM', P .. 'tenants:' .. job.priority .. ':' .. job.queue, job.tenant)
+  end
+end
+
+local function save(job)
+  call('HSET', JOBS, job.id, encode(job))
+  once('SADD', P .. 'queues', job.queue)
+  if job.state == 'ready' then
+    local scheduled = P .. 'scheduled:' .. job.queue
+    if job.due <= now then
+      index_ready(job)
+      wake(job.queue)
+    elseif call('ZADD', scheduled, job.due, job.id) and call('ZRANK', scheduled, job.id) == 0 then
+      wake(job.queue) -- So that an idle worker learns when to look next.
+    end
+    return
+  end
+  call('ZADD', P .. job.state .. ':' .. job.queue, job.at, job.id)
+  if job.state == 'running' then
+    call('HSET', P .. 'held:' .. job.owner, job.id, job.version)
+  elseif job.state == 'blocked' then
+    call('ZADD', P .. 'lane:' .. job.lane, job.at, job.id)
+    call('ZADD', P .. 'lanes', 0, job.lane)
+  elseif job.expires then
+    call('ZADD', P .. 'job-expiry', job.expires, job.id)
+  end
+end
+
+local function leave_lane(lane, id)
+  call('ZREM', P .. 'lane:' .. lane, id)
+  if call('EXISTS', P .. 'lane:' .. lane) == 0 then
+    call('ZREM', P .. 'lanes', lane)
+  end
+end
+
+local function unindex(job)
+  if job.state == 'ready' then
+    call('ZREM', P .. 'scheduled:' .. job.queue, job.id)
+    call('ZREM', ready_key(job.queue, job.priority, job.tenant), job.id)
+    if job.tenant ~= '' then
+      unindex_tenant(job)
+    end
+    return
+  end
+  call('ZREM', P .. job.state .. ':' .. job.queue, job.id)
+  if job.state == 'running' then
+    call('HDEL', P .. 'held:' .. job.owner, job.id)
+  elseif job.state == 'blocked' then
+    leave_lane(job.lane, job.id)
+  elseif job.expires then
+    call('ZREM', P .. 'job-expiry', job.id)
+  end
+end
+
+local function unblock(job)
+  if job and job.state == 'blocked' then
+    unindex(job)
+    job.version, job.state, job.lane = job.version + 1, 'ready', ''
+    job.due = math.max(job.due, now)
+    job.at = job.due
+    save(job)
+  end
+end
+
+local function filled(list)
+  return list and list[1] and list or nil
+end
+
+local holds, write = {}, {}
+
+function holds.Insert(change)
+  change.job = load(change.id)
+  return not unexpired(change.job)
+end
+
+function holds.Remove(change, owner)
+  local job = unexpired(load(change.id))
+  change.job = job
+  return job and job.version == change.version and (not owner or job.owner == '' or job.owner == owner)
+end
+
+function holds.Move(change, owner)
+  return holds.Remove(change, owner) and (change.to ~= 'running' or lease(change.owner or ''))
+end
+
+function holds.Put(change)
+  return change.expect == nil or change.expect == (record(change.key) or cjson.null)
+end
+
+holds.Drop = holds.Put
+
+function holds.Revoke(change)
+  return change.force or (lease(change.owner) or 0) <= now
+end
+
+function write.Insert(new)
+  if new.job then
+    unindex(new.job) -- One that expired and awaits its purge.
+  end
+  local due = math.max(now + milliseconds(new.delay or 0), milliseconds(new.at or 0))
+  save({
+    id = new.id, version = 1, state = new.lane and 'blocked' or 'ready', queue = new.queue,
+    name = new.name, enqueued = now, due = due, at = due, owner = '', lane = new.lane or '',
+    priority = new.priority or 0, tenant = new.tenant or '', trail = new.trail or '',
+    ending = filled(new.ending), payload = new.payload,
+  })
+end
+
+-- Move and Remove return the ending of a job that they ended.
+function write.Move(move)
+  local job = move.job
+  unindex(job)
+  job.due = move.delay and now + milliseconds(move.delay) or job.due
+  if move.to == 'ready' or move.to == 'blocked' then
+    job.at = job.due
+  elseif move.to ~= 'running' or job.state ~= 'running' then
+    job.at = now
+  end
+  job.version, job.state = job.version + 1, move.to
+  job.lane, job.owner, job.trail = move.lane or '', move.owner or '', move.trail or job.trail
+  job.expires = move.keep and now + milliseconds(move.keep)
+  local ending = filled(move.ending or job.ending)
+  job.ending = not ENDED[move.to] and ending or nil
+  save(job)
+  return ENDED[move.to] and ending
+end
+
+function write.Remove(change)
+  unindex(change.job)
+  call('HDEL', JOBS, change.id)
+  return change.job.ending
+end
+
+function write.Put(put)
+  call('HSET', RECORDS, put.key, put.value)
+  call('ZADD', P .. 'record-keys', 0, put.key)
+  if put.ttl then
+    call('ZADD', P .. 'record-expiry', now + milliseconds(put.ttl), put.key)
+  else
+    call('ZREM', P .. 'record-expiry', put.key)
+  end
+end
+
+function write.Drop(drop)
+  call('HDEL', RECORDS, drop.key)
+  call('ZREM', P .. 'record-keys', drop.key)
+  call('ZREM', P .. 'record-expiry', drop.key)
+end
+
+function write.CountDown(change)
+  if record(change.key) and call('HINCRBY', RECORDS, change.key, -1) <= 0 then
+    write.Drop(change)
+    unblock(load(change.job))
+  end
+end
+
+function write.Release(change)
+  for _, id in ipairs(call('ZRANGEBYSCORE', P .. 'lane:' .. change.lane, 0, '+inf', 'LIMIT', 0, change.count)) do
+    leave_lane(change.lane, id)
+    unblock(load(id))
+  end
+end
+
+function write.Revoke(change)
+  if call('EXISTS', P .. 'held:' .. change.owner) == 1 then
+    call('ZADD', LEASES, 'XX', REVOKED, change.owner)
+  else
+    call('ZREM', LEASES, change.owner)
+    call('HDEL', P .. 'owners', change.owner)
+    call('HDEL', P .. 'turns', change.owner)
+  end
+end
+
+local function apply(group, owner)
+  for _, change in ipairs(group) do
+    local check = holds[change.op]
+    if check and not check(change, owner) then
+      return false
+    end
+  end
+  local endings, unblocked
+  for _, change in ipairs(group) do
+    -- An earlier change in this group may have unblocked the job since it was checked.
+    if unblocked and change.version then
+      change.job = load(change.id)
+    end
+    unblocked = unblocked or change.op == 'Release' or change.op == 'CountDown'
+    local ending = write[change.op](change)
+    if ending then
+      endings = endings or {}
+      endings[#endings + 1] = ending
+    end
+  end
+  if endings then
+    for _, ending in ipairs(endings) do
+      for _, change in ipairs(ending) do
+        write[change.op](change)
+      end
+    end
+  end
+  return true
+end
+
+-- Returns the positions, from 0, of the groups that were refused. Payloads are bytes, which JSON
+-- can't carry, so they follow the request as arguments.
+local function apply_each(groups, owner)
+  local refused, argument = {}, 1
+  for position, group in ipairs(groups) do
+    for _, change in ipairs(group) do
+      if change.op == 'Insert' then
+        argument = argument + 1
+        change.payload = ARGV[argument]
+      end
+    end
+    if not apply(group, owner) then
+      refused[#refused + 1] = position - 1
+    end
+  end
+  return refused
+end

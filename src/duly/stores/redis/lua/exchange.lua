@@ -1,0 +1,134 @@
+-- Settles an owner's outcomes and claims its next jobs. Returns nil if it has no lease.
+
+local owner, slots, steps, unless = request.owner, unpack(request.wanted)
+if not lease(owner) then
+  return nil
+end
+
+local reply, claimed = {}, {}
+local last = cjson.decode(call('HGET', P .. 'turns', owner) or '[0,[],[]]')
+if request.turn < last[1] then
+  return { now, {}, {}, 0 }
+elseif request.turn == last[1] then
+  for _, id in ipairs(last[3]) do
+    local job = load(id)
+    if job and job.owner == owner then
+      append_job(reply, job)
+    end
+  end
+  return { now, last[2], reply, 0 }
+end
+
+-- Bounds both the time that one call takes and what is passed to `unpack`.
+local BATCH = 1000
+
+local function promote(queue)
+  local scheduled = P .. 'scheduled:' .. queue
+  local ids = call('ZRANGEBYSCORE', scheduled, 0, now, 'LIMIT', 0, BATCH)
+  for _, id in ipairs(ids) do
+    local job = load(id)
+    if job then
+      job.queue = queue
+      index_ready(job)
+    end
+    call('ZREM', scheduled, id)
+  end
+end
+
+-- Returns how many ids the lane gave up.
+local function take(queue, priority, tenant, count)
+  local lane = ready_key(queue, priority, tenant)
+  local ids = call('ZRANGE', lane, 0, count - 1)
+  if #ids == 0 then
+    return 0
+  end
+  local raws, values, running, held = call('HMGET', JOBS, unpack(ids)), {}, {}, {}
+  local started = string.format('%d', now)
+  for n, id in ipairs(ids) do
+    local job = parse(id, raws[n])
+    if job and job.state == 'ready' then -- Only eviction or damage leaves an id without its job.
+      job.version, job.state, job.queue = job.version + 1, 'running', queue
+      job.owner, job.at = owner, now
+      append_job(reply, job)
+      claimed[#claimed + 1] = id
+      local at = #values + 1
+      values[at], values[at + 1] = id, reply[#reply]
+      running[at], running[at + 1] = started, id
+      held[at], held[at + 1] = id, string.format('%d', job.version)
+    end
+  end
+  call('ZREMRANGEBYRANK', lane, 0, #ids - 1)
+  if tenant ~= '' then
+    unindex_tenant({ id = ids[1], queue = queue, priority = priority, tenant = tenant })
+  end
+  if #values > 0 then
+    call('HSET', JOBS, unpack(values))
+    call('ZADD', P .. 'running:' .. queue, unpack(running))
+    call('HSET', P .. 'held:' .. owner, unpack(held))
+  end
+  return #ids
+end
+
+-- Tenants take turns in order of name, and then the jobs that have no tenant get one.
+local function take_at(queue, priority, count)
+  local level = priority .. ':' .. queue
+  local tenants, turn = P .. 'tenants:' .. level, P .. 'last-tenant:' .. level
+  local tenant = call('ZRANGE', tenants, 0, 0)[1]
+  if not tenant then
+    local taken = take(queue, priority, '', count)
+    return taken > 0 and call('DEL', turn) and taken or 0
+  end
+  local following = call('ZRANGEBYLEX', tenants, '(' .. (call('GET', turn) or ''), '+', 'LIMIT', 0, 1)[1]
+  if following or call('EXISTS', ready_key(queue, priority, '')) == 1 then
+    tenant = following or ''
+  end
+  call('SET', turn, tenant)
+  if take(queue, priority, tenant, 1) == 0 then
+    call('ZREM', tenants, tenant)
+  end
+  return 1
+end
+
+local function claim(queue, goal)
+  local priorities = P .. 'priorities:' .. queue
+  while #claimed < goal do
+    local priority = call('ZRANGE', priorities, -1, -1)[1]
+    if not priority then
+      return
+    elseif take_at(queue, priority, math.min(goal - #claimed, BATCH)) == 0 then
+      call('ZREM', priorities, priority)
+    end
+  end
+end
+
+start_writing(false)
+local refused = apply_each(request.groups, owner)
+local allowed = not record(unless)
+local open = {}
+for _, step in ipairs(steps) do
+  local queue, goal = step[1], math.min(#claimed + step[2], slots)
+  if open[queue] == nil then
+    open[queue] = not record(request.paused .. queue)
+    promote(queue)
+  end
+  if allowed and open[queue] and #claimed < goal then
+    claim(queue, goal)
+  end
+end
+
+local next_due = 0
+for queue, is_open in pairs(open) do
+  -- A wake-up reaches one waiter, so pass it on for whatever this one leaves.
+  if is_open and call('EXISTS', P .. 'priorities:' .. queue) == 1 then
+    wake(queue)
+  end
+  if #claimed < slots then
+    local first = call('ZRANGEBYSCORE', P .. 'scheduled:' .. queue, now + 1, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
+    if first[2] and (next_due == 0 or tonumber(first[2]) < next_due) then
+      next_due = tonumber(first[2])
+    end
+  end
+end
+
+call('HSET', P .. 'turns', owner, cjson.encode({ request.turn, refused, claimed }))
+return { now, refused, reply, next_due }

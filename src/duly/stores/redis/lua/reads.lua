@@ -1,0 +1,142 @@
+-- Looking jobs, records and counts up.
+
+local commands = {}
+
+local function jobs_of(ids)
+  local reply = {}
+  for _, id in ipairs(ids) do
+    local job = unexpired(load(id))
+    if job then
+      append_job(reply, job)
+    end
+  end
+  return { now, reply }
+end
+
+function commands.read()
+  return jobs_of(request.ids)
+end
+
+function commands.held_by()
+  return jobs_of(call('HKEYS', P .. 'held:' .. request.owner))
+end
+
+-- Lua's own < follows the server's locale, and a sorted set's order doesn't.
+local function sorts_after(a, b)
+  for n = 1, #a do
+    local x, y = string.byte(a, n), string.byte(b, n)
+    if x ~= y then
+      return not y or x > y
+    end
+  end
+  return false
+end
+
+local function count_below(key, score)
+  return call('ZCOUNT', key, '-inf', string.format('(%d', score))
+end
+
+-- The rank of the first member after a cursor, whose own member may be gone.
+local function rank_after(key, at, id)
+  local low, high = count_below(key, at), count_below(key, at + 1)
+  while low < high do
+    local middle = math.floor((low + high) / 2)
+    if sorts_after(call('ZRANGE', key, middle, middle)[1], id) then
+      high = middle
+    else
+      low = middle + 1
+    end
+  end
+  return low
+end
+
+-- Gives up to a page from each source, for the caller to merge.
+function commands.scan()
+  local reply = {}
+  local lane = request.lane and { { P .. 'lane:' .. request.lane, 0, '+inf' } }
+  for _, source in ipairs(lane or sources(request.queue, request.state)) do
+    local key, room = source[1], request.limit
+    local rank = math.max(count_below(key, source[2]), rank_after(key, request.at, request.id))
+    local stop = call('ZCOUNT', key, '-inf', source[3])
+    while room > 0 and rank < stop do
+      local job = unexpired(load(call('ZRANGE', key, rank, rank)[1]))
+      if job then
+        append_job(reply, job)
+        room = room - 1
+      end
+      rank = rank + 1
+    end
+  end
+  return { now, reply }
+end
+
+function commands.records()
+  local reply, from = {}, request.start
+  while #reply < 2 * request.limit do
+    local room = request.limit - #reply / 2
+    local keys = call('ZRANGEBYLEX', P .. 'record-keys', from, '(' .. request.prefix .. '\255', 'LIMIT', 0, room)
+    for _, key in ipairs(keys) do
+      local value = record(key)
+      if value then
+        reply[#reply + 1] = key
+        reply[#reply + 1] = value
+      end
+      from = '(' .. key
+    end
+    if #keys < room then
+      break
+    end
+  end
+  return reply
+end
+
+function commands.lanes()
+  local reply, prefix = {}, request.prefix
+  for n, lane in ipairs(call('ZRANGEBYLEX', P .. 'lanes', '[' .. prefix, '(' .. prefix .. '\255')) do
+    reply[n] = { lane, call('ZCARD', P .. 'lane:' .. lane) }
+  end
+  return reply
+end
+
+local SLICED = { ready = true, scheduled = true, running = true }
+
+-- Slices widen with rank, so that a million jobs need about a hundred look-ups.
+local function add_slices(slices, source, count)
+  local first, rank = count_below(source[1], source[2]), 0
+  while rank < count do
+    local size = math.min(1 + math.floor(rank / 8), count - rank)
+    local at = call('ZRANGE', source[1], first + rank, first + rank, 'WITHSCORES')[2]
+    slices[#slices + 1] = { tonumber(at), size }
+    rank = rank + size
+  end
+end
+
+function commands.stats()
+  local queues, owners = {}, {}
+  for _, queue in ipairs(call('SMEMBERS', P .. 'queues')) do
+    local states = {}
+    for _, state in ipairs(STATES) do
+      local total, slices = 0, {}
+      for _, source in ipairs(sources(queue, state)) do
+        local count = call('ZCOUNT', source[1], source[2], source[3])
+        total = total + count
+        if SLICED[state] and count > 0 then
+          add_slices(slices, source, count)
+        end
+      end
+      if total > 0 then
+        states[#states + 1] = { state, total, slices }
+      end
+    end
+    if #states > 0 then
+      queues[#queues + 1] = { queue, states, record(request.paused .. queue) and 1 or 0 }
+    end
+  end
+  for n, owner in ipairs(call('ZRANGE', LEASES, 0, -1)) do
+    local alive = (lease(owner) or 0) > now and 1 or 0
+    owners[n] = { owner, call('HGET', P .. 'owners', owner) or '', alive, call('HLEN', P .. 'held:' .. owner) }
+  end
+  return { now, queues, owners }
+end
+
+return commands[request.command]()

@@ -1,0 +1,225 @@
+"""The store protocol on Redis. The scripts in lua/ do the work; this file speaks to them."""
+
+import itertools
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from duly.model.errors import LeaseLost
+from duly.model.ids import new_id
+from duly.model.jobs import State, StoredJob
+from duly.stores.changes import Change, Group, Insert
+from duly.stores.protocol import (
+    FORMAT_VERSION,
+    PAGE,
+    PAUSED,
+    Clock,
+    Cursor,
+    Exchanged,
+    Lease,
+    Owner,
+    Pulse,
+    QueueStats,
+    Stats,
+    Store,
+    Wanted,
+    to_milliseconds,
+)
+from duly.stores.redis.server import Server
+
+_LONGEST_WAIT = 1.0  # Shorter than the socket's time-out.
+
+
+class _Head(Struct, array_like=True, gc=False):
+    version: int
+    state: State
+    queue: str
+    name: str
+    enqueued: float
+    due_after: float
+    at_after: float = 0
+    owner: str = ""
+    priority: int = 0
+    tenant: str = ""
+    lane: str = ""
+    trail: str = ""
+
+
+_decode_head = msgspec.json.Decoder(_Head).decode
+
+
+class RedisStore(Store):
+    def __init__(self, url: str, namespace: str, clock: Clock | None = None) -> None:
+        # The braces put a namespace in one Cluster slot. The second key never exists, which makes
+        # a Cluster refuse a script whole, not halfway, while that slot is moving.
+        self._prefix = f"duly:{{{namespace}}}:"
+        self._server = Server(url, [self._prefix + "format", self._prefix + "absent"])
+        self._clock = clock
+        self._senders: dict[int, list[tuple[str, Iterator[int]]]] = {}
+
+    def apply_each(self, groups: Sequence[Group]) -> list[bool]:
+        # A sender makes one call at a time, and a forked child must not speak as its parent.
+        idle = self._senders.setdefault(os.getpid(), [])
+        try:
+            sender, numbers = idle.pop()
+        except IndexError:
+            sender, numbers = new_id(), itertools.count(1)
+        try:
+            refused = set(self._change("apply", groups, sender=sender, number=next(numbers)))
+        finally:
+            idle.append((sender, numbers))
+        return [position not in refused for position in range(len(groups))]
+
+    def exchange(
+        self, owner: str, turn: int, outcomes: Sequence[Group], wanted: Wanted
+    ) -> Exchanged:
+        reply = self._change(
+            "exchange", outcomes, owner=owner, turn=turn, wanted=wanted, paused=PAUSED
+        )
+        if reply is None:
+            raise LeaseLost(owner)
+        now, refused, jobs, next_due = reply
+        return Exchanged(now / 1000, refused, _jobs(now, jobs), next_due / 1000 or None)
+
+    def heartbeat(self, leases: Sequence[Lease]) -> Pulse:
+        now, held, lapsed = self._run("upkeep", command="heartbeat", leases=leases)
+        renewed = {
+            lease.owner: {job_id.decode(): int(version) for job_id, version in _pairs(jobs)}
+            for lease, jobs in zip(leases, held, strict=True)
+            if isinstance(jobs, list)
+        }
+        return Pulse(now / 1000, renewed, sorted(owner.decode() for owner in lapsed))
+
+    def read(self, ids: Sequence[str]) -> list[StoredJob]:
+        return _jobs(*self._run("reads", command="read", ids=ids))
+
+    def scan(
+        self, where: tuple[str, State] | str, after: Cursor | None = None, limit: int = PAGE
+    ) -> list[StoredJob]:
+        at, job_id = after or (0, "")
+        request: dict[str, Any] = {"at": to_milliseconds(at), "id": job_id, "limit": limit}
+        request |= (
+            {"lane": where} if isinstance(where, str) else {"queue": where[0], "state": where[1]}
+        )
+        jobs = _jobs(*self._run("reads", command="scan", **request))
+        return sorted(jobs, key=lambda job: (job.at, job.id))[:limit]
+
+    def records(self, prefix: str, after: str = "", limit: int = PAGE) -> dict[str, str]:
+        start = f"({after}" if after >= prefix else f"[{prefix}"
+        reply = self._run("reads", command="records", prefix=prefix, start=start, limit=limit)
+        return {key.decode(): value.decode() for key, value in _pairs(reply)}
+
+    def lanes(self, prefix: str) -> dict[str, int]:
+        reply = self._run("reads", command="lanes", prefix=prefix)
+        return {lane.decode(): count for lane, count in reply}
+
+    def held_by(self, owner: str) -> list[StoredJob]:
+        jobs = _jobs(*self._run("reads", command="held_by", owner=owner))
+        return sorted(jobs, key=lambda job: job.id)
+
+    def stats(self) -> Stats:
+        now, queues, owners = self._run("reads", command="stats", paused=PAUSED)
+        return Stats(
+            now / 1000,
+            {name.decode(): _queue_stats(states, paused) for name, states, paused in queues},
+            [
+                Owner(name.decode(), info.decode(), bool(alive), held)
+                for name, info, alive, held in sorted(owners)
+            ],
+        )
+
+    def wait(self, wanted: Wanted, timeout: float) -> bool:
+        timeout = min(timeout, _LONGEST_WAIT)
+        # One who may not claim must not take the hint from one who may.
+        if not wanted.steps or self.record(wanted.unless) is not None:
+            time.sleep(timeout)
+            return False
+        keys = [f"{self._prefix}wake:{queue}" for queue in wanted.queues]
+        return self._server.call("BZPOPMIN", *keys, max(timeout, 0.01)) is not None
+
+    def purge(self, limit: int = 1000) -> int:
+        return int(self._run("upkeep", command="purge", limit=limit))
+
+    def migrate(self) -> None:
+        self._run("upkeep", command="migrate")
+
+    def erase(self) -> None:
+        cursor = None
+        while cursor != b"0":
+            cursor, keys = self._server.call(
+                "SCAN", cursor or 0, "MATCH", self._prefix + "*", "COUNT", 1000
+            )
+            if keys:
+                self._server.call("UNLINK", *keys)
+
+    def warnings(self) -> list[str]:
+        # Hosted services block CONFIG, and INFO says the same.
+        policy = re.search(rb"maxmemory_policy:(\S+)", self._server.call("INFO", "memory"))
+        if not policy or policy[1] == b"noeviction":
+            return []
+        return [
+            f"{self._server.name} has the eviction policy {policy[1].decode()}, so it CAN DROP "
+            "JOBS when memory runs short. Set maxmemory-policy to noeviction."
+        ]
+
+    def close(self) -> None:
+        self._server.close()
+
+    def _change(self, script: str, groups: Sequence[Group], **request: object) -> Any:
+        payloads: list[bytes] = []
+
+        def lighten(insert: Insert) -> Change:
+            payloads.append(insert.payload)
+            return msgspec.structs.replace(insert, payload=b"")
+
+        light = [[lighten(c) if type(c) is Insert else c for c in group] for group in groups]
+        return self._run(script, *payloads, groups=light, **request)
+
+    def _run(self, script: str, *payloads: bytes, **request: object) -> Any:
+        request["format"] = str(FORMAT_VERSION)
+        if self._clock:
+            request["now"] = to_milliseconds(self._clock())
+        return self._server.run(script, msgspec.json.encode(request), *payloads)
+
+
+def _pairs(flat: list[bytes]) -> Iterator[tuple[bytes, bytes]]:
+    return zip(flat[::2], flat[1::2], strict=True)
+
+
+def _jobs(now: int, flat: list[bytes]) -> list[StoredJob]:
+    jobs = []
+    for job_id, raw in _pairs(flat):
+        text, _, payload = raw.partition(b"\n")
+        head = _decode_head(text.decode(errors="replace"))
+        due = head.enqueued + head.due_after
+        jobs.append(
+            StoredJob(
+                job_id.decode(),
+                head.version,
+                State.SCHEDULED if due > now and head.state is State.READY else head.state,
+                head.queue,
+                head.name,
+                payload,
+                head.enqueued / 1000,
+                due / 1000,
+                (due + head.at_after) / 1000,
+                head.priority,
+                head.tenant,
+                head.lane,
+                head.owner,
+                head.trail,
+            )
+        )
+    return jobs
+
+
+def _queue_stats(states: list[Any], paused: int) -> QueueStats:
+    counts = {State(state.decode()): count for state, count, _ in states}
+    slices = {state: sorted((at / 1000, n) for at, n in found) for state, _, found in states}
+    ready, scheduled, running = (slices.get(s, []) for s in (b"ready", b"scheduled", b"running"))
+    return QueueStats(counts, ready, scheduled, running, bool(paused))

@@ -1,0 +1,162 @@
+"""One connection, its transactions, and what to do when the file is busy or broken."""
+
+import os
+import re
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, Literal, TypeVar
+
+from duly.model.errors import Error, Unavailable
+from duly.stores.protocol import Clock, check_format, to_milliseconds
+from duly.stores.sqlite import schema
+
+T = TypeVar("T")
+Mode = Literal["read", "write", "durable write"]
+
+_PATIENCE = 4.5
+# SQLite's own waiting backs off to 100 ms between tries, and so starves behind a busy worker.
+_ONE_TRY = 0.003
+_ADVICE = {
+    sqlite3.SQLITE_BUSY: f"Another writer held it for over {_PATIENCE} s.",
+    sqlite3.SQLITE_FULL: "Free some disk space.",
+    sqlite3.SQLITE_IOERR: "Check that the disk is healthy and not full.",
+    sqlite3.SQLITE_CANTOPEN: "Check that its folder exists and can be written.",
+    sqlite3.SQLITE_READONLY: "Check that it and its folder can be written.",
+}
+
+
+@cache
+def _for_namespace(sql: str, namespace: str) -> str:
+    return re.sub(r"\$(\w+)", rf'"duly:{namespace}:\1"', sql)
+
+
+class Transaction:
+    def __init__(self, connection: sqlite3.Connection, namespace: str, now: int) -> None:
+        self._connection = connection
+        self._namespace = namespace
+        self.now = now
+
+    def rows(self, sql: str, *values: object) -> list[Any]:
+        return self._connection.execute(_for_namespace(sql, self._namespace), values).fetchall()
+
+    def row(self, sql: str, *values: object) -> Any:
+        return next(iter(self.rows(sql, *values)), None)
+
+    def value(self, sql: str, *values: object) -> Any:
+        return (self.row(sql, *values) or [None])[0]
+
+    def column(self, sql: str, *values: object) -> Sequence[Any]:
+        return [row[0] for row in self.rows(sql, *values)]
+
+    def after(self, seconds: float | None) -> int | None:
+        return None if seconds is None else self.now + to_milliseconds(seconds)
+
+
+class Database:
+    def __init__(self, path: str, namespace: str, clock: Clock) -> None:
+        if sqlite3.sqlite_version_info < (3, 35):
+            raise Error(f"Duly needs SQLite 3.35, and this Python has {sqlite3.sqlite_version}.")
+        self._path = path
+        self._namespace = namespace
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._connection: sqlite3.Connection | None = None
+        self._synced: bool | None = None
+        with _registry_lock:
+            _databases.add(self)
+
+    def run(self, mode: Mode, work: Callable[[Transaction], T]) -> T:
+        deadline = time.monotonic() + _PATIENCE
+        while self._lock.acquire(timeout=max(0, deadline - time.monotonic())):
+            try:
+                return self._attempt(mode, work)
+            except sqlite3.DatabaseError as error:
+                if (code := getattr(error, "sqlite_errorcode", 0)) & 0xFF != sqlite3.SQLITE_BUSY:
+                    self._disconnect()
+                    raise self._unavailable(str(error), code) from None
+            finally:
+                self._lock.release()
+            time.sleep(0.001)
+            if time.monotonic() > deadline:
+                break
+        raise self._unavailable("it stayed busy", sqlite3.SQLITE_BUSY)
+
+    def close(self) -> None:
+        with self._lock:
+            self._disconnect()
+
+    def _attempt(self, mode: Mode, work: Callable[[Transaction], T]) -> T:
+        connection = self._connection or self._connect()
+        # Losing a claim or an outcome to a power cut only repeats a run, so those skip the sync.
+        if mode != "read" and self._synced != (synced := mode == "durable write"):
+            connection.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
+            self._synced = synced
+        with connection:
+            # A read that later turned into a write would fail instead of waiting.
+            connection.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
+            return work(Transaction(connection, self._namespace, to_milliseconds(self._clock())))
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            self._path, timeout=_ONE_TRY, isolation_level=None, check_same_thread=False
+        )
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            connection.execute("PRAGMA temp_store = MEMORY")
+            self._set_up(connection)
+        except BaseException:
+            connection.close()
+            raise
+        self._connection, self._synced = connection, None
+        return connection
+
+    def _set_up(self, connection: sqlite3.Connection) -> None:
+        db = Transaction(connection, self._namespace, 0)
+        exists = "SELECT 1 FROM sqlite_master WHERE name = ?", f"duly:{self._namespace}:format"
+        if not db.row(*exists):
+            with connection:
+                connection.execute("BEGIN IMMEDIATE")
+                if not db.row(*exists):  # Another process may have got here first.
+                    for statement in schema.STATEMENTS:
+                        db.rows(statement)
+        check_format(db.value("SELECT version FROM $format"), self._path)
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
+    def _unavailable(self, problem: str, code: int) -> Unavailable:
+        advice = _ADVICE.get(code & 0xFF, "Check that the URL names a sound SQLite file.")
+        return Unavailable(
+            f"The SQLite file {self._path} can't be used: {problem}. {advice}",
+            uncertain=code == sqlite3.SQLITE_IOERR_FSYNC,
+        )
+
+
+# A child that inherits an open connection believes that it holds the parent's file locks, even
+# through a new connection, and can corrupt the file. So none is open across a fork.
+_databases: weakref.WeakSet[Database] = weakref.WeakSet()
+_registry_lock = threading.Lock()
+_forking: list[Database] = []
+
+
+def _before_fork() -> None:
+    _registry_lock.acquire()
+    _forking.extend(_databases)
+    for database in _forking:
+        database._lock.acquire()
+        database._disconnect()
+
+
+def _after_fork() -> None:
+    while _forking:
+        _forking.pop()._lock.release()
+    _registry_lock.release()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
