@@ -1,0 +1,39 @@
+"""Background jobs that start on time. These are the public names; everything else is private."""
+
+from duly.api.app import App
+from duly.api.extensions import Event, Middleware, Outgoing
+from duly.api.handle import Handle
+from duly.api.job import Job
+from duly.api.run import Run, current
+from duly.api.sending import Call
+from duly.model.errors import Error, InvalidArguments, InvalidJob, JobFailed, Timeout, Unavailable
+from duly.model.jobs import Progress, State
+from duly.model.policies import Deadline, Depth, Fixed, Latency
+from duly.model.retry import Abort, Retry, Snooze
+
+__all__ = [
+    "Abort",
+    "App",
+    "Call",
+    "Deadline",
+    "Depth",
+    "Error",
+    "Event",
+    "Fixed",
+    "Handle",
+    "InvalidArguments",
+    "InvalidJob",
+    "Job",
+    "JobFailed",
+    "Latency",
+    "Middleware",
+    "Outgoing",
+    "Progress",
+    "Retry",
+    "Run",
+    "Snooze",
+    "State",
+    "Timeout",
+    "Unavailable",
+    "current",
+]

@@ -1,0 +1,159 @@
+"""Where jobs, queues and pools are declared."""
+
+import inspect
+import os
+import re
+from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Mapping, Sequence
+from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, cast, get_args, overload
+
+from duly.api import declare
+from duly.api.core import Core, Definition
+from duly.api.extensions import Middleware, Moment
+from duly.api.handle import Handle
+from duly.api.job import Job
+from duly.api.sending import Call, asend_many, send_many
+from duly.model.errors import Error, InvalidJob
+from duly.model.jobs import storable
+from duly.model.retry import Retry
+from duly.model.signature import Signature
+from duly.model.units import Duration, positive_seconds
+from duly.stores import resolve
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Hook = TypeVar("Hook", bound=Callable[..., object])
+
+_DEFAULT_RETRY = Retry()
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[P, Coroutine[Any, Any, R]], /
+    ) -> Job[P, R, Coroutine[Any, Any, R]]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Job[P, R, R]: ...
+
+
+class App:
+    """A set of jobs, and the store that they wait in.
+
+    The store is at `url`, else at $DULY_URL, else in the SQLite file duly.db. Apps with
+    different namespaces can share one store and never see each other's jobs.
+    """
+
+    def __init__(self, url: str | None = None, *, namespace: str = "default") -> None:
+        if not isinstance(namespace, str) or not re.fullmatch(r"[a-z0-9_-]{1,32}", namespace):
+            raise Error(
+                f"{namespace!r:.60} can't be a namespace. "
+                "Use up to 32 lower-case letters, digits, underscores and hyphens."
+            )
+        url = os.environ.get("DULY_URL", "sqlite:///duly.db") if url is None else url
+        self._core = Core(resolve(url), namespace)
+
+    def job(
+        self,
+        _bare: None = None,
+        /,
+        *,
+        within: Duration | None = None,
+        queue: str | None = None,
+        name: str | None = None,
+        aliases: Sequence[str] = (),
+        timeout: Duration | None = "1h",
+        keep: Duration | None = None,
+        retry: Retry = _DEFAULT_RETRY,
+    ) -> _Decorator:
+        """Make a function a job that starts `within` a time of being due, or on a named `queue`.
+
+        `aliases` are its old names. With `keep`, the finished job and its result stay that long.
+        """
+        core = self._core
+        if _bare is not None:
+            raise InvalidJob(
+                "A job needs within= or queue=. "
+                "Say how soon it must start, like @app.job(within='5m')."
+            )
+        if not isinstance(retry, Retry):
+            raise InvalidJob(f"retry={retry!r} must be a duly.Retry, like duly.Retry(attempts=3).")
+        limit = None if timeout is None else positive_seconds(timeout, "timeout", InvalidJob)
+        kept = None if keep is None else positive_seconds(keep, "keep", InvalidJob)
+
+        def decorate(function: Callable[..., Any]) -> Job[..., Any, Any]:
+            declare.check_function(function)
+            own = declare.default_name(function) if name is None else name
+            names = [own, *([aliases] if isinstance(aliases, str) else aliases)]
+            for each in map(declare.check_job_name, names):
+                if each in core.definitions:
+                    raise InvalidJob(f"Two jobs are named {each!r}. Rename one, or give it name=.")
+            definition = Definition(
+                name=own,
+                function=function,
+                is_async=inspect.iscoroutinefunction(function),
+                signature=Signature(function, own),
+                queue=declare.queue_for_job(core.catalog, own, within, queue),
+                timeout=limit,
+                keep=kept,
+                retry=retry,
+            )
+            core.definitions.update(dict.fromkeys(names, definition))
+            return Job(core, definition)
+
+        return cast(_Decorator, decorate)
+
+    def queue(
+        self,
+        name: str | None = None,
+        *,
+        within: Duration | None = None,
+        **sizing: Unpack[declare.SizingOptions],
+    ) -> None:
+        """Declare a named queue, or with only `within`, configure the queue of that target."""
+        declare.add_queue(self._core.catalog, name, within, sizing)
+
+    def pool(
+        self,
+        name: str,
+        queues: Mapping[str, float] | Sequence[str],
+        **sizing: Unpack[declare.SizingOptions],
+    ) -> None:
+        """Let queues share workers: by weight if `queues` is a dict, else in strict order."""
+        declare.add_pool(self._core.catalog, name, queues, sizing)
+
+    def on(self, moment: Moment) -> Callable[[Hook], Hook]:
+        """Call a function, plain or async, in the worker. Those for outcomes get an `Event`."""
+        if moment not in get_args(Moment):
+            raise InvalidJob(f"There is no hook {moment!r}. Use {', '.join(get_args(Moment))}.")
+
+        def register(hook: Hook) -> Hook:
+            takes = () if moment.startswith("worker") else ("event",)
+            try:
+                inspect.signature(hook).bind(*takes)
+            except TypeError:
+                raise InvalidJob(
+                    f"A {moment!r} hook must take {'one event' if takes else 'no arguments'}."
+                ) from None
+            self._core.hooks[moment].append(hook)
+            return hook
+
+        return register
+
+    def use(self, middleware: Middleware) -> None:
+        """Wrap every enqueue and run. The first added is the outermost."""
+        if not isinstance(middleware, Middleware):
+            raise InvalidJob(f"{middleware!r} must be an instance of a duly.Middleware subclass.")
+        self._core.middleware.append(middleware)
+
+    def enqueue_many(self, calls: Iterable[Call]) -> Sequence[Handle[Any]]:
+        """Store calls made by `job.prepare`, streaming them in atomic batches of 1,000."""
+        return send_many(self._core, calls)
+
+    async def aenqueue_many(
+        self, calls: Iterable[Call] | AsyncIterable[Call]
+    ) -> Sequence[Handle[Any]]:
+        return await asend_many(self._core, calls)
+
+    def get(self, job_id: str) -> Handle[Any] | None:
+        """The handle of a job that the store has a record of."""
+        job = self._core.store.job(storable(str(job_id), 100))
+        return Handle(self._core, job.id) if job else None

@@ -1,0 +1,47 @@
+"""What an app has declared, and its store: the side of an `App` that the rest of Duly sees."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from duly.api.extensions import Middleware
+from duly.model.errors import InvalidJob, suggestion
+from duly.model.queues import Catalog
+from duly.model.retry import Retry
+from duly.model.signature import Signature
+from duly.stores import open_store
+from duly.stores.protocol import Store
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    name: str
+    function: Callable[..., Any]
+    is_async: bool
+    signature: Signature
+    queue: str
+    timeout: float | None
+    keep: float | None
+    retry: Retry
+
+
+class Core:
+    def __init__(self, url: str, namespace: str) -> None:
+        self.url = url
+        self.namespace = namespace
+        self.catalog = Catalog()
+        self.definitions: dict[str, Definition] = {}  # By name and by alias.
+        self.hooks: dict[str, list[Callable[..., Any]]] = defaultdict(list)
+        self.middleware: list[Middleware] = []
+        self.last_outage: tuple[float, str] = (-1, "")
+
+    @cached_property
+    def store(self) -> Store:
+        return open_store(self.url, self.namespace)
+
+    def definition(self, name: str) -> Definition:
+        if name not in self.definitions:
+            raise InvalidJob(f"There is no job {name!r}. {suggestion(name, self.definitions)}")
+        return self.definitions[name]

@@ -1,0 +1,81 @@
+"""A running job's view of itself."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from duly.model.errors import Error, InvalidArguments
+from duly.model.jobs import Progress, storable
+
+
+class Signals:
+    """What passes between a run and the worker that runs it."""
+
+    __slots__ = ("deadline", "heard", "progress", "stop")
+
+    def __init__(self, deadline: float) -> None:
+        self.deadline = deadline  # By the monotonic clock.
+        self.stop = False
+        self.heard = False  # The job knows that it was told to stop, so it may have stopped short.
+        self.progress: Progress | None = None
+
+
+class Run:
+    """One attempt at a job."""
+
+    __slots__ = ("_signals", "attempt", "headers", "id", "job", "queue")
+
+    inputs: Sequence[Any] = ()
+    """The results of the jobs that this one waited for."""
+
+    def __init__(
+        self,
+        job_id: str,
+        job: str,
+        queue: str,
+        attempt: int,
+        headers: Mapping[str, str],
+        signals: Signals,
+    ) -> None:
+        self.id = job_id
+        self.job = job
+        self.queue = queue
+        self.attempt = attempt
+        self.headers = headers
+        self._signals = signals
+
+    @property
+    def stopping(self) -> bool:
+        """True once the job should return: it timed out, was cancelled, or must be handed back.
+
+        A job that has seen this is not counted as done when it returns.
+        """
+        signals = self._signals
+        if signals.stop or time.monotonic() > signals.deadline:
+            signals.heard = True
+        return signals.heard
+
+    def progress(self, done: float, total: float | None = None, message: str = "") -> None:
+        """Say how far along the job is. Call it freely: it is stored about once a second."""
+        if not all(isinstance(n, int | float) and math.isfinite(n) for n in (done, total or 0)):
+            raise InvalidArguments(
+                f"progress({done!r}, {total!r}) needs numbers, like progress(3, 10, 'resizing')."
+            )
+        total = None if total is None else float(total)
+        self._signals.progress = Progress(float(done), total, storable(str(message), 1000))
+
+
+current_run: ContextVar[Run] = ContextVar("duly.current")
+
+
+def current() -> Run:
+    """The job that this code is running in."""
+    try:
+        return current_run.get()
+    except LookupError:
+        raise Error(
+            "duly.current() was called outside a running job. Enqueue the job instead of calling "
+            "it, and start its own threads with contextvars.copy_context().run."
+        ) from None

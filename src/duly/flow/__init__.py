@@ -1,0 +1,1 @@
+"""Features written once, above the stores."""

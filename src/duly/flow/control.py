@@ -1,0 +1,92 @@
+"""What a person or a program can do to jobs and queues from outside a worker."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import msgspec
+
+from duly.model.batches import batches
+from duly.model.jobs import (
+    ENDED,
+    Cancellation,
+    Progress,
+    State,
+    StoredJob,
+    Trail,
+    storable,
+    trail_of,
+)
+from duly.stores.changes import Change, Drop, Move, Put, Remove
+from duly.stores.protocol import PAUSED, Store
+
+CANCELLED_KEPT = 86400
+PROGRESS = "progress/"
+
+
+def cancel(store: Store, job_id: str, reason: str, force: bool) -> bool:
+    """Says whether the job was unfinished, in which case it ends as cancelled."""
+    while (job := store.job(job_id)) and job.state not in ENDED:
+        trail = trail_of(job)
+        forced = force or bool(trail.cancel and trail.cancel.force)
+        trail.cancel = Cancellation(storable(str(reason), 1000), forced)
+        # A running job stays with its owner until it has really stopped. Its new version makes
+        # the store refuse whatever outcome the owner had in mind, so the request can't be missed.
+        request = Move(job.id, job.version, State.RUNNING, owner=job.owner, trail=trail.dump())
+        if job.state is State.RUNNING and store.apply([request]):
+            return True
+        # With its version unchanged, the request can only have failed for want of a live owner.
+        if store.apply([cancelled(job, trail), Drop(PROGRESS + job.id)]):
+            return True
+    return False
+
+
+def cancelled(job: StoredJob, trail: Trail) -> Move:
+    return Move(job.id, job.version, State.CANCELLED, trail=trail.dump(), keep=CANCELLED_KEPT)
+
+
+def progress_of(store: Store, job_id: str) -> Progress | None:
+    text = store.record(PROGRESS + job_id)
+    return None if text is None else msgspec.json.decode(text, type=Progress)
+
+
+def pause(store: Store, queue: str) -> None:
+    store.apply([Put(PAUSED + queue, "")])
+
+
+def resume(store: Store, queue: str) -> None:
+    store.apply([Drop(PAUSED + queue)])
+
+
+def find(
+    store: Store, states: Iterable[State], queue: str | None = None, name: str | None = None
+) -> Iterator[StoredJob]:
+    """Jobs by queue and state, oldest first within each."""
+    stats = store.stats()
+    for found in sorted(stats.queues) if queue is None else [queue]:
+        for state in states:
+            if found in stats.queues and stats.queues[found].count(state):
+                for page in store.pages((found, state)):
+                    # A job that ends during the walk is left out, or a retry could chase its tail.
+                    fresh = (job for job in page if state not in ENDED or job.at <= stats.now)
+                    yield from (job for job in fresh if name in (None, job.name))
+
+
+def retry_dead(store: Store, jobs: Iterable[StoredJob]) -> int:
+    """Each starts afresh with all its attempts, and keeps its history."""
+
+    def revive(job: StoredJob) -> Move:
+        old = trail_of(job)
+        trail = Trail(failures=old.failures, headers=old.headers)
+        return Move(job.id, job.version, State.READY, delay=0, trail=trail.dump())
+
+    return _change_dead(store, jobs, revive)
+
+
+def purge_dead(store: Store, jobs: Iterable[StoredJob]) -> int:
+    return _change_dead(store, jobs, lambda job: Remove(job.id, job.version))
+
+
+def _change_dead(
+    store: Store, jobs: Iterable[StoredJob], change: Callable[[StoredJob], Change]
+) -> int:
+    groups = ([change(job)] for job in jobs if job.state is State.DEAD)
+    return sum(sum(store.apply_each(batch)) for batch in batches(groups, 500))

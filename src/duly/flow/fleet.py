@@ -1,0 +1,41 @@
+"""Workers, as their leases describe them."""
+
+import msgspec
+from msgspec import Struct
+
+from duly.stores.protocol import Stats
+
+QUIET = "quiet/"  # A worker claims nothing while the record QUIET + its name exists.
+
+
+class Worker(Struct, omit_defaults=True):
+    """Each of a worker's processes has a lease, and describes its own share."""
+
+    name: str
+    host: str
+    pid: int
+    queues: list[str]
+    inherited: list[str] = []  # Queues that have left the code, and that it drains.
+    pool: str | None = None
+    slots: int = 0  # None until its start hooks have run, and none again once it is stopping.
+    memory: int = 0
+    held: int = 0
+
+    def serves(self, queue: str) -> bool:
+        return self.slots > 0 and (queue in self.queues or queue in self.inherited)
+
+
+_decode = msgspec.json.Decoder(Worker).decode
+
+
+def live_workers(stats: Stats) -> dict[str, Worker]:
+    workers: dict[str, Worker] = {}
+    for owner in stats.owners:
+        if owner.alive:
+            share = _decode(owner.info)
+            worker = workers.setdefault(share.name, share)
+            worker.held += owner.held
+            if worker is not share:
+                worker.slots += share.slots
+                worker.memory += share.memory
+    return workers

@@ -1,0 +1,77 @@
+"""How each queue is doing, those that have left the code included."""
+
+from msgspec import Struct
+
+from duly.flow.fleet import live_workers
+from duly.model.jobs import State
+from duly.model.queues import Catalog, Queue, target_of
+from duly.stores.changes import Put
+from duly.stores.protocol import PAUSED, QueueStats, Stats, Store
+
+_TARGET = "target/"
+_UNFINISHED = (State.SCHEDULED, State.BLOCKED, State.READY, State.RUNNING)
+
+
+class QueueStatus(Struct):
+    name: str
+    within: float | None
+    latency: float
+    ready: int
+    running: int
+    scheduled: int
+    blocked: int
+    dead: int
+    workers: int
+    paused: bool
+    declared: bool
+
+
+def status(store: Store, catalog: Catalog) -> list[QueueStatus]:
+    stats = store.stats()
+    workers = live_workers(stats).values()
+    paused = store.all_records(PAUSED)
+    queues = [*catalog.queues.values(), *departed(store, catalog, stats, State.DEAD)]
+    rows = []
+    for queue in sorted(queues, key=lambda queue: queue.urgency):
+        found = stats.queues.get(queue.name, QueueStats({}))
+        rows.append(
+            QueueStatus(
+                name=queue.name,
+                within=queue.within,
+                latency=round(max(0, stats.now - found.ready[0][0]), 3) if found.ready else 0.0,
+                ready=found.count(State.READY),
+                running=found.count(State.RUNNING),
+                scheduled=found.count(State.SCHEDULED),
+                blocked=found.count(State.BLOCKED),
+                dead=found.count(State.DEAD),
+                workers=sum(worker.serves(queue.name) for worker in workers),
+                paused=PAUSED + queue.name in paused,
+                declared=queue.name in catalog.queues,
+            )
+        )
+    return rows
+
+
+def remember_targets(store: Store, catalog: Catalog) -> None:
+    """A named queue's target decides who drains it once the code no longer says."""
+    named = [queue for queue in catalog.queues.values() if target_of(queue.name) is None]
+    if named:
+        store.apply([Put(_TARGET + queue.name, str(queue.within or "")) for queue in named])
+
+
+def departed(store: Store, catalog: Catalog, stats: Stats, *also: State) -> list[Queue]:
+    """Queues that the code doesn't declare, and that hold unfinished jobs."""
+    return [
+        Queue(name, target_of(name) or float(store.record(_TARGET + name) or 0) or None)
+        for name, found in sorted(stats.queues.items())
+        if name not in catalog.queues and any(map(found.count, (*_UNFINISHED, *also)))
+    ]
+
+
+def orphans(store: Store, catalog: Catalog, stats: Stats) -> list[Queue]:
+    """Departed queues with no worker of their own.
+
+    To an old worker in mid-deploy, a new queue looks just like one that has left.
+    """
+    served = {queue for worker in live_workers(stats).values() for queue in worker.queues}
+    return [queue for queue in departed(store, catalog, stats) if queue.name not in served]

@@ -1,0 +1,1 @@
+"""Living beside other job systems."""

@@ -1,0 +1,49 @@
+"""Which job fills each of a child's slots, and until when, in memory shared with its supervisor.
+
+The supervisor can read it even while a job holds the child's GIL, and it costs no message.
+"""
+
+import mmap
+import os
+import struct
+import sys
+from typing import NamedTuple
+
+_SLOT = struct.Struct("dQ64s")
+_EMPTY = bytes(_SLOT.size)
+
+
+class Entry(NamedTuple):
+    job_id: str
+    version: int
+    deadline: float  # By the monotonic clock, which a machine's processes share.
+
+
+def new_board_file() -> int:
+    if sys.platform == "linux":
+        return os.memfd_create("duly-board")  # Needs no disk, which may be full or read-only.
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class Board:
+    def __init__(self, descriptor: int, slots: int) -> None:
+        if not os.fstat(descriptor).st_size:
+            os.write(descriptor, _EMPTY * slots)
+        self._memory = mmap.mmap(descriptor, slots * _SLOT.size)
+
+    def post(self, slot: int, job_id: str, version: int, deadline: float) -> None:
+        _SLOT.pack_into(self._memory, slot * _SLOT.size, deadline, version, job_id.encode())
+
+    def clear(self, slot: int) -> None:
+        self._memory[slot * _SLOT.size : (slot + 1) * _SLOT.size] = _EMPTY
+
+    def entries(self) -> list[Entry]:
+        # A slot caught in the middle of a write lacks its deadline or its id.
+        return [
+            Entry(job_id.rstrip(b"\0").decode(errors="replace"), version, deadline)
+            for deadline, version, job_id in _SLOT.iter_unpack(self._memory[:])
+            if deadline and job_id[0]
+        ]

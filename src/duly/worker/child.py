@@ -1,0 +1,126 @@
+"""A child's life: import the app, wait for an assignment, run jobs, exit.
+
+A child is a fresh interpreter, not a fork, so no connection or lock of the app's is ever shared.
+"""
+
+import fcntl
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import NoReturn
+
+from duly.api.core import Core
+from duly.api.loading import load_app
+from duly.model.errors import Error
+from duly.worker import logs, relay, timing
+from duly.worker.board import Board
+from duly.worker.dispatcher import TERMINATED, Dispatcher
+from duly.worker.messages import Assignment, Channel, Failed, Finished, Loaded, Started
+from duly.worker.parking import Unparker
+from duly.worker.signals import STOP_SIGNALS
+from duly.worker.verdicts import describe
+
+
+def main() -> NoReturn:
+    app, level, *numbers = sys.argv[1:]
+    talk, door, board_file, lifeline = descriptors = [int(number) for number in numbers]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    _die_with_supervisor(lifeline)
+    channel, inbox = Channel(talk), SimpleQueue[object]()
+    _survive_signals(inbox)
+    os.register_at_fork(after_in_child=_restore_signals)
+
+    started = time.monotonic()
+    try:
+        core = load_app(app)
+        store = core.store
+    except Error as error:
+        _fail(channel, str(error))
+    _survive_signals(inbox)  # Again, in case the app installed handlers of its own.
+    logs.set_up(int(level))
+    channel.send(Loaded(core.url, core.namespace, core.catalog, time.monotonic() - started))
+
+    orders = iter(channel)
+    assignment = next(orders, None)
+    assert isinstance(assignment, Assignment)
+    threading.Thread(target=_pass_on, args=(orders, inbox), daemon=True).start()
+    if store.single_writer:
+        core.store = relay.relayed(store, socket.socket(fileno=door))
+    board = Board(board_file, assignment.plan.concurrency)
+    dispatcher = Dispatcher(core, assignment, board, channel, inbox)
+    try:
+        for hook in core.hooks["worker_start"]:
+            dispatcher.slots.call(hook)
+    except BaseException as error:
+        summary, lines = describe(error)
+        logs.log(logging.ERROR, "hook failed", hook="worker_start", traceback=lines)
+        _fail(channel, f"A worker_start hook raised {summary}")
+    channel.send(Started())
+
+    if not assignment.solo:
+        threading.Thread(target=_unpark, args=(core, dispatcher), daemon=True).start()
+    dispatcher.run()
+    channel.send(Finished())
+    dispatcher.reporter.finish()
+    dispatcher.reporter.call_hooks("worker_stop")
+    sys.exit(0)
+
+
+def _die_with_supervisor(lifeline: int) -> None:
+    """The supervisor never writes to this pipe, so its end of file is the supervisor's death."""
+    if sys.platform == "linux":
+        # The kernel then kills the whole process group, even while a job holds the GIL.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, name="duly-lifeline", daemon=True).start()
+
+
+def _survive_signals(inbox: SimpleQueue[object]) -> None:
+    # Some platforms signal every process at once. Handlers, because SIG_IGN would be inherited.
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: inbox.put(TERMINATED))
+    signal.signal(signal.SIGTSTP, lambda *_: None)
+
+
+def _restore_signals() -> None:
+    """A process that a job forks must die of TERM, or multiprocessing would wait for ever."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+
+
+def _pass_on(orders: Iterator[object], inbox: SimpleQueue[object]) -> None:
+    for order in orders:
+        inbox.put(order)
+
+
+def _unpark(core: Core, dispatcher: Dispatcher) -> None:
+    unparker = Unparker(core)
+    while True:
+        with suppress(Error):
+            unparker.sweep(dispatcher.reporter.targets)
+        time.sleep(2 * timing.HEARTBEAT)
+
+
+def _fail(channel: Channel, error: str) -> NoReturn:
+    channel.send(Failed(error))
+    # The supervisor ends this process once it has read why.
+    while True:
+        signal.pause()
+
+
+if __name__ == "__main__":
+    main()

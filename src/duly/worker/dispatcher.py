@@ -1,0 +1,289 @@
+"""A child's main loop: settle what has finished, and claim as much as there is room for."""
+
+import logging
+import math
+import os
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+import msgspec
+
+from duly.api.core import Core
+from duly.flow.control import PROGRESS
+from duly.flow.fleet import QUIET
+from duly.model.errors import Error, LeaseLost
+from duly.model.jobs import State, StoredJob, trail_of
+from duly.stores.changes import Drop, Group, Move, Put
+from duly.stores.protocol import Wanted
+from duly.worker import timing
+from duly.worker.board import Board
+from duly.worker.logs import log
+from duly.worker.messages import (
+    Assignment,
+    Channel,
+    Freed,
+    Halt,
+    Held,
+    Inherit,
+    Isolate,
+    Quiet,
+    Retiring,
+)
+from duly.worker.plan import Shares
+from duly.worker.recovery import CRASHES_TO_RUN_ALONE, hand_back
+from duly.worker.reporting import Reporter
+from duly.worker.slots import Slots, Task
+from duly.worker.verdicts import Kind, Verdict, admit, judge
+
+_POLL = 1.0
+_RETRY = 0.25
+
+WOKEN, TERMINATED = "woken", "terminated"
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        core: Core,
+        assignment: Assignment,
+        board: Board,
+        channel: Channel,
+        inbox: "SimpleQueue[object]",
+    ) -> None:
+        self._core = core
+        self._store = core.store
+        self._channel = channel
+        self._inbox = inbox
+        self._owner = assignment.owner
+        self._plan = plan = assignment.plan
+        self._solo = assignment.solo
+        self._quiet_key = QUIET + assignment.worker
+        self._shares = Shares(plan)
+        self.slots = Slots(core, board, plan.concurrency, inbox.put)
+        self.reporter = Reporter(core, self.slots.call)
+        self.reporter.targets = {queue.name: queue.within for queue in plan.queues}
+
+        self._tasks: dict[str, Task] = {}
+        self._elsewhere = set(assignment.elsewhere)
+        self._inherited: list[str] = []
+        self._verdicts: list[Verdict] = []
+        self._notes: list[Group] = []  # Statistics and progress, which ride along with outcomes.
+        self._unanswered: tuple[list[Verdict], list[Group]] | None = None
+        self._doubted: set[str] = set()  # Jobs about which the store and this process may differ.
+        self._turn = 1
+        self._skew = 0.0  # From the monotonic clock to the store's.
+        self._look_at = self._note_at = 0.0
+        self._leave_by = math.inf
+        self._quiet = self._leaving = self._solo is not None
+        self._watching = False
+        self._watches: SimpleQueue[Wanted] = SimpleQueue()
+
+    def run(self) -> None:
+        threading.Thread(target=self._watch, name="duly-watch", daemon=True).start()
+        while time.monotonic() < self._leave_by:
+            self._listen()
+            leaving = self._leaving and not self._tasks and not self._solo
+            if leaving or time.monotonic() >= self._note_at:
+                self._take_notes()
+            try:
+                if self._solo:
+                    self._take_over(*self._solo)
+                if self._unsettled() or time.monotonic() >= self._look_at:
+                    self._exchange()
+                if self._doubted and not self._verdicts:
+                    self._reconcile()
+            except LeaseLost:
+                self._lose_everything()
+            except Error:  # The supervisor logs outages, for all of its children at once.
+                time.sleep(_RETRY)
+            if leaving and not self._unsettled() and not self._tasks and not self._take_notes():
+                return
+
+    def _unsettled(self) -> bool:
+        return bool(self._verdicts or self._notes or self._unanswered or self._doubted)
+
+    def _now(self) -> float:
+        return round(time.monotonic() + self._skew, 3)
+
+    def _listen(self) -> None:
+        until = 0 if self._unsettled() else min(self._look_at, self._note_at, self._leave_by)
+        finished = False
+        with suppress(Empty):
+            item = self._inbox.get(timeout=max(0, until - time.monotonic()))
+            while True:
+                if type(item) is Task:
+                    self._finished(item)
+                    finished = True
+                else:
+                    self._obey(item)
+                item = self._inbox.get_nowait()
+        if finished and self._plan.max_memory and not self._leaving:
+            self._check_memory(self._plan.max_memory)
+
+    def _finished(self, task: Task) -> None:
+        del self._tasks[task.job.id]
+        self.slots.release(task)
+        if task.stopped == "lost":
+            self._look_at = 0
+            return
+        verdict = judge(task, self._now())
+        if task.reported_progress:
+            verdict.changes.append(Drop(PROGRESS + task.job.id))
+        self._verdicts.append(verdict)
+
+    def _obey(self, order: object) -> None:
+        match order:
+            case "woken":
+                self._watching, self._look_at = False, 0
+            case "terminated":
+                self._retire("it was sent a signal")
+            case Held(versions):
+                mine = {job_id: task.job.version for job_id, task in self._tasks.items()}
+                self._doubted |= {job_id for job_id, _ in versions.items() ^ mine.items()}
+                self._doubted -= self._elsewhere
+            case Freed(job_ids):
+                self._elsewhere -= set(job_ids)
+                self._look_at = 0
+            case Inherit(queues):
+                self.reporter.targets = {q.name: q.within for q in (*self._plan.queues, *queues)}
+                self._inherited, self._look_at = [queue.name for queue in queues], 0
+            case Quiet(leave):
+                self._quiet, self._leaving = True, self._leaving or leave
+            case Halt():
+                self._halt()
+
+    def _halt(self) -> None:
+        self._quiet = self._leaving = True
+        # Half the window is for the jobs, and half for the app's stop hooks.
+        self._leave_by = min(self._leave_by, time.monotonic() + timing.STOP_WINDOW / 2)
+        for task in self._tasks.values():
+            self.slots.stop(task, task.stopped or "halted", force=False)
+
+    def _lose_everything(self) -> None:
+        for task in self._tasks.values():
+            self.slots.stop(task, "lost", force=False)
+        self._halt()
+        self._verdicts, self._notes, self._doubted = [], [], set()
+        self._unanswered = self._solo = None
+        self._look_at = math.inf
+        self.reporter.take_statistics()
+
+    def _check_memory(self, limit: int) -> None:
+        import psutil
+
+        if (used := psutil.Process(os.getpid()).memory_info().rss) > limit:
+            self._retire(
+                f"it uses {used / 2**20:,.0f} MB and max_memory is {limit / 2**20:,.0f} MB"
+            )
+
+    def _retire(self, reason: str) -> None:
+        if not self._leaving:
+            self._quiet = self._leaving = True
+            self._channel.send(Retiring(reason))
+
+    def _take_notes(self) -> bool:
+        self._note_at = time.monotonic() + timing.STATISTICS
+        for task in self._tasks.values():
+            if (progress := task.signals.progress) and task.stopped != "lost":
+                task.signals.progress, task.reported_progress = None, True
+                text = msgspec.json.encode(progress).decode()
+                self._notes.append([Put(PROGRESS + task.job.id, text)])
+        if statistics := self.reporter.take_statistics():
+            self._notes.append([statistics])
+        return bool(self._notes)
+
+    def _wanted(self) -> Wanted:
+        now, tasks = time.monotonic(), self._tasks.values()
+        free = max(0, self._plan.concurrency - len(tasks) - len(self._elsewhere))
+        # With a job past its deadline this process may be replaced, and new jobs with it.
+        if self._quiet or self.reporter.backed_up or any(t.signals.deadline < now for t in tasks):
+            free = 0
+        running = Counter(task.job.queue for task in tasks) if self._plan.caps else {}
+        steps = self._shares.steps(free, running) + [(name, free) for name in self._inherited]
+        return Wanted(free, steps, self._quiet_key)
+
+    def _exchange(self) -> None:
+        # After a lost reply the same outcomes go again under the same turn, and the store repeats
+        # its answer, so nothing is applied twice and no claim is stranded.
+        if not self._unanswered:
+            outcomes = [*self._notes, *(verdict.changes for verdict in self._verdicts)]
+            self._unanswered, self._verdicts, self._notes = (self._verdicts, outcomes), [], []
+        (verdicts, outcomes), wanted = self._unanswered, self._wanted()
+        reply = self._store.exchange(self._owner, self._turn, outcomes, wanted)
+        self._unanswered, self._turn = None, self._turn + 1
+        self._skew = reply.now - time.monotonic()
+        self._start(reply.jobs)
+        for position, verdict in enumerate(verdicts, len(outcomes) - len(verdicts)):
+            if position in reply.refused:
+                self._doubted.add(verdict.job.id)
+            else:
+                self.reporter.settled(verdict, reply.now)
+        pause = math.inf if reply.next_due is None else reply.next_due - reply.now + 0.001
+        idle = len(reply.jobs) < wanted.slots
+        # While it watches, the end of the watch is the poll.
+        self._look_at = time.monotonic() + min(pause, 2 * _POLL if idle else _POLL)
+        if idle and not self._watching:
+            self._watching = True
+            self._watches.put(self._with_room())
+
+    def _with_room(self) -> Wanted:
+        wanted = self._wanted()
+        return Wanted(wanted.slots, [step for step in wanted.steps if step[1] > 0], wanted.unless)
+
+    def _watch(self) -> None:
+        while True:
+            try:
+                self._store.wait(self._watches.get(), _POLL)
+            except Error:
+                time.sleep(_RETRY)
+            self._inbox.put(WOKEN)
+
+    def _start(self, jobs: list[StoredJob]) -> None:
+        now, tasks = self._now(), []
+        for job in jobs:
+            if job.id in self._tasks:  # A store that lost its last writes may offer a job twice.
+                self._tasks[job.id].job = job
+            elif job.trail and trail_of(job).cancel:
+                self._doubted.add(job.id)
+            elif isinstance(task := admit(self._core, job, now), Verdict):
+                self._verdicts.append(task)
+            elif task.trail.crashes >= CRASHES_TO_RUN_ALONE and not self._solo:
+                self._elsewhere.add(job.id)
+                self._channel.send(Isolate(job.id))
+            else:
+                self._tasks[job.id] = task
+                self.reporter.started(task, now)
+                tasks.append(task)
+        self.slots.start(tasks)
+
+    def _take_over(self, job_id: str, claimant: str) -> None:
+        self._skew = self._store.now() - time.monotonic()
+        while (job := self._store.job(job_id)) and job.owner == claimant:
+            moved = self._store.apply([Move(job.id, job.version, State.RUNNING, owner=self._owner)])
+            if not moved and self._store.job(job_id) == job:
+                raise LeaseLost(self._owner)
+        self._start([job] if job and job.owner == self._owner else [])
+        self._solo = None
+
+    def _reconcile(self) -> None:
+        """Read the jobs in doubt, at a moment when no change of ours is on its way."""
+        found = {job.id: job for job in self._store.read(list(self._doubted))}
+        for job_id in self._doubted - self._elsewhere:
+            job, task = found.get(job_id), self._tasks.get(job_id)
+            if job is None or job.owner != self._owner:
+                if task and task.stopped != "lost":
+                    log(logging.WARNING, "job lost to another owner", job=task.job.name, id=job_id)
+                    self.slots.stop(task, "lost", force=True)
+            elif task:
+                task.job, task.trail.cancel = job, trail_of(job).cancel
+                if task.trail.cancel and task.stopped != "lost":
+                    self.slots.stop(task, "cancelled", force=task.trail.cancel.force)
+            else:
+                trail = trail_of(job)
+                changes = list(hand_back(job, self._now()))
+                kind: Kind = "cancelled" if trail.cancel else "handed back"
+                self._verdicts.append(Verdict(kind, job, trail.attempts + 1, changes))
+        self._doubted.clear()

@@ -1,0 +1,142 @@
+"""A child as its supervisor sees it."""
+
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+
+import psutil
+
+from duly.stores.protocol import Store
+from duly.worker import relay, timing
+from duly.worker.board import Board, Entry, new_board_file
+from duly.worker.messages import Assignment, Channel, Halt, Order, Report
+
+
+class Child:
+    def __init__(
+        self,
+        app: str,
+        log_level: int,
+        on_report: Callable[["Child", Report | Order], None],
+        on_exit: Callable[["Child"], None],
+    ) -> None:
+        self.seat: int | None = (
+            None  # Which of the worker's --processes it serves. A spare has none.
+        )
+        self.solo: tuple[str, str] | None = None
+        self.owner = ""
+        self.loaded = self.assigned = self.started = self.retiring = False
+        self.blameless = False  # The supervisor is ending it, so its death is no crash.
+        self.elsewhere: set[str] = set()  # What it believes that its seat's other children run.
+        self.kill_at = math.inf
+        self.forced: dict[str, float] = {}  # When each forcibly cancelled job runs out of time.
+        self.examined: dict[str, int] = {}
+
+        talk, their_talk = socket.socketpair()
+        self._door, their_door = socket.socketpair()
+        their_lifeline, self._lifeline = os.pipe()
+        self._board_file = new_board_file()
+        self._board: Board | None = None
+        theirs = [
+            their_talk.detach(),
+            their_door.detach(),
+            os.dup(self._board_file),
+            their_lifeline,
+        ]
+        self._process = subprocess.Popen(
+            # -P keeps a file of the user's, such as queue.py, from shadowing what Duly imports.
+            [sys.executable, "-P", "-m", "duly.worker.child", app, *map(str, (log_level, *theirs))],
+            pass_fds=theirs,
+            stdin=subprocess.DEVNULL,
+            process_group=0,  # So that its jobs' subprocesses can be ended with it.
+        )
+        for descriptor in theirs:
+            os.close(descriptor)
+        self.pid = self._process.pid
+        channel = Channel(talk.detach())
+        # Sent from a thread, since a child whose GIL is held reads nothing.
+        self._orders: SimpleQueue[Order | None] = SimpleQueue()
+
+        def speak() -> None:
+            while (order := self._orders.get()) is not None:
+                channel.send(order)
+
+        def listen() -> None:
+            for report in channel:
+                on_report(self, report)
+
+        def await_exit() -> None:
+            self._process.wait()
+            on_exit(self)
+
+        for work in (speak, listen, await_exit):
+            threading.Thread(target=work, daemon=True).start()
+
+    def assign(self, assignment: Assignment, store: Store) -> None:
+        self._board = Board(self._board_file, assignment.plan.concurrency)
+        self.assigned, self.elsewhere = True, set(assignment.elsewhere)
+        if store.single_writer:
+            threading.Thread(
+                target=relay.serve, args=(self._door.dup(), store), daemon=True
+            ).start()
+        self.send(assignment)
+
+    def send(self, order: Order) -> None:
+        if self.assigned:
+            self._orders.put(order)
+
+    def running(self) -> list[Entry]:
+        return self._board.entries() if self._board else []
+
+    def memory(self) -> int:
+        with suppress(psutil.Error):
+            return psutil.Process(self.pid).memory_info().rss
+        return 0
+
+    def halt(self) -> None:
+        self.send(Halt())
+        self.blameless = True
+        self.kill_at = min(self.kill_at, time.monotonic() + timing.STOP_WINDOW)
+
+    def is_out_of_time(self, now: float) -> bool:
+        return now > self.kill_at or any(
+            now > min(entry.deadline, self.forced.get(entry.job_id, math.inf)) + timing.STOP_WINDOW
+            for entry in self.running()
+        )
+
+    def kill(self) -> None:
+        if self._process.returncode is not None:
+            return
+        self.blameless = True
+        # A job's subprocess may have left the process group.
+        with suppress(psutil.Error):
+            for descendant in psutil.Process(self.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    descendant.kill()
+        self._kill_group()
+
+    def close(self) -> str:
+        """Tidy up after its exit, and say how it ended."""
+        if self.running():
+            self._kill_group()
+        self._orders.put(None)
+        self._door.close()
+        os.close(self._lifeline)
+        os.close(self._board_file)
+        if (code := self._process.returncode) >= 0:
+            return f"its process exited with status {code}"
+        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+        hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+        return f"its process was killed by {name}{hint}"
+
+    def _kill_group(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)

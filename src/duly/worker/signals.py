@@ -1,0 +1,27 @@
+"""How a long-running command is told to stop."""
+
+import os
+import signal
+import sys
+import threading
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def stop_event() -> threading.Event:
+    stop = threading.Event()
+    for number in STOP_SIGNALS:
+        # From a thread, as the handler may interrupt code that holds the event's lock.
+        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+    return stop
+
+
+def terminate_when_stdin_closes() -> None:
+    """For a process whose parent holds its standard input open, and might be killed outright."""
+
+    def watch() -> None:
+        while os.read(sys.stdin.fileno(), 1024):
+            pass
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, name="duly-parent", daemon=True).start()
