@@ -1,0 +1,1 @@
+"""Speed, memory and recovery times, measured with real processes. See docs/performance.md."""

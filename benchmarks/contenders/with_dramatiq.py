@@ -1,0 +1,16 @@
+import dramatiq
+from dramatiq.brokers.redis import RedisBroker
+
+from benchmarks.contenders import JOBS, URL, count
+
+dramatiq.set_broker(RedisBroker(url=URL))
+
+
+@dramatiq.actor
+def noop(number):
+    count(number)
+
+
+def fill():
+    for number in range(JOBS):
+        noop.send(number)

@@ -1,0 +1,42 @@
+"""The `duly` command."""
+
+import sys
+
+import typer
+
+from duly.cli import dead, fleet, jobs, logs, queues
+from duly.cli.common import root_options
+from duly.model.errors import Error, InvalidArguments, InvalidJob
+
+cli = typer.Typer(
+    name="duly",
+    help="Background jobs that start on time.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    callback=root_options,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    fleet.run,
+    fleet.worker,
+    queues.status,
+    jobs.enqueue,
+    queues.pause,
+    queues.resume,
+    queues.migrate,
+    logs.replay,
+    fleet.demo,
+):
+    cli.command()(command)
+cli.add_typer(jobs.group, name="jobs")
+cli.add_typer(dead.group, name="dead")
+
+
+def main() -> None:
+    try:
+        cli(prog_name="duly")
+    except Error as error:
+        print(f"duly: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)
+        sys.exit(2 if isinstance(error, InvalidArguments | InvalidJob) else 1)

@@ -1,0 +1,94 @@
+"""What the commands share: finding the app, and their common flags."""
+
+import contextlib
+import logging
+import os
+import sys
+import tomllib
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from duly.api.core import Core
+from duly.api.loading import load_app
+from duly.flow.status import departed
+from duly.model.errors import Error, InvalidArguments
+from duly.model.jobs import STORED, StoredJob, storable
+
+
+class Level(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+    @property
+    def number(self) -> int:
+        return logging.getLevelNamesMapping()[self.name]
+
+
+AppFlag = Annotated[
+    str | None,
+    typer.Option(
+        "--app",
+        metavar="MODULE:ATTR",
+        help="The app. Otherwise $DULY_APP, or app under [tool.duly] in pyproject.toml.",
+    ),
+]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, with durations in seconds.")]
+LevelFlag = Annotated[
+    Level, typer.Option("--log-level", case_sensitive=False, help="The least to log.")
+]
+QueueFlag = Annotated[str | None, typer.Option("--queue", "-q", help="Only this queue.")]
+JobFlag = Annotated[str | None, typer.Option("--job", help="Only jobs of this name.")]
+LimitFlag = Annotated[int | None, typer.Option("--limit", min=1, help="The most to list.")]
+
+
+def root_options(app: AppFlag = None) -> None:
+    if app:  # So that the flag works before the command as well as after it.
+        os.environ["DULY_APP"] = app
+
+
+def app_path(flag: str | None) -> str:
+    if path := flag or os.environ.get("DULY_APP") or _configured_app():
+        return path
+    raise InvalidArguments(
+        "No app was named: pass --app module:attribute, set DULY_APP, "
+        'or put app = "module:attribute" under [tool.duly] in pyproject.toml.'
+    )
+
+
+def _configured_app() -> str | None:
+    try:
+        with Path("pyproject.toml").open("rb") as file:
+            path = tomllib.load(file).get("tool", {}).get("duly", {}).get("app")
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, AttributeError) as error:
+        raise InvalidArguments(
+            f"pyproject.toml can't be read ({error}): mend it, or pass --app."
+        ) from None
+    return None if path is None else str(path)
+
+
+def open_app(flag: str | None) -> Core:
+    # Whatever the app prints as it is imported must not end up in the JSON.
+    with contextlib.redirect_stdout(sys.stderr):
+        return load_app(app_path(flag))
+
+
+def known_queue(core: Core, name: str | None) -> str | None:
+    """Any queue that the code declares or the store has jobs on."""
+    if name is not None and name not in core.catalog.queues:
+        left = departed(core.store, core.catalog, core.store.stats(), *STORED)
+        if name not in (queue.name for queue in left):
+            core.catalog.queue(name)
+    return name
+
+
+def known_job(core: Core, job_id: str) -> StoredJob:
+    if job := core.store.job(storable(job_id, 100)):
+        return job
+    raise Error(f"There is no job {job_id!r}: it never existed, or it finished and was not kept.")

@@ -1,0 +1,131 @@
+"""Commands that enqueue, look up and cancel jobs."""
+
+import re
+from datetime import datetime
+from typing import Annotated
+
+import typer
+
+from duly.api.job import Job
+from duly.cli import records
+from duly.cli.common import (
+    AppFlag,
+    JobFlag,
+    JsonFlag,
+    LimitFlag,
+    QueueFlag,
+    known_job,
+    known_queue,
+    open_app,
+)
+from duly.cli.output import first_line, local_time, print_json, print_table, say
+from duly.flow import control
+from duly.model.errors import Error, InvalidArguments
+from duly.model.jobs import STORED, State
+
+group = typer.Typer(
+    help="Look jobs up, and cancel them.", no_args_is_help=True, rich_markup_mode=None
+)
+IdArgument = Annotated[str, typer.Argument(metavar="ID")]
+
+
+def enqueue(
+    name: Annotated[str, typer.Argument(metavar="JOB", help="Its name, like shop.send_receipt.")],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[VALUE | NAME=VALUE]...", help="Each is JSON, or else plain text."),
+    ] = None,
+    delay: Annotated[
+        str | None, typer.Option(help="How long from now it is due, like 10m.")
+    ] = None,
+    at: Annotated[str | None, typer.Option(help="When it is due, like 2027-01-31T09:00Z.")] = None,
+    priority: Annotated[int | None, typer.Option(help="From -10 to 10, higher first.")] = None,
+    app: AppFlag = None,
+    json: JsonFlag = False,
+) -> None:
+    """Enqueue a job by name, and print its id."""
+    core = open_app(app)
+    definition = core.definition(name)
+    positional, named = [], {}
+    for argument in arguments or ():
+        if match := re.fullmatch(r"(?s)([^\W\d]\w*)=(.*)", argument):
+            named[match[1]] = match[2]
+        else:
+            positional.append(argument)
+    args, kwargs = definition.signature.read_typed(tuple(positional), named)
+    job: Job[..., object, object] = Job(core, definition)
+    options = job.with_options(delay=delay, at=_moment(at) if at else None, priority=priority)
+    handle = options.enqueue(*args, **kwargs)
+    if json:
+        print_json({"id": handle.id, "job": job.name, "queue": job.queue})
+    else:
+        say(handle.id)
+
+
+def _moment(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        raise InvalidArguments(
+            f"{text!r} is not a time: write it like 2027-01-31T09:00Z."
+        ) from None
+
+
+@group.command("list")
+def list_jobs(
+    state: Annotated[State | None, typer.Option(help="Only jobs in this state.")] = None,
+    queue: QueueFlag = None,
+    job: JobFlag = None,
+    limit: LimitFlag = None,
+    app: AppFlag = None,
+    json: JsonFlag = False,
+) -> None:
+    """List jobs by queue and state, oldest first."""
+    core = open_app(app)
+    found = control.find(core.store, [state] if state else STORED, known_queue(core, queue), job)
+    rows = records.listed(found, limit, json)
+    if json:
+        print_json(rows)
+    elif not rows:
+        say("No jobs.")
+    else:
+        table = [
+            [
+                r["id"],
+                r["job"],
+                r["queue"],
+                r["state"],
+                local_time(r["due"]),
+                first_line(r["error"]),
+            ]
+            for r in rows
+        ]
+        print_table(("id", "job", "queue", "state", "due", "last error"), table)
+
+
+@group.command()
+def show(job_id: IdArgument, app: AppFlag = None, json: JsonFlag = False) -> None:
+    """Show a job's arguments, progress and history."""
+    core = open_app(app)
+    records.show(core.store, known_job(core, job_id), json)
+
+
+@group.command()
+def cancel(
+    job_id: IdArgument,
+    reason: Annotated[str, typer.Option(help="Kept with the job for a day.")] = "cancelled by hand",
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace its process if it has not stopped in 2 s.")
+    ] = False,
+    app: AppFlag = None,
+    json: JsonFlag = False,
+) -> None:
+    """Cancel a waiting or running job."""
+    core = open_app(app)
+    job = known_job(core, job_id)
+    if not control.cancel(core.store, job.id, reason, force):
+        raise Error(f"Job {job.id} has already ended, so there is nothing to cancel.")
+    if json:
+        print_json({"id": job.id, "cancelled": True})
+    else:
+        say(f"{'Told to stop' if job.state is State.RUNNING else 'Cancelled'}: {job.name} {job.id}")

@@ -1,0 +1,84 @@
+"""Commands about queues and the store."""
+
+from typing import Annotated
+
+import typer
+
+from duly.cli.common import AppFlag, JsonFlag, known_queue, open_app
+from duly.cli.output import print_json, print_table, say, warn
+from duly.flow import control
+from duly.flow.status import QueueStatus
+from duly.flow.status import status as read_status
+from duly.model.units import spell
+from duly.stores.protocol import FORMAT_VERSION
+from duly.stores.urls import redact
+
+QueueArgument = Annotated[str, typer.Argument(metavar="QUEUE")]
+_COUNTS = ("ready", "running", "scheduled", "blocked", "dead", "workers")
+
+
+def status(app: AppFlag = None, json: JsonFlag = False) -> None:
+    """Show each queue's latency, jobs and workers."""
+    core = open_app(app)
+    queues = read_status(core.store, core.catalog)
+    if json:
+        print_json({"queues": queues})
+        return
+    rows = [
+        [
+            queue.name,
+            "-" if queue.within is None else spell(queue.within),
+            spell(queue.latency),
+            *(getattr(queue, count) for count in _COUNTS),
+            _remarks(queue),
+        ]
+        for queue in queues
+    ]
+    numeric = ("within", "latency", *_COUNTS)
+    print_table(("queue", *numeric, ""), rows, numeric)
+
+
+def _remarks(queue: QueueStatus) -> str:
+    remarks = {
+        "paused": queue.paused,
+        "late": queue.within is not None and queue.latency > queue.within,
+        "no workers": queue.ready and not queue.workers,
+        "not in the code": not queue.declared,
+    }
+    return ", ".join(remark for remark, applies in remarks.items() if applies)
+
+
+def pause(queue: QueueArgument, app: AppFlag = None, json: JsonFlag = False) -> None:
+    """Hold a queue: it still accepts jobs, and starts none."""
+    core = open_app(app)
+    known_queue(core, queue)
+    control.pause(core.store, queue)
+    if json:
+        print_json({"queue": queue, "paused": True})
+    else:
+        say(f"Paused {queue}. Its running jobs will finish.")
+
+
+def resume(queue: QueueArgument, app: AppFlag = None, json: JsonFlag = False) -> None:
+    """Let a paused queue start jobs again."""
+    core = open_app(app)
+    known_queue(core, queue)
+    control.resume(core.store, queue)
+    if json:
+        print_json({"queue": queue, "paused": False})
+    else:
+        say(f"Resumed {queue}.")
+
+
+def migrate(app: AppFlag = None, json: JsonFlag = False) -> None:
+    """Set the store up, or upgrade its format. Safe to repeat."""
+    core = open_app(app)
+    core.store.migrate()
+    for warning in core.store.warnings():
+        warn(warning)
+    if json:
+        print_json(
+            {"store": redact(core.url), "namespace": core.namespace, "format": FORMAT_VERSION}
+        )
+    else:
+        say(f"{redact(core.url)} is ready, at format version {FORMAT_VERSION}.")

@@ -1,0 +1,1 @@
+"""Playing a job log through a real store, real workers and the real autoscaler."""

@@ -1,0 +1,91 @@
+"""All that a policy may know. The live loop and the simulator both build it through `observe`."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from duly.stores.protocol import Slice
+
+DEFAULT_BOOT = 30.0
+_BOOTS_REMEMBERED = 9
+
+
+class Totals(NamedTuple):
+    """A queue's activity over some span of time."""
+
+    started: int = 0
+    finished: int = 0
+    work: float = 0.0  # The run times of those that finished, added up.
+
+
+class Load(Struct):
+    """One queue. Paused, blocked and parked jobs are not in it."""
+
+    name: str
+    within: float | None
+    ready: list[Slice]  # By due time.
+    scheduled: list[Slice]
+    running: list[Slice]  # By start time.
+    recent: Totals  # Since the last observation.
+
+
+class Observation(Struct):
+    now: float
+    tick: float
+    concurrency: int
+    ready: int
+    booting: list[float]  # When each worker that is not yet ready was asked for.
+    boot: float
+    loads: list[Load]
+
+    @property
+    def workers(self) -> int:
+        return self.ready + len(self.booting)
+
+    @property
+    def waiting(self) -> int:
+        return sum(count(load.ready) for load in self.loads)
+
+    @property
+    def running(self) -> int:
+        return sum(count(load.running) for load in self.loads)
+
+
+class Boots(Struct):
+    """Learns how long a worker takes from being asked for to being ready."""
+
+    pending: dict[str, float] = {}
+    measured: list[float] = []
+
+    def watch(self, now: float, ready: Mapping[str, bool]) -> None:
+        times = [now - since for name, since in self.pending.items() if ready.get(name)]
+        if times:
+            # Workers asked for together are one measurement, or one burst would be all of them.
+            self.measured = [*self.measured[1 - _BOOTS_REMEMBERED :], max(times)]
+        self.pending = {name: self.pending.get(name, now) for name, up in ready.items() if not up}
+
+    @property
+    def estimate(self) -> float:
+        """The upper quartile: a boot that is slower than planned makes jobs late."""
+        return sorted(self.measured)[len(self.measured) * 3 // 4] if self.measured else DEFAULT_BOOT
+
+
+def observe(
+    now: float,
+    tick: float,
+    concurrency: int,
+    workers: Mapping[str, bool],
+    boots: Boots,
+    loads: list[Load],
+) -> Observation:
+    """`workers` says whether each is ready, and leaves out those being removed."""
+    boots.watch(now, workers)
+    booting = sorted(boots.pending.values())
+    return Observation(
+        now, tick, concurrency, len(workers) - len(booting), booting, boots.estimate, loads
+    )
+
+
+def count(slices: Sequence[Slice]) -> int:
+    return sum([size for _, size in slices])
