@@ -47,7 +47,7 @@ class Rig(ExitStack):
         self.redis = redis.Redis.from_url(self.redis_url)
         self.redis.flushall()
         for path in [*self.folder.glob("jobs.db*"), *self.folder.glob("ledger")]:
-            path.unlink()
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
         url = self.redis_url if store == "Redis" else f"sqlite:///{self.folder}/jobs.db"
         self.environment |= {
             "BENCH_URL": url,

@@ -106,7 +106,7 @@ class Dispatcher:
         return bool(self._verdicts or self._notes or self._unanswered or self._doubted)
 
     def _now(self) -> float:
-        return round(time.monotonic() + self._skew, 3)
+        return (time.monotonic() + self._skew) * 1000 // 1 / 1000
 
     def _listen(self) -> None:
         until = 0 if self._unsettled() else min(self._look_at, self._note_at, self._leave_by)
@@ -209,18 +209,18 @@ class Dispatcher:
         # After a lost reply the same outcomes go again under the same turn, and the store repeats
         # its answer, so nothing is applied twice and no claim is stranded.
         if not self._unanswered:
-            outcomes = [*self._notes, *(verdict.changes for verdict in self._verdicts)]
+            outcomes = [*[verdict.changes for verdict in self._verdicts], *self._notes]
             self._unanswered, self._verdicts, self._notes = (self._verdicts, outcomes), [], []
         (verdicts, outcomes), wanted = self._unanswered, self._wanted()
         reply = self._store.exchange(self._owner, self._turn, outcomes, wanted)
         self._unanswered, self._turn = None, self._turn + 1
         self._skew = reply.now - time.monotonic()
+        if refused := set(reply.refused):
+            self._doubted |= {v.job.id for n, v in enumerate(verdicts) if n in refused}
+            verdicts = [verdict for n, verdict in enumerate(verdicts) if n not in refused]
+        # Before the next jobs start, or writing the log would toss the GIL back and forth with them.
+        self.reporter.settled(verdicts, reply.now)
         self._start(reply.jobs)
-        for position, verdict in enumerate(verdicts, len(outcomes) - len(verdicts)):
-            if position in reply.refused:
-                self._doubted.add(verdict.job.id)
-            else:
-                self.reporter.settled(verdict, reply.now)
         pause = math.inf if reply.next_due is None else reply.next_due - reply.now + 0.001
         idle = len(reply.jobs) < wanted.slots
         # While it watches, the end of the watch is the poll.
@@ -255,9 +255,9 @@ class Dispatcher:
                 self._channel.send(Isolate(job.id))
             else:
                 self._tasks[job.id] = task
-                self.reporter.started(task, now)
                 tasks.append(task)
         self.slots.start(tasks)
+        self.reporter.started(tasks, now)
 
     def _take_over(self, job_id: str, claimant: str) -> None:
         self._skew = self._store.now() - time.monotonic()

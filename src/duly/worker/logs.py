@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import time
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -16,15 +17,30 @@ logger = logging.getLogger("duly")
 
 _DURATIONS = frozenset({"wait", "runtime", "retry_in"})
 _COLOURS = {"debug": "2", "info": "32", "warning": "33", "error": "31", "critical": "1;31"}
-_encode = msgspec.json.Encoder(enc_hook=str).encode
+_encoder = msgspec.json.Encoder(enc_hook=str)
+_encode, _encode_lines = _encoder.encode, _encoder.encode_lines
 
 
 def log(level: int, message: str, /, **fields: object) -> None:
-    if logger.isEnabledFor(level):
-        # Made by hand to skip the search for the caller's line, which costs as much as a job.
-        record = logging.LogRecord("duly", level, "", 0, message, None, None)
-        record.fields = fields
-        logger.handle(record)
+    logger.log(level, message, extra={"fields": fields})
+
+
+def log_many(message: str, lines: list[dict[str, Any]]) -> None:
+    """Info lines that share a message. As JSON they take one write, and no log records."""
+    if not lines or not logger.isEnabledFor(logging.INFO):
+        return
+    handler = logger.handlers[0] if len(logger.handlers) == 1 else None
+    if isinstance(handler, logging.StreamHandler) and isinstance(handler.formatter, _Json):
+        head = _encode(_head(time.time(), "info", message))[:-1] + b","
+        text = _encode_lines(lines)[1:].replace(b"\n{", b"\n" + head)
+        with suppress(
+            OSError, ValueError
+        ):  # As in any handler, a full disk must not stop the work.
+            handler.stream.write((head + text).decode())
+            handler.stream.flush()
+    else:
+        for fields in lines:
+            log(logging.INFO, message, **fields)
 
 
 def set_up(level: int) -> None:
@@ -70,16 +86,16 @@ def _fields(formatter: logging.Formatter, record: logging.LogRecord) -> dict[str
     return fields
 
 
+def _head(moment: float, level: str, message: str) -> dict[str, str]:
+    second = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(moment))
+    return {"time": f"{second}.{int(moment % 1 * 1000):03}Z", "level": level, "message": message}
+
+
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        second = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
-        line = {
-            "time": f"{second}.{int(record.msecs):03}Z",
-            "level": record.levelname.lower(),
-            "message": storable(record.getMessage(), 100_000),
-            **_fields(self, record),
-        }
-        return _encode(line).decode()
+        message = storable(record.getMessage(), 100_000)
+        head = _head(record.created, record.levelname.lower(), message)
+        return _encode(head | _fields(self, record)).decode()
 
 
 class _Readable(logging.Formatter):

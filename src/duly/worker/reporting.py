@@ -9,13 +9,14 @@ from typing import Any
 from duly.api.core import Core
 from duly.api.extensions import Event
 from duly.flow import history
+from duly.model.jobs import StoredJob
 from duly.model.statistics import Minute, Tally, minute_of
 from duly.stores.changes import Put
-from duly.worker.logs import log, logger
-from duly.worker.slots import Task
+from duly.worker.logs import log, log_many, logger
+from duly.worker.slots import Task, wait_of
 from duly.worker.verdicts import Verdict, describe
 
-_LEVELS = {"retry": logging.WARNING, "parked": logging.WARNING, "dead": logging.ERROR}
+_LEVELS = dict.fromkeys(("done", "retry", "parked"), logging.WARNING) | {"dead": logging.ERROR}
 _MOST_UNHEARD = 1000
 
 
@@ -24,7 +25,7 @@ class Reporter:
         self.targets: dict[str, float | None] = {}
         self._hooks = core.hooks
         self._call = call
-        self._minutes: dict[tuple[str, int], Minute] = {}
+        self._tallies: dict[tuple[str, int, str], Tally] = {}
         self._events: Queue[Event] = Queue()
         if any(self._hooks[kind] for kind in ("done", "retry", "dead")):
             threading.Thread(target=self._announce, name="duly-hooks", daemon=True).start()
@@ -34,41 +35,41 @@ class Reporter:
         """Hooks run one at a time. If they fall far behind, claims wait for them."""
         return self._events.unfinished_tasks > _MOST_UNHEARD
 
-    def started(self, task: Task, now: float) -> None:
-        tally = self._tally(task.job.queue, task.definition.name, now)
-        tally.waits.add(task.wait)
-        target = self.targets.get(task.job.queue)
-        tally.on_time += target is None or task.wait <= target
+    def started(self, tasks: list[Task], now: float) -> None:
+        minute = minute_of(now)
+        for task in tasks:
+            tally = self._tally(task.job.queue, task.definition.name, minute)
+            tally.waits.add(task.wait)
+            target = self.targets.get(task.job.queue)
+            tally.on_time += target is None or task.wait <= target
         if logger.isEnabledFor(logging.DEBUG):
-            run = task.run
-            fields = {"job": run.job, "id": run.id, "queue": run.queue, "attempt": run.attempt}
-            log(logging.DEBUG, "job started", **fields, wait=round(task.wait, 3))
+            for task in tasks:
+                log(logging.DEBUG, "job started", **_fields(task.job, task.run.attempt, task))
 
-    def settled(self, verdict: Verdict, now: float) -> None:
-        kind, job, task = verdict.kind, verdict.job, verdict.task
-        name = task.definition.name if task else job.name
-        tally = self._tally(job.queue, name, now)
-        tally.done += kind == "done"
-        tally.retried += kind == "retry"
-        tally.dead += kind == "dead"
-        if task:
-            tally.runs.add(task.finished - task.started)
-        level = _LEVELS.get(
-            kind, logging.WARNING if kind == "done" and verdict.note else logging.INFO
-        )
-        if logger.isEnabledFor(level):
-            log(level, f"job {kind}", **_fields(verdict, name))
-        if self._hooks.get(kind):
-            error = verdict.failure.error if verdict.failure else None
-            result = task.result if task and kind == "done" else None
-            self._events.put(
-                Event(
-                    kind, job.id, name, job.queue, verdict.attempt, result, error, verdict.exception
-                )
-            )
+    def settled(self, verdicts: list[Verdict], now: float) -> None:
+        minute, routine = minute_of(now), []
+        for verdict in verdicts:
+            kind, job, task = verdict.kind, verdict.job, verdict.task
+            fields = _fields(job, verdict.attempt, task)
+            tally = self._tally(job.queue, fields["job"], minute)
+            if task:
+                tally.runs.add(runtime := task.finished - task.started)
+                fields["runtime"] = runtime * 1e6 // 1 / 1e6
+            if kind == "done" and not verdict.note:
+                tally.done += 1
+                routine.append(fields)
+            else:
+                tally.done += kind == "done"
+                tally.retried += kind == "retry"
+                tally.dead += kind == "dead"
+                log(_LEVELS.get(kind, logging.INFO), f"job {kind}", **fields, **_details(verdict))
+            if self._hooks.get(kind):
+                self._events.put(_event(verdict, fields["job"]))
+        log_many("job done", routine)
 
     def take_statistics(self) -> Put | None:
-        minutes, self._minutes = list(self._minutes.values()), {}
+        tallies, self._tallies = self._tallies, {}
+        minutes = [Minute(queue, at, {name: tally}) for (queue, at, name), tally in tallies.items()]
         return history.entry(minutes) if minutes else None
 
     def finish(self) -> None:
@@ -88,24 +89,36 @@ class Reporter:
             self.call_hooks(event.kind, event)
             self._events.task_done()
 
-    def _tally(self, queue: str, name: str, now: float) -> Tally:
-        key = queue, minute_of(now)
-        minute = self._minutes.get(key) or self._minutes.setdefault(key, Minute(*key))
-        return minute.jobs.get(name) or minute.jobs.setdefault(name, Tally())
+    def _tally(self, queue: str, name: str, minute: int) -> Tally:
+        key = queue, minute, name
+        return self._tallies.get(key) or self._tallies.setdefault(key, Tally())
 
 
-def _fields(verdict: Verdict, name: str) -> dict[str, object]:
-    job, task = verdict.job, verdict.task
-    fields = {"job": name, "id": job.id, "queue": job.queue, "attempt": verdict.attempt}
-    fields["wait"] = round(task.wait if task else max(0, job.at - job.due), 3)
-    if task:
-        fields["runtime"] = round(task.finished - task.started, 6)
-    if verdict.delay is not None:
-        fields["retry_in"] = round(verdict.delay, 3)
-    if verdict.note:
-        fields["reason"] = verdict.note
-    if verdict.failure:
-        fields["error"] = verdict.failure.error
-        if verdict.failure.traceback:
-            fields["traceback"] = verdict.failure.traceback
-    return fields
+def _fields(job: StoredJob, attempt: int, task: Task | None) -> dict[str, Any]:
+    name = task.definition.name if task else job.name
+    wait = task.wait if task else wait_of(job)
+    return {"job": name, "id": job.id, "queue": job.queue, "attempt": attempt, "wait": wait}
+
+
+def _details(verdict: Verdict) -> dict[str, object]:
+    failure = verdict.failure
+    details = {
+        "retry_in": None if verdict.delay is None else round(verdict.delay, 3),
+        "reason": verdict.note,
+        "error": failure and failure.error,
+        "traceback": (failure and failure.traceback) or None,
+    }
+    return {key: value for key, value in details.items() if value is not None}
+
+
+def _event(verdict: Verdict, name: str) -> Event:
+    return Event(
+        kind=verdict.kind,
+        id=verdict.job.id,
+        job=name,
+        queue=verdict.job.queue,
+        attempt=verdict.attempt,
+        result=verdict.task.result if verdict.task and verdict.kind == "done" else None,
+        error=verdict.failure.error if verdict.failure else None,
+        exception=verdict.exception,
+    )

@@ -23,6 +23,11 @@ Stop = Literal["cancelled", "halted", "lost"]
 _NO_MIDDLEWARE = nullcontext()
 
 
+def wait_of(job: StoredJob) -> float:
+    """From when a running job was due to when it started, by the store's clock."""
+    return round((job.at - job.due) * 1000) / 1000 if job.at > job.due else 0.0
+
+
 class Task:
     """A job in a slot."""
 
@@ -46,7 +51,7 @@ class Task:
         self.trail = trail
         self.definition = definition
         self.arguments = arguments
-        self.wait = max(0.0, job.at - job.due)
+        self.wait = wait_of(job)
         self.started = time.monotonic()
         self.signals = Signals(self.started + (definition.timeout or math.inf))
         self.run = Run(

@@ -89,7 +89,7 @@ class RedisStore(Store):
     def heartbeat(self, leases: Sequence[Lease]) -> Pulse:
         now, held, lapsed = self._run("upkeep", command="heartbeat", leases=leases)
         renewed = {
-            lease.owner: {job_id.decode(): int(version) for job_id, version in _pairs(jobs)}
+            lease.owner: {job_id.decode(): int(entry.split()[0]) for job_id, entry in _pairs(jobs)}
             for lease, jobs in zip(leases, held, strict=True)
             if isinstance(jobs, list)
         }
@@ -171,6 +171,8 @@ class RedisStore(Store):
         self._server.close()
 
     def _change(self, script: str, groups: Sequence[Group], **request: object) -> Any:
+        if not any(type(change) is Insert for group in groups for change in group):
+            return self._run(script, groups=groups, **request)
         payloads: list[bytes] = []
 
         def lighten(insert: Insert) -> Change:

@@ -28,9 +28,34 @@ _decode_ending = msgspec.json.Decoder(tuple[Ending, ...]).decode
 _UNBLOCK = """
     UPDATE $jobs SET version = version + 1, lane = '', due = max(due, ?1), at = max(due, ?1),
         state = iif(due > ?1, 'scheduled', 'ready')
-    WHERE state = 'blocked' AND """
+    WHERE state = 'blocked' AND {} RETURNING queue"""
 _FIRST_OF_LANE = """rowid IN (
     SELECT rowid FROM $jobs WHERE state = 'blocked' AND lane = ?2 ORDER BY at, id LIMIT ?3)"""
+
+
+_REMOVE_PLAIN = """
+    DELETE FROM $jobs WHERE (id, version) IN (SELECT key, value FROM json_each(?))
+        AND +owner = ? AND ending IS NULL
+    RETURNING id"""
+
+
+def settle(db: Transaction, outcomes: Sequence[Group], owner: str) -> list[int]:
+    """Returns the positions of the outcomes that were refused."""
+    # Nearly every outcome is "done, and keep nothing", so one statement tries those that lead.
+    leading: dict[str, int] = {}
+    for group in outcomes:
+        if len(group) != 1 or not isinstance(change := group[0], Remove) or change.id in leading:
+            break
+        leading[change.id] = change.version
+    gone = (
+        set(db.column(_REMOVE_PLAIN, msgspec.json.encode(leading).decode(), owner))
+        if leading
+        else set()
+    )
+    settled = {position for position, job_id in enumerate(leading) if job_id in gone}
+    return [
+        n for n, group in enumerate(outcomes) if n not in settled and not apply(db, group, owner)
+    ]
 
 
 def apply(db: Transaction, group: Group, owner: str | None = None) -> bool:
@@ -83,9 +108,10 @@ def _write(db: Transaction, change: Change) -> Sequence[Ending]:
                 db.rows("UPDATE $records SET value = value - 1 WHERE key = ?", change.key)
             else:
                 _write(db, Drop(change.key))
-                db.rows(_UNBLOCK + "id = ?2", db.now, change.job)
+                db.woken.update(db.column(_UNBLOCK.format("id = ?2"), db.now, change.job))
         case Release():
-            db.rows(_UNBLOCK + _FIRST_OF_LANE, db.now, change.lane, change.count)
+            sql = _UNBLOCK.format(_FIRST_OF_LANE)
+            db.woken.update(db.column(sql, db.now, change.lane, change.count))
         case Revoke():
             db.rows("UPDATE $owners SET revoked = 1 WHERE id = ?", change.owner)
             if not db.row(
@@ -98,6 +124,7 @@ def _write(db: Transaction, change: Change) -> Sequence[Ending]:
 def _insert(db: Transaction, new: Insert) -> None:
     due = max(db.now + to_milliseconds(new.delay), to_milliseconds(new.at))
     state = "blocked" if new.lane else "scheduled" if due > db.now else "ready"
+    db.woken.add(new.queue)
     db.rows("DELETE FROM $jobs WHERE id = ?", new.id)  # One that expired and awaits its purge.
     db.rows(
         "INSERT INTO $jobs VALUES (?, 1, ?, ?, ?, ?, ?, ?, ?, ?, ?, '', NULL, ?, ?, ?)",
@@ -107,7 +134,10 @@ def _insert(db: Transaction, new: Insert) -> None:
 
 
 def _move(db: Transaction, move: Move) -> Sequence[Ending]:
-    was, due, at, ending = db.row("SELECT state, due, at, ending FROM $jobs WHERE id = ?", move.id)
+    sql = "SELECT queue, state, due, at, ending FROM $jobs WHERE id = ?"
+    queue, was, due, at, ending = db.row(sql, move.id)
+    if move.to is State.READY:
+        db.woken.add(queue)
     if move.delay is not None:
         due = db.after(move.delay)
     if move.ending is not None:

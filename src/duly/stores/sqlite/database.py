@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeVar
 from duly.model.errors import Error, Unavailable
 from duly.stores.protocol import Clock, check_format, to_milliseconds
 from duly.stores.sqlite import schema
+from duly.stores.sqlite.bells import Bells
 
 T = TypeVar("T")
 Mode = Literal["read", "write", "durable write"]
@@ -39,6 +40,7 @@ class Transaction:
         self._connection = connection
         self._namespace = namespace
         self.now = now
+        self.woken: set[str] = set()  # Queues whose idle workers should look, after the commit.
 
     def rows(self, sql: str, *values: object) -> list[Any]:
         return self._connection.execute(_for_namespace(sql, self._namespace), values).fetchall()
@@ -60,6 +62,7 @@ class Database:
     def __init__(self, path: str, namespace: str, clock: Clock) -> None:
         if sqlite3.sqlite_version_info < (3, 35):
             raise Error(f"Duly needs SQLite 3.35, and this Python has {sqlite3.sqlite_version}.")
+        self.bells = Bells(path, namespace)
         self._path = path
         self._namespace = namespace
         self._clock = clock
@@ -98,7 +101,10 @@ class Database:
         with connection:
             # A read that later turned into a write would fail instead of waiting.
             connection.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
-            return work(Transaction(connection, self._namespace, to_milliseconds(self._clock())))
+            db = Transaction(connection, self._namespace, to_milliseconds(self._clock()))
+            result = work(db)
+        self.bells.ring(db.woken)
+        return result
 
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(
@@ -107,6 +113,7 @@ class Database:
         try:
             connection.execute("PRAGMA journal_mode = WAL")
             connection.execute("PRAGMA temp_store = MEMORY")
+            connection.execute("PRAGMA wal_autocheckpoint = 4000")
             self._set_up(connection)
         except BaseException:
             connection.close()

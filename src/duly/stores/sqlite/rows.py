@@ -14,10 +14,10 @@ _STATES = {state.value: state for state in State}
 
 
 def to_job(row: Any, now: int) -> StoredJob:
-    job_id, version, state, queue, name, payload, enqueued, due, at, *rest, trail = row
+    job_id, version, state, queue, name, payload, enqueued, due, at = row[:9]
+    priority, tenant, lane, owner, trail = row[9:]
     if state == "scheduled" and at <= now:
         state = "ready"
-    priority, tenant, lane, owner = rest
     return StoredJob(
         job_id,
         version,

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import msgspec
 
@@ -24,8 +25,7 @@ from duly.stores.sqlite import changes, claims, schema, stats
 from duly.stores.sqlite.database import Database, Transaction
 from duly.stores.sqlite.rows import UNEXPIRED, leased, select_jobs
 
-# SQLite can't notify another process. This finds a job in 13 ms on average, for 0.5% of a core.
-_POLL = 0.025
+_POLL = 0.25
 _LAST_CHARACTER = "\U0010ffff"
 
 
@@ -52,7 +52,7 @@ class SqliteStore(Store):
             if turn <= last[0]:
                 refused, ids = msgspec.json.decode(last[1]) if turn == last[0] else ([], [])
                 return Exchanged(now, refused, [j for j in _read(db, ids) if j.owner == owner])
-            refused = [n for n, group in enumerate(outcomes) if not changes.apply(db, group, owner)]
+            refused = changes.settle(db, outcomes, owner)
             jobs = self._claims.take(db, owner, wanted)
             answer = msgspec.json.encode([refused, [job.id for job in jobs]]).decode()
             db.rows("UPDATE $owners SET turn = ?, answer = ? WHERE id = ?", turn, answer, owner)
@@ -124,11 +124,14 @@ class SqliteStore(Store):
 
     def wait(self, wanted: Wanted, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
-        while (left := deadline - time.monotonic()) > 0:
-            time.sleep(min(_POLL, left))
-            if self._database.run("read", lambda db: claims.any_claimable(db, wanted)):
-                return True
-        return False
+        with ExitStack() as stack:
+            rung = self._database.bells.listen(wanted.queues, stack)
+            while not self._database.run("read", lambda db: claims.any_claimable(db, wanted)):
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                if rung(min(_POLL, left)):
+                    break
+        return True
 
     def purge(self, limit: int = 1000) -> int:
         sql = """DELETE FROM {0} WHERE rowid IN (SELECT rowid FROM {0} WHERE expires <= ? LIMIT ?)

@@ -232,9 +232,10 @@ end
 
 -- Returns the positions, from 0, of the groups that were refused. Payloads are bytes, which JSON
 -- can't carry, so they follow the request as arguments.
-local function apply_each(groups, owner)
+local function apply_each(groups, owner, skipped)
   local refused, argument = {}, 1
-  for position, group in ipairs(groups) do
+  for position = (skipped or 0) + 1, #groups do
+    local group = groups[position]
     for _, change in ipairs(group) do
       if change.op == 'Insert' then
         argument = argument + 1

@@ -117,7 +117,7 @@ local function salvage(id, raw)
     end
   end
   for _, owner in ipairs(call('ZRANGE', LEASES, 0, -1)) do
-    local version = tonumber(call('HGET', P .. 'held:' .. owner, id))
+    local version = tonumber(string.match(call('HGET', P .. 'held:' .. owner, id) or '', '^%d+'))
     if version then
       job.owner, job.version = owner, version
     end

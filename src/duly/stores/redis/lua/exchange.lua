@@ -35,6 +35,56 @@ local function promote(queue)
   end
 end
 
+-- Most jobs are new and plain, and for those, editing the text is several times faster than
+-- decoding it. Any other takes the general way.
+local FRESH, FRESH_REST = '[1,"ready",', '^[%w_.:-]+",(%d+),0()%]\n'
+local owned_by = ',' .. cjson.encode(owner)
+
+-- Returns the job as it is once it is running, and its entry in the owner's hash. That is its
+-- version, which for a plain job is followed by its queue, so that its end needs no other read.
+local function start(id, raw, queue, head, entry)
+  if raw and string.sub(raw, 1, #head) == head then
+    local enqueued, close = string.match(raw, FRESH_REST, #head + 1)
+    if enqueued then
+      local middle, rest = string.sub(raw, #FRESH, close - 1), string.sub(raw, close)
+      return '[2,"running"' .. middle .. string.format(',%d', now - enqueued) .. owned_by .. rest, entry
+    end
+  end
+  local job = parse(id, raw)
+  if job and job.state == 'ready' then -- Only eviction or damage leaves an id without its job.
+    job.version, job.state, job.queue = job.version + 1, 'running', queue
+    job.owner, job.at = owner, now
+    return encode(job), job.version
+  end
+end
+
+-- Settles the leading outcomes that only remove such a job, and returns how many there were.
+local function remove_plain(groups)
+  local ids, seen = {}, {}
+  for n, group in ipairs(groups) do
+    local change = group[1]
+    if #group ~= 1 or change.op ~= 'Remove' or change.version ~= 2 or seen[change.id] or n > BATCH then
+      break
+    end
+    ids[n], seen[change.id] = change.id, true
+  end
+  local held, count, entries = P .. 'held:' .. owner, 0, {}
+  for _, entry in ipairs(ids[1] and call('HMGET', held, unpack(ids)) or {}) do
+    if not entry or not (entries[entry] or string.sub(entry, 1, 2) == '2 ') then
+      break
+    end
+    count, entries[entry] = count + 1, true
+  end
+  if count > 0 then
+    call('HDEL', JOBS, unpack(ids, 1, count))
+    call('HDEL', held, unpack(ids, 1, count))
+    for entry in pairs(entries) do
+      call('ZREM', P .. 'running:' .. string.sub(entry, 3), unpack(ids, 1, count))
+    end
+  end
+  return count
+end
+
 -- Returns how many ids the lane gave up.
 local function take(queue, priority, tenant, count)
   local lane = ready_key(queue, priority, tenant)
@@ -43,18 +93,18 @@ local function take(queue, priority, tenant, count)
     return 0
   end
   local raws, values, running, held = call('HMGET', JOBS, unpack(ids)), {}, {}, {}
-  local started = string.format('%d', now)
+  local started, at = string.format('%d', now), 1
+  local head, plain = FRESH .. '"' .. queue .. '","', '2 ' .. queue
   for n, id in ipairs(ids) do
-    local job = parse(id, raws[n])
-    if job and job.state == 'ready' then -- Only eviction or damage leaves an id without its job.
-      job.version, job.state, job.queue = job.version + 1, 'running', queue
-      job.owner, job.at = owner, now
-      append_job(reply, job)
+    local raw, entry = start(id, raws[n], queue, head, plain)
+    if raw then
       claimed[#claimed + 1] = id
-      local at = #values + 1
-      values[at], values[at + 1] = id, reply[#reply]
+      reply[#reply + 1] = id
+      reply[#reply + 1] = raw
+      values[at], values[at + 1] = id, raw
       running[at], running[at + 1] = started, id
-      held[at], held[at + 1] = id, string.format('%d', job.version)
+      held[at], held[at + 1] = id, entry
+      at = at + 2
     end
   end
   call('ZREMRANGEBYRANK', lane, 0, #ids - 1)
@@ -102,7 +152,7 @@ local function claim(queue, goal)
 end
 
 start_writing(false)
-local refused = apply_each(request.groups, owner)
+local refused = apply_each(request.groups, owner, remove_plain(request.groups))
 local allowed = not record(unless)
 local open = {}
 for _, step in ipairs(steps) do
