@@ -63,6 +63,7 @@ class Day:
 
         flood = (self.shop.build_export.prepare(customer) for customer in range(EXPORTS))
         self.exports = len(self.shop.app.enqueue_many(flood))
+        self.look()
         tell(f"{EXPORTS} exports arrive at once.")
         watch_until(lambda: self.most_workers >= 2 or not self.unfinished(BULK))
 

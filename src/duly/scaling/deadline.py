@@ -146,7 +146,7 @@ def _for_arrivals(seen: Observation, estimates: Mapping[str, Estimates]) -> Advi
 
 
 def needs_headroom(load: Load, seen: Observation) -> bool:
-    return AIM * _target(load) < _reaction(seen) + seen.tick
+    return AIM * _target(load) < seen.boot + min(2 * seen.tick, seen.boot / 2)
 
 
 def note_burst(estimate: Estimates, load: Load, seen: Observation) -> list[tuple[float, float]]:

@@ -31,6 +31,7 @@ from duly.stores.changes import (
 from duly.stores.protocol import (
     PAGE,
     PAUSED,
+    Chore,
     Clock,
     Cursor,
     Exchanged,
@@ -83,7 +84,12 @@ class MemoryStore(Store):
             return [self._apply(group) for group in groups]
 
     def exchange(
-        self, owner: str, turn: int, outcomes: Sequence[Group], wanted: Wanted
+        self,
+        owner: str,
+        turn: int,
+        outcomes: Sequence[Group],
+        wanted: Wanted,
+        meanwhile: Chore = None,
     ) -> Exchanged:
         with self._changed:
             if not self._leased(owner):

@@ -18,6 +18,7 @@ PAUSED = "paused/"  # A queue gives up no jobs while the record PAUSED + its nam
 PAGE = 100
 
 Clock = Callable[[], float]
+Chore = Callable[[], None] | None
 # A moment, and how many jobs have it or a later one that is before the next slice's.
 Slice = tuple[float, int]
 Cursor = tuple[float, str]  # The `at` and `id` of the last job seen.
@@ -97,13 +98,20 @@ class Store(ABC):
 
     @abstractmethod
     def exchange(
-        self, owner: str, turn: int, outcomes: Sequence[Group], wanted: Wanted
+        self,
+        owner: str,
+        turn: int,
+        outcomes: Sequence[Group],
+        wanted: Wanted,
+        meanwhile: Chore = None,
     ) -> Exchanged:
         """Apply outcomes, each alone, then claim jobs for the owner, in one round trip.
 
         An outcome can't change a job that another owner is running. `turn` goes up with each
         exchange. Repeating the last turn changes nothing and gives its answer again, so a lost
         reply strands no job; an earlier turn does nothing. Raises `LeaseLost`.
+
+        A store that waits for its reply may call `meanwhile`, once or more, instead of idling.
         """
 
     @abstractmethod

@@ -40,6 +40,7 @@ from duly.worker.verdicts import Kind, Verdict, admit, judge
 
 _POLL = 1.0
 _RETRY = 0.25
+_REPORT_DELAY = 0.002
 
 WOKEN, TERMINATED = "woken", "terminated"
 
@@ -112,7 +113,7 @@ class Dispatcher:
         until = 0 if self._unsettled() else min(self._look_at, self._note_at, self._leave_by)
         finished = False
         with suppress(Empty):
-            item = self._inbox.get(timeout=max(0, until - time.monotonic()))
+            item = self._next_item(until)
             while True:
                 if type(item) is Task:
                     self._finished(item)
@@ -122,6 +123,14 @@ class Dispatcher:
                 item = self._inbox.get_nowait()
         if finished and self._plan.max_memory and not self._leaving:
             self._check_memory(self._plan.max_memory)
+
+    def _next_item(self, until: float) -> object:
+        if self.reporter.behind:
+            # When busy, reports are made while the store works on the next exchange.
+            with suppress(Empty):
+                return self._inbox.get(timeout=_REPORT_DELAY if until else 0)
+            self.reporter.catch_up()
+        return self._inbox.get(timeout=max(0, until - time.monotonic()))
 
     def _finished(self, task: Task) -> None:
         del self._tasks[task.job.id]
@@ -212,14 +221,17 @@ class Dispatcher:
             outcomes = [*[verdict.changes for verdict in self._verdicts], *self._notes]
             self._unanswered, self._verdicts, self._notes = (self._verdicts, outcomes), [], []
         (verdicts, outcomes), wanted = self._unanswered, self._wanted()
-        reply = self._store.exchange(self._owner, self._turn, outcomes, wanted)
+        reply = self._store.exchange(
+            self._owner, self._turn, outcomes, wanted, self.reporter.catch_up
+        )
         self._unanswered, self._turn = None, self._turn + 1
         self._skew = reply.now - time.monotonic()
         if refused := set(reply.refused):
             self._doubted |= {v.job.id for n, v in enumerate(verdicts) if n in refused}
             verdicts = [verdict for n, verdict in enumerate(verdicts) if n not in refused]
-        # Before the next jobs start, or writing the log would toss the GIL back and forth with them.
         self.reporter.settled(verdicts, reply.now)
+        if any(verdict.kind != "done" for verdict in verdicts):
+            self.reporter.catch_up()  # Bad news can't wait: the next job might kill the process.
         self._start(reply.jobs)
         pause = math.inf if reply.next_due is None else reply.next_due - reply.now + 0.001
         idle = len(reply.jobs) < wanted.slots

@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from duly.model.errors import Error, LeaseLost, Unavailable
 from duly.stores.changes import Change, Group
-from duly.stores.protocol import Exchanged, Store, Wanted
+from duly.stores.protocol import Chore, Exchanged, Store, Wanted
 
 
 class _Request(Struct, array_like=True):
@@ -80,15 +80,22 @@ class _Relayed:
         return cast(list[bool], self._ask(_Request(groups)))
 
     def exchange(
-        self, owner: str, turn: int, outcomes: Sequence[Group], wanted: Wanted
+        self,
+        owner: str,
+        turn: int,
+        outcomes: Sequence[Group],
+        wanted: Wanted,
+        meanwhile: Chore = None,
     ) -> Exchanged:
-        return cast(Exchanged, self._ask(_Request(outcomes, (owner, turn, wanted))))
+        return cast(Exchanged, self._ask(_Request(outcomes, (owner, turn, wanted)), meanwhile))
 
-    def _ask(self, request: _Request) -> object:
+    def _ask(self, request: _Request, meanwhile: Chore = None) -> object:
         idle = self._idle.setdefault(os.getpid(), [])
         try:
             link = self._link(idle)
             link.send_bytes(msgspec.msgpack.encode(request))
+            if meanwhile:
+                meanwhile()
             reply = _decode_reply(link.recv_bytes())
         except (EOFError, OSError):
             raise Unavailable("The worker's supervisor is gone.", uncertain=True) from None

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
+from functools import partial
 from queue import Queue
 from typing import Any
 
@@ -23,6 +24,7 @@ _MOST_UNHEARD = 1000
 class Reporter:
     def __init__(self, core: Core, call: Callable[..., Any]) -> None:
         self.targets: dict[str, float | None] = {}
+        self.behind: list[Callable[[], None]] = []
         self._hooks = core.hooks
         self._call = call
         self._tallies: dict[tuple[str, int, str], Tally] = {}
@@ -36,6 +38,18 @@ class Reporter:
         return self._events.unfinished_tasks > _MOST_UNHEARD
 
     def started(self, tasks: list[Task], now: float) -> None:
+        if tasks:
+            self.behind.append(partial(self._report_starts, tasks, now))
+
+    def settled(self, verdicts: list[Verdict], now: float) -> None:
+        if verdicts:
+            self.behind.append(partial(self._report_verdicts, verdicts, now))
+
+    def catch_up(self) -> None:
+        while self.behind:
+            self.behind.pop(0)()
+
+    def _report_starts(self, tasks: list[Task], now: float) -> None:
         minute = minute_of(now)
         for task in tasks:
             tally = self._tally(task.job.queue, task.definition.name, minute)
@@ -46,7 +60,7 @@ class Reporter:
             for task in tasks:
                 log(logging.DEBUG, "job started", **_fields(task.job, task.run.attempt, task))
 
-    def settled(self, verdicts: list[Verdict], now: float) -> None:
+    def _report_verdicts(self, verdicts: list[Verdict], now: float) -> None:
         minute, routine = minute_of(now), []
         for verdict in verdicts:
             kind, job, task = verdict.kind, verdict.job, verdict.task
@@ -68,11 +82,13 @@ class Reporter:
         log_many("job done", routine)
 
     def take_statistics(self) -> Put | None:
+        self.catch_up()
         tallies, self._tallies = self._tallies, {}
         minutes = [Minute(queue, at, {name: tally}) for (queue, at, name), tally in tallies.items()]
         return history.entry(minutes) if minutes else None
 
     def finish(self) -> None:
+        self.catch_up()
         self._events.join()
 
     def call_hooks(self, moment: str, *event: Event) -> None:

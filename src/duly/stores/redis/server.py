@@ -10,7 +10,7 @@ from typing import Any
 import redis
 
 from duly.model.errors import Error, Unavailable
-from duly.stores.protocol import check_format
+from duly.stores.protocol import Chore, check_format
 from duly.stores.urls import redact
 
 # A silent server costs two tries of 2 s, which keeps a call inside its 5 s.
@@ -46,12 +46,16 @@ class Server:
         except (TypeError, ValueError, redis.RedisError) as error:
             raise Error(f"{redact(url)!r} has an option that can't be used: {error}.") from None
 
-    def run(self, script: str, *arguments: bytes) -> Any:
+    def run(self, script: str, *arguments: bytes, meanwhile: Chore = None) -> Any:
         source, digest = _script(script)
         call = *self._keys, *arguments
-        return self.call("EVALSHA", digest, *call, if_forgotten=("EVAL", source, *call))
+        return self.call(
+            "EVALSHA", digest, *call, if_forgotten=("EVAL", source, *call), meanwhile=meanwhile
+        )
 
-    def call(self, *command: object, if_forgotten: Sequence[object] = ()) -> Any:
+    def call(
+        self, *command: object, if_forgotten: Sequence[object] = (), meanwhile: Chore = None
+    ) -> Any:
         started = time.monotonic()
         uncertain = False
         while True:
@@ -59,7 +63,7 @@ class Server:
             try:
                 connection = self._pool.get_connection()
                 try:
-                    return _ask(connection, command)
+                    return _ask(connection, command, meanwhile)
                 except redis.exceptions.NoScriptError:  # The server restarted or failed over.
                     return _ask(connection, if_forgotten)
             except redis.AuthenticationError as error:
@@ -98,6 +102,15 @@ class Server:
         )
 
 
-def _ask(connection: Any, command: Sequence[object]) -> Any:
-    connection.send_command(*command)
-    return connection.read_response()
+def _ask(connection: Any, command: Sequence[object], meanwhile: Chore = None) -> Any:
+    try:
+        connection.send_command(*command)
+        if meanwhile:
+            meanwhile()
+        return connection.read_response()
+    except redis.ResponseError:
+        raise
+    except BaseException:
+        # Interrupted between the two, the connection would give its next user this call's reply.
+        connection.disconnect()
+        raise

@@ -18,6 +18,7 @@ from duly.stores.protocol import (
     FORMAT_VERSION,
     PAGE,
     PAUSED,
+    Chore,
     Clock,
     Cursor,
     Exchanged,
@@ -76,10 +77,21 @@ class RedisStore(Store):
         return [position not in refused for position in range(len(groups))]
 
     def exchange(
-        self, owner: str, turn: int, outcomes: Sequence[Group], wanted: Wanted
+        self,
+        owner: str,
+        turn: int,
+        outcomes: Sequence[Group],
+        wanted: Wanted,
+        meanwhile: Chore = None,
     ) -> Exchanged:
         reply = self._change(
-            "exchange", outcomes, owner=owner, turn=turn, wanted=wanted, paused=PAUSED
+            "exchange",
+            outcomes,
+            owner=owner,
+            turn=turn,
+            wanted=wanted,
+            paused=PAUSED,
+            meanwhile=meanwhile,
         )
         if reply is None:
             raise LeaseLost(owner)
@@ -170,7 +182,7 @@ class RedisStore(Store):
     def close(self) -> None:
         self._server.close()
 
-    def _change(self, script: str, groups: Sequence[Group], **request: object) -> Any:
+    def _change(self, script: str, groups: Sequence[Group], **request: Any) -> Any:
         if not any(type(change) is Insert for group in groups for change in group):
             return self._run(script, groups=groups, **request)
         payloads: list[bytes] = []
@@ -182,11 +194,15 @@ class RedisStore(Store):
         light = [[lighten(c) if type(c) is Insert else c for c in group] for group in groups]
         return self._run(script, *payloads, groups=light, **request)
 
-    def _run(self, script: str, *payloads: bytes, **request: object) -> Any:
+    def _run(
+        self, script: str, *payloads: bytes, meanwhile: Chore = None, **request: object
+    ) -> Any:
         request["format"] = str(FORMAT_VERSION)
         if self._clock:
             request["now"] = to_milliseconds(self._clock())
-        return self._server.run(script, msgspec.json.encode(request), *payloads)
+        return self._server.run(
+            script, msgspec.json.encode(request), *payloads, meanwhile=meanwhile
+        )
 
 
 def _pairs(flat: list[bytes]) -> Iterator[tuple[bytes, bytes]]:

@@ -11,6 +11,7 @@ from duly.model.jobs import State, StoredJob
 from duly.stores.changes import Group
 from duly.stores.protocol import (
     PAGE,
+    Chore,
     Clock,
     Cursor,
     Exchanged,
@@ -42,7 +43,12 @@ class SqliteStore(Store):
         )
 
     def exchange(
-        self, owner: str, turn: int, outcomes: Sequence[Group], wanted: Wanted
+        self,
+        owner: str,
+        turn: int,
+        outcomes: Sequence[Group],
+        wanted: Wanted,
+        meanwhile: Chore = None,
     ) -> Exchanged:
         def work(db: Transaction) -> Exchanged:
             now = db.now / 1000

@@ -1,0 +1,22 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import duly
+from duly.flow import history
+from duly.model.statistics import Minute, Tally
+
+
+def test_racing_folds_count_every_entry_once(url, namespace):
+    store = duly.App(url, namespace=namespace)._core.store
+
+    def report(worker):
+        for n in range(60):
+            minute = Minute("q", 60 * (n % 3), {"job": Tally(done=1)}, depth=worker)
+            store.apply([history.entry([minute, Minute("q2", 0)])])
+            history.fold(store)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(report, range(4)))
+    history.fold(store)
+
+    minutes = history.read(store, "q", since=61)
+    assert [(m.start, m.total().done, m.depth) for m in minutes] == [(60, 80, 3), (120, 80, 3)]

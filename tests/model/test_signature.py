@@ -1,0 +1,153 @@
+"""Arguments come back as they went, or are refused."""
+
+import enum
+from collections import OrderedDict
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypedDict
+from uuid import UUID, uuid4
+from zoneinfo import ZoneInfo
+
+import pydantic
+import pytest
+
+import duly
+from duly.model.signature import Signature
+
+
+class Colour(enum.StrEnum):
+    RED = "red"
+
+
+@dataclass(eq=False)
+class Line:
+    price: Decimal
+    tags: frozenset[str]
+
+
+@dataclass(eq=False)
+class SpecialLine(Line):
+    pass
+
+
+class Point(NamedTuple):
+    x: int
+    y: float
+
+
+class Address(TypedDict):
+    town: str
+    moved: date
+
+
+class Customer(pydantic.BaseModel):
+    id: UUID = pydantic.Field(alias="customerId")
+    extra: Any = None
+    secret: pydantic.SecretStr | None = None
+
+
+def travel(annotation, value):
+    def job(item: annotation): ...
+
+    signature = Signature(job, "shop.job")
+    return signature.unpack(signature.pack((value,), {}))[1]["item"]
+
+
+def nested(depth):
+    value = []
+    for _ in range(depth):
+        value = [value]
+    return value
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (datetime, datetime(2027, 1, 2, 3, 4, 5, 6, UTC)),
+        (timedelta, timedelta(days=2, microseconds=1)),
+        (Decimal, Decimal("1.10")),
+        (UUID | None, uuid4()),
+        (bytes, b"\0\xff"),
+        (str, "ü\0\n"),
+        (int, -(2**100)),
+        (tuple[int, ...], (1, 2)),
+        (set[int], {3, 1, 2}),
+        (dict[int, list[Colour]], {1: [Colour.RED]}),
+        (Literal["a", "b"], "a"),
+        (list[Line], [Line(Decimal(2), frozenset("a"))]),
+        (Point, Point(1, 2.5)),
+        (Address, {"town": "Lyon", "moved": date(2020, 1, 1)}),
+        (list[Customer], [Customer(customerId=uuid4(), extra=[1], secret=None)]),
+        (Path, Path("a/b.csv")),
+        (Any, {"a": [1, 2.5, None, True]}),
+        (Any, nested(90)),
+        ("list[Decimal]", [Decimal(1)]),
+    ],
+)
+def test_a_value_comes_back_as_its_annotated_type(annotation, value):
+    assert repr(travel(annotation, value)) == repr(value)
+
+
+def test_an_int_may_stand_for_a_float_and_a_named_zone_for_its_offset():
+    assert repr(travel(float, 3)) == "3.0"
+    twice = datetime(2027, 10, 31, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Paris"))
+    assert travel(datetime, twice).isoformat() == "2027-10-31T02:30:00+01:00"
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (int, "1"),
+        (int, True),
+        (int, None),
+        (float, float("nan")),
+        (float, 2**53 + 1),
+        (str, Colour.RED),
+        (str, uuid4()),
+        (str, "\ud800"),
+        (UUID, str(uuid4())),
+        (Decimal, 1.1),
+        (date, datetime.now(UTC)),
+        (tuple[int, ...], [1]),
+        (dict, OrderedDict()),
+        (Address, {"town": "Lyon", "moved": date(2020, 1, 1), "floor": 3}),
+        (Line, SpecialLine(Decimal(1), frozenset())),
+        (Line, Line(1.5, frozenset())),
+        (Customer, Customer(customerId=uuid4(), extra=(1,))),
+        (Customer, Customer(customerId=uuid4(), secret="masked when dumped")),
+        (Any, (1, 2)),
+        (Any, {1: "a"}),
+        (Any, datetime.now(UTC)),
+        (Any, object()),
+        (Any, nested(150)),
+        (Any, nested(5000)),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_value_that_would_come_back_different_is_refused(annotation, value):
+    with pytest.raises(duly.InvalidArguments, match=r"shop\.job was not enqueued: argument 'item'"):
+        travel(annotation, value)
+
+
+@pytest.mark.parametrize("annotation", ["Undefined", UUID | str])
+def test_an_annotation_that_cannot_be_used_is_named(annotation):
+    with pytest.raises(duly.InvalidJob, match=r"annotation of 'item' in shop\.job"):
+        travel(annotation, "x")
+
+
+def test_every_kind_of_parameter_is_passed_as_it_was_given():
+    def job(a: int, b: int = 2, /, c: int = 3, *rest: Decimal, d: str = "", **more: UUID):
+        return a, b, c, rest, d, more
+
+    signature, key = Signature(job, "shop.job"), uuid4()
+    for args, kwargs in [((1,), {"c": 9}), ((1, 2, 3, Decimal(4)), {"d": "x", "a": key})]:
+        back = signature.unpack(signature.pack(args, kwargs))
+        assert job(*back[0], **back[1]) == job(*args, **kwargs)
+
+
+def test_the_size_limit_is_one_megabyte():
+    assert len(travel(str, "x" * 1_000_000)) == 1_000_000
+    with pytest.raises(duly.InvalidArguments, match=r"1,048,587 bytes.*pass its id"):
+        travel(str, "x" * 2**20)

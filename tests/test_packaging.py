@@ -1,0 +1,81 @@
+"""Duly as a newcomer meets it."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+CLEAN = {key: value for key, value in os.environ.items() if not key.startswith("DULY_")}
+
+
+def run(*command, cwd, **environment):
+    done = subprocess.run(
+        command, cwd=cwd, env=CLEAN | environment, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in sorted(ROOT.glob("docs/*.md")) if blocks(page, "python")],
+    ids=lambda page: page.name,
+)
+def test_a_pages_examples_run(page, local):
+    """They run as one module, beside a worker that has imported that module."""
+    (local.folder / "example.py").write_text("\n".join(blocks(page, "python")))
+    settings = {"DULY_APP": "example:app", "DULY_URL": local.url}
+    worker = local.start("worker", **settings)
+    worker.wait_for("worker started")
+    run(sys.executable, "example.py", cwd=local.folder, **settings)
+    assert worker.stop() == 0
+    assert not [line for line in worker.lines() if line["level"] != "info"]
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+@pytest.mark.slow
+def test_the_demo_loses_nothing():
+    report = run(sys.executable, "-m", "examples.shop.demo", cwd=ROOT)
+    assert "kill -9" in report
+    assert re.search(r"enqueued (\d{3,}), done \1, lost 0", report)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_quick_start_works_from_a_clean_install(tmp_path, source):
+    copy, home, tools = tmp_path / "copy", tmp_path / "home", tmp_path / "venv" / "bin"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    if source == "wheel":
+        run(sys.executable, "-m", "build", cwd=copy)
+        [target] = copy.glob("dist/*.whl")
+    else:
+        git = "git -c user.name=test -c user.email=test@localhost"
+        run("sh", "-c", f"git init -q && git add . && {git} commit -qm copy", cwd=copy)
+        target = f"git+file://{copy}"
+    run(sys.executable, "-m", "venv", tools.parent, cwd=tmp_path)
+    run(tools / "pip", "install", "-c", ROOT / "constraints.txt", target, cwd=tmp_path)
+    shutil.rmtree(copy)
+
+    home.mkdir()
+    (home / "tasks.py").write_text(blocks(ROOT / "README.md", "python")[0])
+    [commands] = [block for block in blocks(ROOT / "README.md", "sh") if "tasks" in block]
+    script = f"set -e; trap 'kill $(jobs -p); wait' EXIT\n{commands}"
+    output = run("bash", "-c", script, cwd=home, PATH=f"{tools}:{os.environ['PATH']}")
+    assert "Welcome, Ada" in output
+    assert "within_5_seconds" in output
+    run(tools / "python", "-c", "import duly_shop.demo", cwd=home)
