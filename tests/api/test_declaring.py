@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import duly
-from duly.scaling.decision import rules_for
+from duly.scaling.rules import rules_for
 
 
 @pytest.fixture

@@ -96,7 +96,9 @@ def test_merged_histograms_equal_one_and_their_median_is_close(values, cut):
         (first if position < cut else second).add(value)
     first.merge(second)
     assert (first.buckets, first.least, first.most) == (whole.buckets, min(values), max(values))
-    assert first.percentile(0.5) == pytest.approx(sorted(values)[(len(values) - 1) // 2], rel=0.045)
+    assert first.percentiles([0.5])[0] == pytest.approx(
+        sorted(values)[(len(values) - 1) // 2], rel=0.045
+    )
 
 
 def test_default_retries_take_about_an_hour_with_jitter_that_ignores_seeding():

@@ -39,17 +39,30 @@ class App:
     """A set of jobs, and the store that they wait in.
 
     The store is at `url`, else at $DULY_URL, else in the SQLite file duly.db. Apps with
-    different namespaces can share one store and never see each other's jobs.
+    different namespaces can share one store and never see each other's jobs. The autoscaler
+    keeps all workers' slots within `max_connections`, as each may hold a database connection.
     """
 
-    def __init__(self, url: str | None = None, *, namespace: str = "default") -> None:
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        namespace: str = "default",
+        max_connections: int | None = None,
+    ) -> None:
         if not isinstance(namespace, str) or not re.fullmatch(r"[a-z0-9_-]{1,32}", namespace):
             raise Error(
                 f"{namespace!r:.60} can't be a namespace. "
                 "Use up to 32 lower-case letters, digits, underscores and hyphens."
             )
+        if max_connections is not None and (
+            type(max_connections) is not int or max_connections < 1
+        ):
+            raise InvalidJob(
+                f"max_connections={max_connections!r} must be a whole number from 1 up."
+            )
         url = os.environ.get("DULY_URL", "sqlite:///duly.db") if url is None else url
-        self._core = Core(resolve(url), namespace)
+        self._core = Core(resolve(url), namespace, max_connections)
 
     def job(
         self,

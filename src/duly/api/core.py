@@ -28,9 +28,10 @@ class Definition:
 
 
 class Core:
-    def __init__(self, url: str, namespace: str) -> None:
+    def __init__(self, url: str, namespace: str, max_connections: int | None) -> None:
         self.url = url
         self.namespace = namespace
+        self.max_connections = max_connections
         self.catalog = Catalog()
         self.definitions: dict[str, Definition] = {}  # By name and by alias.
         self.hooks: dict[str, list[Callable[..., Any]]] = defaultdict(list)

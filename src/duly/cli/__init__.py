@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from duly.cli import dead, fleet, jobs, logs, queues
+from duly.cli import autoscale, dead, fleet, jobs, logs, plan, policy, queues
 from duly.cli.common import root_options
 from duly.model.errors import Error, InvalidArguments, InvalidJob
 
@@ -19,19 +19,23 @@ cli = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    fleet.run,
+    autoscale.run,
     fleet.worker,
     queues.status,
     jobs.enqueue,
     queues.pause,
     queues.resume,
     queues.migrate,
+    autoscale.autoscale,
+    logs.simulate,
     logs.replay,
+    plan.plan,
     fleet.demo,
 ):
     cli.command()(command)
 cli.add_typer(jobs.group, name="jobs")
 cli.add_typer(dead.group, name="dead")
+cli.add_typer(policy.group, name="policy")
 
 
 def main() -> None:

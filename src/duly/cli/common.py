@@ -7,7 +7,7 @@ import sys
 import tomllib
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
@@ -16,6 +16,8 @@ from duly.api.loading import load_app
 from duly.flow.status import departed
 from duly.model.errors import Error, InvalidArguments
 from duly.model.jobs import STORED, StoredJob, storable
+from duly.model.policies import Kind
+from duly.model.units import positive_seconds
 
 
 class Level(StrEnum):
@@ -27,6 +29,17 @@ class Level(StrEnum):
     @property
     def number(self) -> int:
         return logging.getLevelNamesMapping()[self.name]
+
+
+class PolicyName(StrEnum):
+    DEADLINE = "deadline"
+    DEPTH = "depth"
+    LATENCY = "latency"
+    FIXED = "fixed"
+
+    @property
+    def kind(self) -> Kind:
+        return cast(Kind, self.value)
 
 
 AppFlag = Annotated[
@@ -44,6 +57,36 @@ LevelFlag = Annotated[
 QueueFlag = Annotated[str | None, typer.Option("--queue", "-q", help="Only this queue.")]
 JobFlag = Annotated[str | None, typer.Option("--job", help="Only jobs of this name.")]
 LimitFlag = Annotated[int | None, typer.Option("--limit", min=1, help="The most to list.")]
+
+
+GraceFlag = Annotated[
+    str | None,
+    typer.Option("--grace", "-t", help="How long jobs may finish after TERM.  [default: 25s]"),
+]
+TickFlag = Annotated[str, typer.Option(help="How often the autoscaler decides.")]
+PolicyFlag = Annotated[PolicyName | None, typer.Option(help="How to scale.", case_sensitive=False)]
+ThresholdFlag = Annotated[
+    str | None,
+    typer.Option(
+        help="Waiting jobs to a worker for depth, a duration for latency, workers for fixed."
+    ),
+]
+CooldownFlag = Annotated[
+    str | None, typer.Option(help="The least time between two scale-ins.  [default: 60s]")
+]
+
+
+def read_threshold(kind: Kind, text: str | None) -> float:
+    if kind == "latency" and text:
+        return positive_seconds(text, "threshold")
+    if kind == "deadline":
+        raise InvalidArguments(
+            "The deadline policy has no threshold: leave it out, or choose another --policy."
+        )
+    least, meaning = (1, "the waiting jobs to a worker") if kind == "depth" else (0, "the workers")
+    if not (text and text.isdecimal() and least <= int(text[:20]) <= 10**9):
+        raise InvalidArguments(f"The {kind} policy needs --threshold as a whole number: {meaning}.")
+    return int(text)
 
 
 def root_options(app: AppFlag = None) -> None:

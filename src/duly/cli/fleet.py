@@ -1,29 +1,19 @@
-"""Commands that run workers."""
+"""Commands that run one worker, and the demo."""
 
-import logging
 import os
-import shlex
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from duly.cli.common import AppFlag, Level, LevelFlag, app_path, open_app
-from duly.model.errors import Error, InvalidArguments, InvalidJob
+from duly.cli.common import AppFlag, GraceFlag, Level, LevelFlag, app_path
+from duly.model.errors import InvalidArguments
 from duly.model.queues import MAX_CONCURRENCY, check_name
-from duly.model.units import positive_seconds, seconds, size_in_bytes
-from duly.stores.urls import redact
+from duly.model.units import seconds, size_in_bytes
 from duly.worker import logs, timing
 from duly.worker.plan import Request, read_queue
-from duly.worker.signals import stop_event, terminate_when_stdin_closes
-
-GraceFlag = Annotated[
-    str | None,
-    typer.Option("--grace", "-t", help="How long jobs may finish after TERM.  [default: 25s]"),
-]
-TickFlag = Annotated[str, typer.Option(help="How often to decide.")]
+from duly.worker.signals import terminate_when_stdin_closes
 
 
 def worker(
@@ -86,55 +76,6 @@ def worker(
         grace=timing.GRACE if patience is None else patience,
         log_level=log_level.number,
     ).run()
-
-
-def run(
-    reload: Annotated[
-        bool, typer.Option("--reload", help="Restart when a Python file changes.")
-    ] = False,
-    grace: GraceFlag = None,
-    tick: TickFlag = "5s",
-    log_level: LevelFlag = Level.INFO,
-    app: AppFlag = None,
-) -> None:
-    """Run everything on this machine: a pool for each queue, scaled as its work needs."""
-    from duly.platforms.local import Local
-    from duly.scaling.loop import Autoscaler
-
-    path, interval = app_path(app), positive_seconds(tick, "tick")
-    patience = timing.GRACE if grace is None else seconds(grace, "grace")
-    flags = ["--grace", str(patience), "--log-level", log_level.value]
-    if reload:
-        _run_reloading(["run", "--app", path, "--tick", tick, *flags], patience, log_level)
-        return
-    core = open_app(path)
-    if not (pools := [pool.name for pool in core.catalog.pools()]):
-        raise InvalidJob("The app has no jobs. Import the modules that define them in the app's.")
-    logs.set_up(log_level.number)
-    stop, platform = stop_event(), Local(path, flags)
-    autoscaler = Autoscaler(core, platform, tick=interval)
-    logs.log(logging.INFO, "running", store=redact(core.url), pools=pools)
-    try:
-        autoscaler.run(stop)
-    finally:
-        platform.close()
-        with suppress(Error):
-            autoscaler.release()
-
-
-def _run_reloading(arguments: list[str], grace: float, level: Level) -> None:
-    import watchfiles
-
-    logs.set_up(level.number)
-    logging.getLogger("watchfiles").setLevel(logging.WARNING)
-    watchfiles.run_process(
-        Path.cwd(),
-        target=shlex.join([sys.executable, "-P", "-m", "duly", *arguments]),
-        target_type="command",
-        watch_filter=watchfiles.PythonFilter(),
-        sigint_timeout=round(grace + 3 * timing.STOP_WINDOW),
-        callback=lambda changes: logs.log(logging.INFO, "reloading", files=[f for _, f in changes]),
-    )
 
 
 def demo() -> None:

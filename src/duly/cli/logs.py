@@ -2,22 +2,33 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from msgspec.structs import asdict, replace
 
-from duly.cli.common import JsonFlag
-from duly.cli.output import print_json, say
+from duly.cli.common import (
+    CooldownFlag,
+    JsonFlag,
+    PolicyFlag,
+    PolicyName,
+    ThresholdFlag,
+    TickFlag,
+    read_threshold,
+)
+from duly.cli.output import print_json, print_table, say
 from duly.model.errors import Error, InvalidArguments
-from duly.model.policies import Deadline
+from duly.model.policies import Policy
 from duly.model.queues import DEFAULT_CONCURRENCY, DEFAULT_MAX_WORKERS, MAX_CONCURRENCY
 from duly.model.units import plural, positive_seconds, seconds, spell
 from duly.scaling.joblog import read_log
 from duly.scaling.scenario import Scenario, Score
 
-LogArgument = Annotated[
-    Path, typer.Argument(metavar="LOG", help="CSV with enqueued_at, runtime and perhaps run_at.")
-]
+if TYPE_CHECKING:
+    from duly.scaling.chart import Timeline
+
+LOG_HELP = "CSV with enqueued_at, runtime and perhaps run_at."
+LogArgument = Annotated[Path, typer.Argument(metavar="LOG", help=LOG_HELP)]
 WithinFlag = Annotated[str, typer.Option(help="How soon each job must start, like 5s.")]
 ConcurrencyFlag = Annotated[
     int, typer.Option(min=1, max=MAX_CONCURRENCY, help="Slots in a worker.")
@@ -29,7 +40,56 @@ StartFlag = Annotated[
     typer.Option(min=0, max=10_000, help="Workers ready at the start.  [default: --min]"),
 ]
 BootFlag = Annotated[str, typer.Option(help="How long a new worker takes to be ready.")]
-TickFlag = Annotated[str, typer.Option(help="How often the autoscaler decides.")]
+
+
+def simulate(
+    log: LogArgument,
+    within: WithinFlag,
+    concurrency: ConcurrencyFlag = DEFAULT_CONCURRENCY,
+    least: MinFlag = 0,
+    most: MaxFlag = DEFAULT_MAX_WORKERS,
+    start: StartFlag = None,
+    boot: BootFlag = "30s",
+    tick: TickFlag = "5s",
+    policy: PolicyFlag = None,
+    threshold: ThresholdFlag = None,
+    cooldown: CooldownFlag = None,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Score every policy, in one table.")
+    ] = False,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw it, as PNG, SVG or PDF.")
+    ] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Score a scaling policy on a log, in simulated time."""
+    from duly.scaling import chart, planner, simulator
+
+    chosen = _policy(policy, threshold, cooldown)
+    scenario = _scenario(within, concurrency, least, most, start, boot, tick, chosen)
+    if plot:
+        chart.check(plot)
+    jobs = read_log(log)
+    results: dict[str, Score] = {}
+    timelines: dict[str, Timeline] = {}
+    for kind in [name.kind for name in PolicyName] if compare else [chosen.kind]:
+        played = replace(
+            scenario, policy=chosen if kind == chosen.kind else Policy(kind, chosen.cooldown)
+        )
+        if kind == "fixed":
+            given = played.policy.threshold
+            count = planner.smallest_fixed(jobs, played)[0] if given is None else int(given)
+            # A comparison is with a fleet that was there all along.
+            begins = scenario.start if kind == chosen.kind and start is not None else count
+            played = replace(played, policy=Policy(kind, threshold=count), start=begins)
+        timelines[kind] = chart.Timeline()
+        results[kind] = simulator.simulate(jobs, played, timelines[kind].watch if plot else None)
+    if plot:
+        chart.draw(plot, log.name, scenario.within, timelines)
+    if compare:
+        _report_all(results, chosen.kind, json)
+    else:
+        _report(results[chosen.kind], scenario, json)
 
 
 def replay(
@@ -51,23 +111,17 @@ def replay(
     json: JsonFlag = False,
 ) -> None:
     """Run a log as real jobs that sleep, through a real store, workers and autoscaler."""
-    from rich import progress
     from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
     from duly.platforms.replay import player
     from duly.worker import logs, signals
 
-    scenario = _scenario(within, concurrency, least, most, start, boot, tick)
+    scenario = _scenario(within, concurrency, least, most, start, boot, tick, Policy("deadline"))
     jobs = read_log(log)
     logs.set_up(logging.WARNING)
-    columns = (
-        progress.TextColumn("{task.description}"),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-    )
-    with progress.Progress(
-        *columns, progress.TimeElapsedColumn(), console=Console(stderr=True), refresh_per_second=2
-    ) as bar:
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
         task = bar.add_task("starting", total=len(jobs))
 
         def show(done: int, workers: int) -> None:
@@ -79,8 +133,21 @@ def replay(
         raise Error(f"{plural(result.lost, 'job')} never finished.")
 
 
+def _policy(name: PolicyName | None, threshold: str | None, cooldown: str | None) -> Policy:
+    kind = name.kind if name else "deadline" if threshold is None else "depth"
+    limit = None if threshold is None else read_threshold(kind, threshold)
+    return Policy(kind, seconds(cooldown or Policy.cooldown, "cooldown"), limit)
+
+
 def _scenario(
-    within: str, concurrency: int, least: int, most: int, start: int | None, boot: str, tick: str
+    within: str,
+    concurrency: int,
+    least: int,
+    most: int,
+    start: int | None,
+    boot: str,
+    tick: str,
+    policy: Policy,
 ) -> Scenario:
     if least > most:
         raise InvalidArguments(
@@ -94,7 +161,7 @@ def _scenario(
         start=least if start is None else start,
         boot=seconds(boot, "boot"),
         tick=positive_seconds(tick, "tick"),
-        policy=Deadline(),
+        policy=policy,
     )
 
 
@@ -102,8 +169,22 @@ def _report(result: Score, scenario: Scenario, json: bool) -> None:
     if json:
         print_json(result)
         return
+    waits = ", ".join(f"{name} {spell(wait)}" for name, wait in result.wait.items())
     say(f"jobs          {result.jobs:,}, {result.lost:,} lost")
     say(f"on time       {result.on_time:.2%} started within {spell(scenario.within)}")
-    say(f"wait          {', '.join(f'{name} {spell(wait)}' for name, wait in result.wait.items())}")
+    say(f"wait          {waits}")
     say(f"worker-hours  {result.worker_hours:.2f}, of which {result.floor_hours:.2f} is the work")
     say(f"changes       {len(result.decisions):,}")
+
+
+def _report_all(results: dict[str, Score], chosen: str, json: bool) -> None:
+    if json:
+        print_json(asdict(results[chosen]) | {"policies": results})
+        return
+    rows = [
+        [kind, f"{r.on_time:.2%}", spell(r.wait["p99"]), f"{r.worker_hours:.2f}", len(r.decisions)]
+        for kind, r in results.items()
+    ]
+    numeric = "on time", "p99 wait", "worker-hours", "changes"
+    print_table(("policy", *numeric), rows, numeric)
+    say(f"The work itself takes {results[chosen].floor_hours:.2f} worker-hours.")

@@ -9,8 +9,10 @@ import msgspec
 from duly.worker.logs import printable
 
 
-def print_json(data: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(data)) + b"\n")
+def print_json(data: object, one_line: bool = False) -> None:
+    text = msgspec.json.encode(data)
+    sys.stdout.buffer.write((text if one_line else msgspec.json.format(text)) + b"\n")
+    sys.stdout.flush()
 
 
 def print_table(
@@ -36,7 +38,7 @@ def print_table(
 
 
 def say(text: str) -> None:
-    print(printable(text))
+    print(printable(text), flush=True)
 
 
 def warn(text: str) -> None:

@@ -69,6 +69,10 @@ class Pool(Struct, frozen=True):
     weights: tuple[float, ...] | None = None  # None means strict order.
     sizing: Sizing = Sizing()
 
+    @property
+    def concurrency(self) -> int:
+        return self.sizing.concurrency or DEFAULT_CONCURRENCY
+
 
 class Catalog(Struct):
     """All of an app's queues and shared pools."""

@@ -1,6 +1,9 @@
 """Counts and distributions that can be added together without loss."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Iterable
+from itertools import accumulate
 
 from msgspec import Struct, field
 
@@ -42,14 +45,12 @@ class Histogram(Struct, omit_defaults=True):
     def mean(self) -> float:
         return self.total / self.count if self.count else 0.0
 
-    def percentile(self, share: float) -> float:
-        left = share * self.count
-        for bucket in sorted(self.buckets):
-            left -= self.buckets[bucket]
-            if left <= 0:
-                middle = _SMALLEST * 2.0 ** ((bucket + 0.5) / _PER_DOUBLING)
-                return min(max(middle, self.least), self.most)
-        return self.most
+    def percentiles(self, shares: Iterable[float]) -> list[float]:
+        buckets = sorted(self.buckets)
+        ranks = list(accumulate(self.buckets[bucket] for bucket in buckets))
+        middles = [_SMALLEST * 2.0 ** ((bucket + 0.5) / _PER_DOUBLING) for bucket in buckets]
+        values = [min(max(middle, self.least), self.most) for middle in middles] + [self.most]
+        return [values[bisect_left(ranks, share * self.count)] for share in shares]
 
 
 class Tally(Struct, omit_defaults=True):

@@ -1,5 +1,6 @@
 """Workers as processes on this machine."""
 
+import hashlib
 import logging
 import os
 import subprocess
@@ -7,83 +8,128 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
+import psutil
+
+from duly.api.core import Core
 from duly.model.ids import new_id
 from duly.scaling.platform import Platform
 from duly.worker.logs import log
 
+DETACHED_LOG = "duly-workers.log"
+_MARK = "DULY_DETACHED_FROM"
 _RESTART_PAUSE = 2.0
 
 
 @dataclass
-class _Process:
+class _Worker:
     name: str
-    popen: subprocess.Popen[bytes]
-    since: float
+    process: psutil.Process
+    popen: subprocess.Popen[bytes] | None = None  # None for one that an earlier command left.
+    since: float = 0.0
+
+    def is_alive(self) -> bool:
+        if self.popen:
+            return self.popen.poll() is None
+        with suppress(psutil.NoSuchProcess):
+            return self.process.is_running() and self.process.status() != psutil.STATUS_ZOMBIE
+        return False
 
 
 class Local(Platform):
+    """Its workers stop when this process does, unless they are `detached` for a later one to find."""
+
     metered = False
     default_max_workers = 2 * (os.cpu_count() or 1)
 
     def __init__(
         self,
+        core: Core,
         app: str,
         flags: Sequence[str] = (),
+        *,
+        detached: bool = False,
         environment: Callable[[], Mapping[str, str]] = dict,
     ) -> None:
         self._command = [sys.executable, "-P", "-m", "duly", "worker", "--app", app, *flags]
+        self._mark = hashlib.sha256(f"{core.url} {core.namespace}".encode()).hexdigest()
+        self._detached = detached
         self._environment = environment
-        self._pools: dict[str, list[_Process]] = defaultdict(list)
-        self._leaving: list[_Process] = []
+        self._pools: dict[str, list[_Worker]] = defaultdict(list)
+        self._leaving: list[_Worker] = []
 
     def workers(self, pool: str) -> list[str]:
-        self._leaving = [process for process in self._leaving if process.popen.poll() is None]
-        processes = self._pools[pool]
-        for position, process in enumerate(processes):
-            status = process.popen.poll()
-            if status is not None and time.monotonic() - process.since > _RESTART_PAUSE:
-                log(
-                    logging.ERROR,
-                    "restarting a worker",
-                    pool=pool,
-                    worker=process.name,
-                    status=status,
-                )
-                self._stop(process)
-                processes[position] = self._start(pool)
-        return [process.name for process in processes]
+        if pool not in self._pools:
+            self._pools[pool] = self._left_running(pool)
+        self._leaving = [worker for worker in self._leaving if worker.is_alive()]
+        workers = self._pools[pool]
+        for position, worker in enumerate(workers):
+            if not worker.is_alive() and time.monotonic() - worker.since > _RESTART_PAUSE:
+                log(logging.ERROR, "restarting a worker that died", pool=pool, worker=worker.name)
+                self._stop(worker)
+                workers[position] = self._start(pool)
+        return [worker.name for worker in workers]
 
     def steer(self, pool: str, order: Sequence[str]) -> None:
-        self._pools[pool].sort(key=lambda process: order.index(process.name))
+        self._pools[pool].sort(key=lambda worker: order.index(worker.name))
 
     def scale(self, pool: str, count: int) -> None:
-        processes = self._pools[pool]
-        while len(processes) < count:
-            processes.insert(0, self._start(pool))
-        while len(processes) > count:
-            self._stop(processes.pop(0))
+        workers = self._pools[pool]
+        while len(workers) < count:
+            workers.insert(0, self._start(pool))
+        while len(workers) > count:
+            self._stop(workers.pop(0))
 
     def close(self) -> None:
         """Stop every worker, and wait while they finish or hand back their jobs."""
+        if self._detached:
+            return
         for pool in self._pools:
             self.scale(pool, 0)
-        for process in self._leaving:
-            process.popen.wait()
+        while any(worker.is_alive() for worker in self._leaving):
+            time.sleep(0.02)
 
-    def _start(self, pool: str) -> _Process:
+    def _start(self, pool: str) -> _Worker:
         name = f"{pool}-{new_id()[-6:]}"
-        popen = subprocess.Popen(
-            [*self._command, "--pool", pool, "--name", name, "--exit-with-stdin"],
-            stdin=subprocess.PIPE,
-            env={**os.environ, **self._environment()},
-            process_group=0,  # Ctrl-C comes to this process, which stops them in good order.
-        )
-        return _Process(name, popen, time.monotonic())
+        command = [*self._command, "--pool", pool, "--name", name]
+        environment = {**os.environ, **self._environment()}
+        with ExitStack() as stack:
+            if self._detached:
+                output = stack.enter_context(Path(DETACHED_LOG).open("ab"))
+                popen = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    env=environment | {_MARK: self._mark},
+                    start_new_session=True,
+                )
+            else:
+                # In a group of its own: Ctrl-C comes to this process, which stops it in good order.
+                command.append("--exit-with-stdin")
+                popen = subprocess.Popen(
+                    command, stdin=subprocess.PIPE, env=environment, process_group=0
+                )
+        return _Worker(name, psutil.Process(popen.pid), popen, time.monotonic())
 
-    def _stop(self, process: _Process) -> None:
-        process.popen.terminate()
-        assert process.popen.stdin
-        process.popen.stdin.close()
-        self._leaving.append(process)
+    def _stop(self, worker: _Worker) -> None:
+        with suppress(psutil.NoSuchProcess):
+            worker.process.terminate()
+        if worker.popen and worker.popen.stdin:
+            worker.popen.stdin.close()
+        self._leaving.append(worker)
+
+    def _left_running(self, pool: str) -> list[_Worker]:
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                words = process.cmdline()
+                if (
+                    words[-4:-1] == ["--pool", pool, "--name"]
+                    and process.environ().get(_MARK) == self._mark
+                ):
+                    found.append(_Worker(words[-1], process))
+        return found

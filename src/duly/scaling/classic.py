@@ -3,12 +3,11 @@
 import math
 
 from duly.model.units import spell
-from duly.scaling.deadline import UNTARGETED, Advice
-from duly.scaling.observation import Observation, count
+from duly.scaling.observation import Advice, Observation
 
 
 def by_depth(seen: Observation, threshold: float) -> Advice:
-    waiting = seen.waiting + _about_to_be_due(seen)
+    waiting = seen.waiting
     workers = max(math.ceil(waiting / threshold), _still_needed(seen))
     return Advice(
         workers, f"{waiting:,} waiting, {seen.running:,} running, {threshold:g} to a worker"
@@ -18,12 +17,10 @@ def by_depth(seen: Observation, threshold: float) -> Advice:
 def by_latency(seen: Observation, threshold: float | None) -> Advice:
     """Half as many again while over the threshold, and one fewer when under half of it."""
     waits = [
-        (seen.now - load.ready[0][0], threshold or load.within or UNTARGETED)
-        for load in seen.loads
-        if load.ready
+        (seen.now - load.ready[0][0], threshold or load.target) for load in seen.loads if load.ready
     ]
     latency, limit = max(waits, key=lambda pair: pair[0] / pair[1], default=(0.0, math.inf))
-    least = max(_still_needed(seen), 1 if waits or _about_to_be_due(seen) else 0)
+    least = max(_still_needed(seen), int(bool(waits)))
     if latency > limit:
         step = 0 if seen.booting else math.ceil(seen.workers / 2)
         return Advice(
@@ -33,11 +30,8 @@ def by_latency(seen: Observation, threshold: float | None) -> Advice:
     return Advice(max(seen.workers + step, least), f"latency {spell(latency)}")
 
 
-def _about_to_be_due(seen: Observation) -> int:
-    horizon = seen.now + seen.boot + seen.tick
-    return sum(size for load in seen.loads for due, size in load.scheduled if due <= horizon)
-
-
 def _still_needed(seen: Observation) -> int:
-    running = sum(count(load.running) for load in seen.loads)
-    return min(seen.workers, math.ceil(running / seen.concurrency))
+    """Busy workers are kept, and a pool at zero wakes in time for a scheduled job."""
+    horizon = seen.now + seen.boot + seen.tick
+    coming = any(load.scheduled and load.scheduled[0][0] <= horizon for load in seen.loads)
+    return max(int(coming), min(seen.workers, math.ceil(seen.running / seen.concurrency)))

@@ -7,176 +7,147 @@ and removes them only when they would otherwise idle.
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from duly.model.units import plural, spell
+from duly.scaling.bursts import PERIOD
 from duly.scaling.estimates import Estimates
-from duly.scaling.observation import Load, Observation, count
+from duly.scaling.observation import AIM, Advice, Load, Observation, count
 
-AIM = 0.9  # Of the target. The rest absorbs the errors in every estimate.
-SPREAD = 2.0  # Standard deviations of work to allow for.
-BURST_MEMORY = 1800.0
-BURST_MARGIN = 1.1
-UNTARGETED = 300.0  # A queue with no target, in a pool with others that have one.
+_SPREAD = 2.0  # Standard deviations of work to allow for.
+_UNKNOWN = 0.001  # A run time that asks for one worker, which will measure the real one.
+_LONGEST_SLEEP = 60  # In boots. Waiting longer than this to wake saves under 2%.
+_LONG_JOB = 30.0
 
-
-class Advice(NamedTuple):
-    workers: int
-    why: str
+Learned = Mapping[str, Estimates]
 
 
-class _Batch(NamedTuple):
-    deadline: float
-    due: float
-    jobs: int
-    run_time: float
-
-
-def advise(seen: Observation, estimates: Mapping[str, Estimates], thrifty: bool) -> Advice:
-    needs = [_for_deadlines(seen, estimates, thrifty), _for_arrivals(seen, estimates)]
-    needs.append(_for_work_in_hand(seen, estimates, thrifty))
-    return max(needs, key=lambda advice: advice.workers)
-
-
-def _target(load: Load) -> float:
-    return UNTARGETED if load.within is None else load.within
-
-
-def _reaction(seen: Observation) -> float:
-    """From a job's arrival to the first moment that a worker started for it could take it."""
-    return seen.boot + seen.tick
-
-
-def _for_deadlines(seen: Observation, estimates: Mapping[str, Estimates], thrifty: bool) -> Advice:
+def for_deadlines(seen: Observation, learned: Learned, thrifty: bool) -> Advice:
     """The fewest workers with which every known job starts in time."""
-    now, lead = seen.now, _reaction(seen)
-    batches: list[_Batch] = []
-    in_hand = 0.0
+    needs = [Advice(0, "nothing is waiting")]
     for load in seen.loads:
-        aim, run_time = AIM * _target(load), estimates[load.name].run_time
-        in_hand += count(load.running) * (run_time or 0)
-        batches += [_Batch(due + aim, due, n, run_time or 0.001) for due, n in load.ready]
-        # There is no time to learn from a scheduled burst, so until then each job gets a slot.
-        batches += [
-            _Batch(due + aim, due, n, run_time or (aim if aim < 2 * lead else 0.001))
-            for due, n in load.scheduled
-            if due <= now + lead + seen.tick
-        ]
-    if not batches:
-        return Advice(0, "nothing is waiting")
-    batches.sort()
-    starts = [0.0] * seen.ready + [
-        max(asked + seen.boot - now, seen.tick / 2) for asked in seen.booting
-    ]
-
-    most, binding = 0, (batches[0], 0)
-    work, variance, ahead = in_hand, 0.0, 0
-    first_due = max(0.0, min(batch.due for batch in batches) - now)
-    for batch in batches:
-        work += batch.jobs * batch.run_time
-        variance += batch.jobs * batch.run_time**2
-        ahead += batch.jobs
-        needed = _workers_for(
-            seen, starts, work + SPREAD * math.sqrt(variance), ahead, batch, first_due, thrifty
-        )
-        if needed > most:
-            most, binding = needed, (batch, ahead)
-    batch, ahead = binding
-    if not most:
-        return Advice(0, f"{_describe(seen, batches[0], 0, estimates)}, which can wait")
-    return Advice(most, _describe(seen, batch, ahead, estimates))
+        needs.insert(0, _for_queue(load, seen.loads, seen.concurrency, seen, learned, thrifty))
+        if load.cap and load.cap < seen.concurrency:
+            needs.append(_for_queue(load, [load], load.cap, seen, learned, thrifty))
+    return max((need for need in needs if need.why), key=lambda need: need.workers)
 
 
-def _workers_for(
-    seen: Observation,
-    starts: list[float],
-    work: float,
-    jobs: int,
-    last: _Batch,
-    first_due: float,
-    thrifty: bool,
-) -> int:
-    """How many workers it takes for `last` to start in time, behind all of `work`."""
-    slots, left = seen.concurrency, last.deadline - seen.now
-    enough_for_all = math.ceil((jobs + seen.running) / slots)
-
-    def gives(start: float, by: float) -> float:
-        # The last job in each slot has only to start by then, not to finish.
-        return slots * (by - max(start, first_due) + last.run_time / 2) if start <= by else 0.0
-
-    for number, start in enumerate(starts, 1):
-        work -= gives(start, left)
-        if work <= 0 or number >= enough_for_all:
-            return number
-    # One more can wait for the next tick, if it would still be in time then.
-    if thrifty and work <= gives(seen.boot + 2 * seen.tick, left):
-        return len(starts)
-    # A job that can no longer be saved is caught up on in about the time that a boot takes.
-    by = (
-        left
-        if left >= seen.boot + min(seen.tick, last.deadline - last.due) / 2
-        else 2 * seen.boot + seen.tick
-    )
-    work -= sum(gives(start, by) - gives(start, left) for start in starts)
-    return min(len(starts) + max(0, math.ceil(work / gives(seen.boot, by))), enough_for_all)
-
-
-def _describe(
-    seen: Observation, batch: _Batch, ahead: int, estimates: Mapping[str, Estimates]
-) -> str:
-    known = any(estimate.run_time for estimate in estimates.values())
-    each = f"{spell(batch.run_time)} each" if known else "run time not yet known"
-    if batch.due > seen.now:
-        return (
-            f"{plural(ahead or batch.jobs, 'job')} due within {spell(batch.due - seen.now)}, {each}"
-        )
-    left = min(load.ready[0][0] + _target(load) for load in seen.loads if load.ready) - seen.now
-    oldest = f"due in {spell(left)}" if left >= 0 else f"late by {spell(-left)}"
-    return f"{seen.waiting:,} waiting, oldest {oldest}, {each}"
-
-
-def _for_arrivals(seen: Observation, estimates: Mapping[str, Estimates]) -> Advice:
-    """Jobs that can't wait for a boot need a slot that is already there."""
-    urgent = [estimates[load.name] for load in seen.loads if needs_headroom(load, seen)]
-    slots = sum(estimate.peaks[0][1] for estimate in urgent if estimate.peaks)
-    workers = math.ceil(slots * BURST_MARGIN / seen.concurrency)
-    return Advice(
-        workers, f"recent bursts took {slots:.0f} slots, and a boot takes {spell(seen.boot)}"
-    )
-
-
-def needs_headroom(load: Load, seen: Observation) -> bool:
-    return AIM * _target(load) < seen.boot + min(2 * seen.tick, seen.boot / 2)
-
-
-def note_burst(estimate: Estimates, load: Load, seen: Observation) -> list[tuple[float, float]]:
-    """Add the slots that the latest arrivals needed to the peaks, and forget the old ones."""
-    slots = 0.0
-    if run_time := estimate.run_time:
-        span = arrived = 0.0
-        for length, jobs in estimate.arrivals:
-            span, arrived = span + length, arrived + jobs
-            slots = max(slots, arrived / (1 + (span + AIM * _target(load)) / run_time))
-    peaks = [
-        peak for peak in estimate.peaks if peak[1] > slots and peak[0] > seen.now - BURST_MEMORY
-    ]
-    return [*peaks, (seen.now, slots)] if slots else peaks
-
-
-def _for_work_in_hand(
-    seen: Observation, estimates: Mapping[str, Estimates], thrifty: bool
+def _for_queue(
+    load: Load, sharing: list[Load], slots: int, seen: Observation, learned: Learned, thrifty: bool
 ) -> Advice:
+    aim, known = AIM * load.target, learned[load.name].run_time
+    horizon = seen.now + seen.boot + 2 * seen.tick
+    slices = load.ready + [part for part in load.scheduled if part[0] <= horizon]
+    if not slices:
+        return Advice(0, "")
+    # A scheduled burst leaves no time to learn, so until a job has run, each gets its own slot.
+    unannounced = load.ready or aim > 3 * seen.boot
+    run_time = known or (_UNKNOWN if unannounced else 2 * aim)
+    fleet = _Fleet(seen, slots, slices[0][0], run_time, thrifty)
+    rivals = [other for other in sharing if other is not load]
+    in_hand = [(count(other.running), learned[other.name].run_time or 0) for other in sharing]
+    running = sum(jobs for jobs, _ in in_hand)
+
+    most, binding, place = 0, slices[0], 0
+    for due, size in slices:
+        place += size
+        by = due + aim
+        jobs, work = float(place), run_time * (place + _SPREAD * math.sqrt(place))
+        for busy, each in in_hand:
+            work += busy * min(each, max(by - seen.now, 2 * seen.boot + seen.tick) + run_time)
+        for rival in rivals:
+            passing = _jobs_passing(rival, load, place, by, seen, learned)
+            jobs, work = jobs + passing, work + passing * (learned[rival.name].run_time or 0)
+        needed = min(fleet.needed(work, due, by), math.ceil((jobs + running) / slots))
+        if needed > most:
+            most, binding = needed, (due, place)
+
+    each_text = f"{spell(run_time)} each" if known else "run time not yet known"
+    where = f"{load.name}: " if len(seen.loads) > 1 else ""
+    if binding[0] > seen.now:
+        soon = f"{plural(binding[1], 'job')} due within {spell(binding[0] - seen.now)}"
+        return Advice(most, f"{where}{soon}, {each_text}")
+    left = load.ready[0][0] + load.target - seen.now
+    oldest = f"due in {spell(left)}" if left >= 0 else f"late by {spell(-left)}"
+    return Advice(most, f"{where}{count(load.ready):,} waiting, oldest {oldest}, {each_text}")
+
+
+def _jobs_passing(
+    rival: Load, load: Load, place: int, by: float, seen: Observation, learned: Learned
+) -> float:
+    """How many jobs of another queue in the pool start before the one at this place."""
+    there = learned[rival.name].waiting + learned[rival.name].rate * max(0, by - seen.now)
+    if rival.weight and load.weight:
+        return min(there, place * rival.weight / load.weight)
+    names = [each.name for each in seen.loads]
+    return there if names.index(rival.name) < names.index(load.name) else 0
+
+
+class _Fleet:
+    """What the pool's workers can do for one queue."""
+
+    def __init__(
+        self, seen: Observation, slots: int, first_due: float, run_time: float, thrifty: bool
+    ) -> None:
+        self._seen = seen
+        self._slots = slots
+        self._run_time = run_time
+        self._thrifty = thrifty
+        self._opens = max(first_due, seen.now)
+        self._booting = [max(asked + seen.boot - seen.now, seen.tick / 2) for asked in seen.booting]
+
+    def needed(self, work: float, due: float, by: float) -> int:
+        """How many workers it takes to have started this much work by a certain time."""
+        seen, each = self._seen, self._gives(0, by)
+        if work <= seen.ready * each:
+            return math.ceil(work / each)
+        left = work - seen.ready * each
+        for workers, ready_in in enumerate(self._booting, seen.ready + 1):
+            if (left := left - self._gives(ready_in, by)) <= 0:
+                return workers
+        # One more can wait for the next tick, if it would still be in time then.
+        if self._thrifty and left <= self._gives(seen.boot + 2 * seen.tick, by):
+            return seen.workers
+        # What can no longer be saved is caught up on in about the time of another boot.
+        if by < seen.now + seen.boot + min(seen.tick, (by - due) / 2):
+            by = max(seen.now + 2 * seen.boot + seen.tick, self._opens + seen.tick)
+            left = work - seen.ready * self._gives(0, by)
+            left -= sum(self._gives(ready_in, by) for ready_in in self._booting)
+        return seen.workers + max(0, math.ceil(left / self._gives(seen.boot, by)))
+
+    def _gives(self, ready_in: float, by: float) -> float:
+        since = max(self._seen.now + ready_in, self._opens)
+        # The last job in each slot has only to start by then, not to finish.
+        return self._slots * (by - since + self._run_time) if since <= by else 0.0
+
+
+def for_work_in_hand(seen: Observation, learned: Learned, thrifty: bool) -> Advice:
     """Workers that would stay busy are kept, and a pool that can't save by waiting wakes."""
-    busy, unknown = 0.0, False
+    busy, lasting, awake = 0.0, 0, False
     for load in seen.loads:
-        estimate, waiting, running = estimates[load.name], count(load.ready), count(load.running)
-        unknown = unknown or (bool(waiting) and not estimate.finished)
-        run_time = estimate.run_time or 0
-        lasting = running if run_time > seen.boot or not estimate.finished else 0
-        busy += max(lasting, estimate.rate * run_time) + min(
-            waiting, waiting * run_time / seen.tick
-        )
-    workers = min(seen.workers, math.ceil(busy / seen.concurrency - 0.5))
-    if seen.waiting and (unknown or not thrifty or seen.workers):
-        workers = max(workers, 1)
-    return Advice(workers, f"{seen.waiting:,} waiting, {seen.running:,} running")
+        estimate, running = learned[load.name], count(load.running)
+        run_time, waiting = estimate.run_time or 0, estimate.waiting
+        if run_time > _LONG_JOB or not estimate.finished:
+            lasting += running
+        flow = estimate.rate * run_time
+        # With slack to spare, a worker too few costs nothing. Without it, it costs a hurried boot.
+        roomy = AIM * load.target > 4 * seen.boot
+        busy += min(flow, running) if roomy or not flow else flow + 0.8 * seen.concurrency
+        busy += waiting * min(1, run_time / seen.tick)
+        if waiting:
+            slept = seen.now - load.ready[0][0] > _LONGEST_SLEEP * seen.boot
+            awake = awake or bool(seen.workers or slept or not estimate.finished or not thrifty)
+    kept = max(int(busy / seen.concurrency), math.ceil(lasting / seen.concurrency))
+    why = f"{seen.waiting:,} waiting, {seen.running:,} running"
+    return Advice(max(min(seen.workers, kept), int(awake)), why)
+
+
+def for_bursts(seen: Observation, learned: Learned) -> Advice:
+    """Jobs that can't wait for a boot need slots that are already there."""
+    watched = [estimate.bursts for estimate in learned.values() if estimate.bursts]
+    slots = sum(bursts.slots for bursts in watched)
+    needed = math.ceil(slots / seen.concurrency)
+    found = max((b.found for b in watched if seen.now - b.since < 2 * PERIOD), default=0)
+    if min(found, seen.workers) > needed:
+        return Advice(min(found, seen.workers), "too soon to know how bursty the traffic is")
+    why = f"recent traffic calls for {slots:.0f} slots, and a boot takes {spell(seen.boot)}"
+    return Advice(needed, why)

@@ -3,13 +3,16 @@
 import math
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from duly.scaling.observation import Load, Observation, count
+from duly.scaling import bursts
+from duly.scaling.bursts import Bursts
+from duly.scaling.observation import AIM, Load, Observation, count
+from duly.stores.protocol import Slice
 
-# The run time reflects about this many of the latest jobs.
-_JOBS_REMEMBERED = 300
+_JOBS_REMEMBERED = 300  # The run time reflects about this many of the latest jobs.
 _RATE_SPAN = 120.0
-_ARRIVALS_SPAN = 120.0
+_REPORTING_LAG = 30.0
 
 
 class Estimates(Struct):
@@ -17,41 +20,49 @@ class Estimates(Struct):
     finished: float = 0.0  # These two fade together, as newer jobs run.
     work: float = 0.0
     run_time: float | None = None
-    exposure: float = 0.0  # Slot-seconds spent since the observation before.
-    ages: float = 0.0
-    rate: float = 0.0  # Of jobs that came unannounced, a second.
+    ages: float = 0.0  # Of the running jobs, added up.
+    spent: float = 0.0  # Slot-seconds since the observation before.
+    waiting: int = 0
+    booked: list[Slice] = []  # Scheduled jobs that may be due by the next observation.
+    missing: tuple[float, float] = (0.0, 0.0)  # Jobs gone with no start reported, and since when.
     watched: float = 0.0
-    arrivals: list[tuple[float, float]] = []  # Spans of time and their arrivals, newest first.
-    expected: float = 0.0  # Jobs that were waiting at the last look, or due before this one.
-    peaks: list[
-        tuple[float, float]
-    ] = []  # When bursts came and the slots they took, highest first.
+    rate: float = 0.0  # Of jobs that came unannounced, a second.
+    bursts: Bursts | None = None  # Watched only while the target is too short to wait for a boot.
 
 
 def learn(old: Estimates, load: Load, seen: Observation) -> Estimates:
-    now, running, waiting = seen.now, count(load.running), count(load.ready)
-    ages = sum([(now - started) * size for started, size in load.running])
-    exposure = max(0.0, load.recent.work + ages - old.ages)
-    # Old jobs fade by the time that new ones have run, so a change to long jobs shows at once.
-    fade = math.exp(-exposure / (_JOBS_REMEMBERED * old.run_time)) if old.run_time else 1.0
-    finished = old.finished * fade + load.recent.finished
-    work = old.work * fade + load.recent.work
-    # A job that is still running is, on average, halfway.
-    jobs = finished + running / 2
-    run_time = max((work + ages) / jobs, 0.001) if jobs and work + ages else old.run_time
-
-    new = Estimates(now, finished, work, run_time, exposure, ages, peaks=old.peaks)
-    coming = count([part for part in load.scheduled if part[0] <= now + seen.tick * 1.5])
-    new.expected = waiting + coming
-    if old.at is None or not 0 < now - old.at <= _ARRIVALS_SPAN:
-        return new
-    span = now - old.at
-    surprise = waiting + coming + load.recent.started - old.expected
-    if old.expected > 0 > surprise:
-        # Workers report their starts a moment late. What is missing now turns up next time.
-        new.expected += -surprise if load.recent.started or running else 0
-    new.watched = min(old.watched + span, _RATE_SPAN)
-    arrived = max(0.0, surprise)
-    new.rate = old.rate + (arrived / span - old.rate) * span / new.watched
-    new.arrivals = [(span, arrived), *old.arrivals[: math.ceil(_ARRIVALS_SPAN / seen.tick)]]
+    new = replace(old, at=seen.now, waiting=count(load.ready))
+    new.booked = [part for part in load.scheduled if part[0] <= seen.now + 3 * seen.tick]
+    _learn_run_time(new, load, seen.now)
+    urgent = AIM * load.target < seen.boot + min(2 * seen.tick, seen.boot / 2)
+    new.bursts = (old.bursts or Bursts(seen.now, seen.workers)) if urgent else None
+    span = math.inf if old.at is None else seen.now - old.at
+    if 0 < span <= max(_RATE_SPAN, 2 * seen.tick):
+        arrived = _arrivals(old, new, load, seen.now)
+        new.watched = max(span, min(new.watched + span, _RATE_SPAN))
+        new.rate += (arrived / span - new.rate) * span / new.watched
+        if new.bursts and new.run_time:
+            new.bursts = bursts.watch(new.bursts, arrived, span, new.run_time, load.target, seen)
     return new
+
+
+def _learn_run_time(new: Estimates, load: Load, now: float) -> None:
+    ages = sum([(now - started) * size for started, size in load.running])
+    new.spent, new.ages = max(0.0, load.recent.work + ages - new.ages), ages
+    # Old jobs fade by the time that new ones have run, so a change to long jobs shows at once.
+    fade = math.exp(-new.spent / (_JOBS_REMEMBERED * new.run_time)) if new.run_time else 1.0
+    new.finished = new.finished * fade + load.recent.finished
+    new.work = new.work * fade + load.recent.work
+    # A job that is still running is, on average, halfway.
+    if (jobs := new.finished + count(load.running) / 2) and new.work + ages:
+        new.run_time = max((new.work + ages) / jobs, 0.001)
+
+
+def _arrivals(old: Estimates, new: Estimates, load: Load, now: float) -> float:
+    """The jobs that turned up since the last look, less those that were booked."""
+    came_due = count([part for part in old.booked if part[0] <= now])
+    # Workers report a start a moment after the job has left the queue.
+    missing, since = old.missing if now - old.missing[1] < _REPORTING_LAG else (0.0, now)
+    balance = new.waiting - old.waiting + load.recent.started - came_due - missing
+    new.missing = (max(0.0, -balance), since if missing else now)
+    return max(0.0, balance)

@@ -1,25 +1,31 @@
 """The autoscaler: observe each pool, decide, and bring the platform to that count."""
 
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import Struct
+from msgspec.structs import replace
 
 from duly.api.core import Core
 from duly.flow import history
-from duly.flow.fleet import QUIET, Worker, live_workers
-from duly.flow.status import departed, remember_targets
-from duly.model.errors import Error
+from duly.flow.fleet import Worker, live_workers
+from duly.flow.status import remember_targets
+from duly.model.errors import Error, Unavailable
 from duly.model.ids import new_id
-from duly.model.queues import Pool, Queue
-from duly.scaling import sensing
-from duly.scaling.decision import Decision, Memory, Rules, decide, rules_for
-from duly.scaling.observation import Boots, Observation, Totals, observe
+from duly.model.queues import Pool
+from duly.scaling import journal
+from duly.scaling.decision import Memory, decide
+from duly.scaling.observation import Boots, observe
 from duly.scaling.platform import Platform
+from duly.scaling.resizing import resize
+from duly.scaling.rules import Rules, read_override, rules_for
+from duly.scaling.sensing import Counted, Sensor, speed_up
 from duly.stores.changes import Drop, Put
 from duly.stores.protocol import Stats
 from duly.worker import timing
@@ -27,7 +33,6 @@ from duly.worker.housekeeping import Gauges, warn_about
 from duly.worker.logs import Outage, log
 from duly.worker.parking import Unparker
 
-TICK = 5.0
 _LEASE, _KNOWLEDGE = "autoscaler/lease/", "autoscaler/knowledge/"
 _KNOWLEDGE_KEPT = 30 * 86400
 
@@ -37,16 +42,24 @@ class Knowledge(Struct):
 
     memory: Memory = msgspec.field(default_factory=Memory)
     boots: Boots = msgspec.field(default_factory=Boots)
-    counted: dict[str, dict[int, Totals]] = {}
+    counted: Counted = {}
+    quiet: list[str] = []
+
+
+def read_knowledge(core: Core, pool: str) -> Knowledge:
+    try:
+        return msgspec.json.decode(core.store.record(_KNOWLEDGE + pool) or "{}", type=Knowledge)
+    except msgspec.DecodeError:  # Another release's. It is all learned again in minutes.
+        return Knowledge()
 
 
 @dataclass
-class _Managed:
+class _Held:
+    """A pool whose lease this autoscaler holds."""
+
     pool: Pool
-    knowledge: Knowledge | None = None  # None while another autoscaler holds the pool.
+    knowledge: Knowledge
     wanted: int | None = None
-    quiet: set[str] = field(default_factory=set)
-    standing_by: bool = False
 
 
 class Autoscaler:
@@ -55,165 +68,174 @@ class Autoscaler:
         core: Core,
         platform: Platform,
         *,
-        tick: float = TICK,
+        tick: float,
+        dry_run: bool = False,
         speed: float = 1.0,
-        on_decision: Callable[[Pool, Observation, Decision], None] = lambda *_: None,
+        on_decisions: Callable[[list[journal.Entry]], None] = lambda _: None,
     ) -> None:
         """With `speed`, policies are shown a world whose time runs that much faster."""
         self._core = core
         self._store = core.store
         self._platform = platform
         self._tick = tick
+        self._dry_run = dry_run
         self._speed = speed
-        self._on_decision = on_decision
+        self._on_decisions = on_decisions
         self._name = new_id()
-        self._pools = [_Managed(pool) for pool in core.catalog.pools()]
+        self._pools = core.catalog.pools()
+        self._held: dict[str, _Held] = {}
+        self._standing_by: set[str] = set()
+        self._introduced = dry_run
         self._unparker = Unparker(core)
         self._gauges = Gauges()
 
     def run(self, stop: threading.Event) -> None:
-        outage, introduced = Outage(), False
-        next_tick = time.monotonic()
+        outage, next_tick = Outage(), time.monotonic()
         while not stop.is_set():
+            if deciding := (late := time.monotonic() - next_tick) >= 0:
+                next_tick += self._tick * (1 + late // self._tick)
             try:
-                if not introduced:
-                    remember_targets(self._store, self._core.catalog)
-                    warn_about(self._store)
-                    introduced = True
-                deciding = time.monotonic() >= next_tick
-                if deciding:
-                    next_tick += self._tick * (1 + (time.monotonic() - next_tick) // self._tick)
                 self.step(deciding)
                 outage.ended()
-            except Error as error:
+            except Unavailable as error:
                 outage.failed(error)  # And every count stays as it is.
             # Between ticks it renews its leases, times boots and removes workers that went idle.
-            pause = min(timing.HEARTBEAT, self._tick / 4)
-            stop.wait(min(pause, next_tick - time.monotonic()) if introduced else pause)
+            stop.wait(min(timing.HEARTBEAT, self._tick / 4, next_tick - time.monotonic()))
 
-    def step(self, deciding: bool) -> None:
-        held = [managed for managed in self._pools if self._hold(managed)]
-        if deciding:
+    def step(self, deciding: bool = True) -> None:
+        if not self._introduced:
+            remember_targets(self._store, self._core.catalog)
+            warn_about(self._store)
+            self._introduced = True
+        held = [held for pool in self._pools if (held := self._hold(pool))]
+        if deciding := deciding or any(each.wanted is None for each in held):
             history.fold(self._store)
         stats = self._store.stats()
-        if deciding or any(managed.wanted is None for managed in held):
-            self._decide(held, stats)
         workers = live_workers(stats)
-        for managed in held:
-            self._converge(managed, workers, stats.now)
+        entries = self._decide(held, stats, workers) if deciding else []
+        if not self._dry_run:
+            for each in held:
+                self._converge(each, workers, stats.now)
+            self._record(entries)
+        if deciding:
+            self._on_decisions(entries)
 
     def release(self) -> None:
-        leases = [[Drop(_LEASE + managed.pool.name, expect=self._name)] for managed in self._pools]
-        self._store.apply_each(leases)
+        """Lets another autoscaler take over at once. If this fails, the leases lapse instead."""
+        if self._held and not self._dry_run:
+            with suppress(Error):
+                self._store.apply_each([[Drop(_LEASE + name, self._name)] for name in self._held])
 
-    def _hold(self, managed: _Managed) -> bool:
-        name, ttl = managed.pool.name, timing.LEASE
-        renew, take = (Put(_LEASE + name, self._name, ttl, expect) for expect in (self._name, None))
-        if not any(self._store.apply_each([[renew], [take]])):
-            if not managed.standing_by:
-                log(logging.INFO, "standing by: another autoscaler holds this pool", pool=name)
-            managed.knowledge, managed.wanted, managed.standing_by = None, None, True
-            return False
-        if managed.knowledge is None:
-            stored = self._store.record(_KNOWLEDGE + name)
-            managed.knowledge = msgspec.json.decode(stored or "{}", type=Knowledge)
-            managed.standing_by = False
-        return True
+    def _hold(self, pool: Pool) -> _Held | None:
+        renew, take = (
+            Put(_LEASE + pool.name, self._name, timing.LEASE, e) for e in (self._name, None)
+        )
+        kept, taken = (True, False) if self._dry_run else self._store.apply_each([[renew], [take]])
+        if not kept:
+            self._held.pop(pool.name, None)  # Another may have held it in between.
+        if not (kept or taken):
+            if pool.name not in self._standing_by:
+                log(logging.INFO, "standing by: another autoscaler holds this pool", pool=pool.name)
+            self._standing_by.add(pool.name)
+            return None
+        self._standing_by.discard(pool.name)
+        if pool.name not in self._held:
+            self._held[pool.name] = _Held(pool, read_knowledge(self._core, pool.name))
+        return self._held[pool.name]
 
-    def _decide(self, held: list[_Managed], stats: Stats) -> None:
-        catalog, workers = self._core.catalog, live_workers(stats)
-        left, stranded = departed(self._store, catalog, stats), sensing.stranded(self._store, stats)
-        names = []
-        for managed in held:
-            pool, knowledge = managed.pool, managed.knowledge
-            assert knowledge
-            queues: list[Queue] = [
-                *map(catalog.queue, pool.queues),
-                *catalog.inherited(pool.queues, left),
-            ]
-            names += [queue.name for queue in queues]
-            knowledge.counted = {q.name: knowledge.counted.get(q.name, {}) for q in queues}
-            loads = [
-                sensing.speed_up(
-                    sensing.read_load(
-                        self._store, stats, q, stranded.get(q.name, []), knowledge.counted[q.name]
-                    ),
-                    self._speed,
-                )
-                for q in queues
-            ]
-            rules = self._rules(pool)
-            fleet = self._fleet(managed, workers)
+    def _decide(
+        self, held: list[_Held], stats: Stats, workers: dict[str, Worker]
+    ) -> list[journal.Entry]:
+        sensor, entries = Sensor(self._store, self._core.catalog, stats), []
+        all_rules = [self._rules(each.pool) for each in held]
+        # Each pool's minimum is set aside, and what is left goes to the most urgent first.
+        spare = self._connections_left(workers, counting_ours=False)
+        floors = []
+        for rules in all_rules:
+            floors.append(min(rules.min_workers, spare // rules.concurrency))
+            spare -= floors[-1] * rules.concurrency
+        for each, rules, floor in zip(held, all_rules, floors, strict=True):
+            knowledge, speed = each.knowledge, self._speed
+            loads = [speed_up(load, speed) for load in sensor.loads(each.pool, knowledge.counted)]
+            fleet = self._fleet(each, workers)
             seen = observe(
-                stats.now * self._speed,
-                self._tick * self._speed,
+                stats.now * speed,
+                self._tick * speed,
                 rules.concurrency,
                 fleet,
                 knowledge.boots,
                 loads,
             )
+            rules = replace(rules, budget=floor + spare // rules.concurrency)
             decision, knowledge.memory = decide(seen, rules, knowledge.memory)
-            managed.wanted = decision.workers
-            text = msgspec.json.encode(knowledge).decode()
-            self._store.apply([Put(_KNOWLEDGE + pool.name, text, _KNOWLEDGE_KEPT)])
-            if decision.workers != seen.workers:
-                direction = "up" if decision.workers > seen.workers else "down"
-                counts = {"from": seen.workers, "to": decision.workers}
+            spare -= (decision.workers - floor) * rules.concurrency
+            each.wanted = decision.workers
+            entries.append(
+                journal.describe(each.pool.name, seen, rules, decision, knowledge.memory)
+            )
+        if not self._dry_run:
+            queues = [queue.name for entry in entries for queue in entry.queues]
+            self._unparker.sweep(queues)
+            self._gauges.record(self._store, stats, queues)
+        return entries
+
+    def _record(self, entries: list[journal.Entry]) -> None:
+        changes = []
+        for entry in entries:
+            if entry.workers != entry.current:
+                direction = "up" if entry.workers > entry.current else "down"
+                counts = {"from": entry.current, "to": entry.workers}
                 log(
                     logging.INFO,
                     f"scaling {direction}",
-                    pool=pool.name,
+                    pool=entry.pool,
                     **counts,
-                    reason=decision.reason,
+                    reason=entry.reason,
                 )
-            self._on_decision(pool, seen, decision)
-        self._unparker.sweep(names)
-        self._gauges.record(self._store, stats, names)
+            knowledge = msgspec.json.encode(self._held[entry.pool].knowledge).decode()
+            changes += [
+                Put(_KNOWLEDGE + entry.pool, knowledge, _KNOWLEDGE_KEPT),
+                *journal.puts(entry),
+            ]
+        if changes:
+            self._store.apply(changes)
 
     def _rules(self, pool: Pool) -> Rules:
-        rules = rules_for(self._core.catalog, pool, self._platform.default_max_workers)
-        return structs.replace(rules, thrifty=self._platform.metered)
+        override = read_override(self._store, pool.name)
+        rules = rules_for(self._core.catalog, pool, self._platform.default_max_workers, override)
+        return replace(rules, thrifty=self._platform.metered)
 
-    def _fleet(self, managed: _Managed, workers: dict[str, Worker]) -> dict[str, bool]:
+    def _connections_left(self, workers: dict[str, Worker], *, counting_ours: bool) -> int:
+        """Each slot of each worker may hold one, whoever started the worker."""
+        if self._core.max_connections is None:
+            return sys.maxsize
+        ours = {
+            name: each.pool
+            for each in self._held.values()
+            for name in self._names(each.pool, workers)
+        }
+        used = sum(max(w.slots, w.held) for name, w in workers.items() if name not in ours)
+        if counting_ours:
+            used += sum(pool.concurrency for pool in ours.values())
+        return max(0, self._core.max_connections - used)
+
+    def _names(self, pool: Pool, workers: dict[str, Worker]) -> list[str]:
+        if self._dry_run:  # Whoever runs the workers, the store knows those that are up.
+            return [name for name, w in workers.items() if any(map(w.serves, pool.queues))]
+        return self._platform.workers(pool.name)
+
+    def _fleet(self, held: _Held, workers: dict[str, Worker]) -> dict[str, bool]:
         names = [
-            name for name in self._platform.workers(managed.pool.name) if name not in managed.quiet
+            name for name in self._names(held.pool, workers) if name not in held.knowledge.quiet
         ]
         return {name: name in workers and workers[name].slots > 0 for name in names}
 
-    def _converge(self, managed: _Managed, workers: dict[str, Worker], now: float) -> None:
-        pool, wanted = managed.pool.name, managed.wanted
-        assert wanted is not None
-        assert managed.knowledge
-        names = self._platform.workers(pool)
-        if len(names) > wanted:
-
-            def keenness(name: str) -> tuple[bool, bool, int]:
-                worker = workers.get(name)
-                return (
-                    name not in managed.quiet,
-                    bool(worker and worker.slots),
-                    worker.held if worker else 0,
-                )
-
-            self._platform.steer(pool, sorted(names, key=keenness))
-            names = self._platform.workers(pool)
-        leaving = names[: max(0, len(names) - wanted)]
-        # The records expire, so a worker goes back to work if its autoscaler dies meanwhile.
-        changes = [Put(QUIET + name, "", 6 * timing.LEASE) for name in leaving]
-        staying = [Drop(QUIET + name) for name in managed.quiet.intersection(names[len(leaving) :])]
-        if changes or staying:
-            self._store.apply([*changes, *staying])
-        managed.quiet = set(leaving)
-        idle = self._idle(leaving)
-        if idle or len(names) < wanted:
-            self._platform.scale(pool, max(wanted, len(names) - idle))
-        managed.knowledge.boots.watch(now * self._speed, self._fleet(managed, workers))
-
-    def _idle(self, leaving: list[str]) -> int:
-        """How many of these, from the first on, hold no job.
-
-        Read after their quiet records were stored, so none of them can claim another.
-        """
-        workers = live_workers(self._store.stats()) if leaving else {}
-        busy = (n for n, name in enumerate(leaving) if name in workers and workers[name].held)
-        return next(busy, len(leaving))
+    def _converge(self, held: _Held, workers: dict[str, Worker], now: float) -> None:
+        pool, knowledge = held.pool, held.knowledge
+        assert held.wanted is not None
+        # Connections that another pool is giving up are not free until its workers are gone.
+        room = self._connections_left(workers, counting_ours=True) // pool.concurrency
+        knowledge.quiet = resize(
+            self._store, self._platform, pool.name, held.wanted, room, knowledge.quiet, workers
+        )
+        knowledge.boots.watch(now * self._speed, self._fleet(held, workers))

@@ -7,7 +7,9 @@ from msgspec import Struct
 
 from duly.stores.protocol import Slice
 
+AIM = 0.9  # Of a target. The rest absorbs the errors in every estimate.
 DEFAULT_BOOT = 30.0
+NO_TARGET = 300.0
 _BOOTS_REMEMBERED = 9
 
 
@@ -17,6 +19,9 @@ class Totals(NamedTuple):
     started: int = 0
     finished: int = 0
     work: float = 0.0  # The run times of those that finished, added up.
+
+    def since(self, earlier: "Totals") -> "Totals":
+        return Totals(self[0] - earlier[0], self[1] - earlier[1], self[2] - earlier[2])
 
 
 class Load(Struct):
@@ -28,6 +33,13 @@ class Load(Struct):
     scheduled: list[Slice]
     running: list[Slice]  # By start time.
     recent: Totals  # Since the last observation.
+    weight: float | None = None  # Its share of a pool. With none, the pool goes in order.
+    cap: int | None = None  # The most slots that it may fill in one worker.
+
+    @property
+    def target(self) -> float:
+        """A queue with none still has to be served at some time."""
+        return NO_TARGET if self.within is None else self.within
 
 
 class Observation(Struct):
@@ -50,6 +62,11 @@ class Observation(Struct):
     @property
     def running(self) -> int:
         return sum(count(load.running) for load in self.loads)
+
+
+class Advice(NamedTuple):
+    workers: int
+    why: str
 
 
 class Boots(Struct):

@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from duly.model.policies import Policy
 from duly.scaling.joblog import LoggedJob
+from duly.scaling.rules import Rules
+
+QUEUE = "replay"  # The one queue that a log is played on.
 
 
 class Scenario(Struct, frozen=True):
@@ -17,6 +20,9 @@ class Scenario(Struct, frozen=True):
     boot: float
     tick: float
     policy: Policy
+
+    def rules(self) -> Rules:
+        return Rules(self.policy, self.min_workers, self.max_workers, self.concurrency)
 
 
 class Score(Struct):

@@ -1,69 +1,101 @@
 """A pool's loads, read from the store."""
 
 from collections import Counter
+from itertools import zip_longest
+
+from msgspec.structs import replace
 
 from duly.flow import history
-from duly.model.queues import Queue
+from duly.flow.status import departed
+from duly.model.queues import Catalog, Pool, Queue
 from duly.model.statistics import minute_of
-from duly.scaling.observation import Load, Totals
+from duly.scaling.observation import Load, Totals, count
 from duly.stores.protocol import QueueStats, Slice, Stats, Store
 
 # How far back a pool that has no memory of its own looks for run times.
 _FIRST_LOOK = 3600
 
-
-def stranded(store: Store, stats: Stats) -> dict[str, list[Slice]]:
-    """Jobs whose worker died. They read as running, and only a new worker will recover them."""
-    found: dict[str, Counter[float]] = {}
-    for owner in stats.owners:
-        if owner.held and not owner.alive:
-            for job in store.held_by(owner.id):
-                found.setdefault(job.queue, Counter())[job.due] += 1
-    return {queue: list(dues.items()) for queue, dues in found.items()}
+Counted = dict[str, dict[int, Totals]]  # What has been seen already of each queue's last minutes.
 
 
-def read_load(
-    store: Store, stats: Stats, queue: Queue, orphaned: list[Slice], counted: dict[int, Totals]
-) -> Load:
-    """`counted` holds what was already seen of the latest minutes, and is brought up to date."""
-    since = min(counted, default=stats.now - _FIRST_LOOK)
-    started, finished, work = 0, 0, 0.0
-    for minute in history.read(store, queue.name, max(since, stats.now - _FIRST_LOOK)):
-        total, before = minute.total(), counted.get(minute.start, Totals())
-        counted[minute.start] = Totals(total.waits.count, total.runs.count, total.runs.total)
-        started += total.waits.count - before.started
-        finished += total.runs.count - before.finished
-        work += total.runs.total - before.work
-    # A worker may report the minute before this one a moment late.
-    oldest = minute_of(stats.now) - 60
-    counted.setdefault(oldest, Totals())
-    for start in [start for start in counted if start < oldest]:
-        del counted[start]
+class Sensor:
+    def __init__(self, store: Store, catalog: Catalog, stats: Stats) -> None:
+        self._store = store
+        self._catalog = catalog
+        self._stats = stats
+        self._departed = departed(store, catalog, stats)
+        # A dead worker's jobs read as running, and only a new worker will recover them.
+        self._stranded: dict[str, Counter[float]] = {}
+        for owner in stats.owners:
+            if owner.held and not owner.alive:
+                for job in store.held_by(owner.id):
+                    self._stranded.setdefault(job.queue, Counter())[job.due] += 1
 
-    found = stats.queues.get(queue.name, QueueStats({}))
-    running = _without_oldest(found.running, sum(size for _, size in orphaned))
-    ready, scheduled = (
-        ([], []) if found.paused else (sorted(found.ready + orphaned), found.scheduled)
-    )
-    return Load(
-        queue.name, queue.within, ready, scheduled, running, Totals(started, finished, work)
-    )
+    def loads(self, pool: Pool, counted: Counted) -> list[Load]:
+        """In the order that its workers serve them. Brings `counted` up to date."""
+        inherited = self._catalog.inherited(pool.queues, self._departed)
+        queues = [*map(self._catalog.queue, pool.queues), *inherited]
+        for name in counted.keys() - {queue.name for queue in queues}:
+            del counted[name]
+        return [
+            self._load(queue, weight, self._recent(queue, counted.setdefault(queue.name, {})))
+            for queue, weight in zip_longest(queues, pool.weights or ())
+        ]
+
+    def _load(self, queue: Queue, weight: float | None, recent: Totals) -> Load:
+        found = self._stats.queues.get(queue.name, QueueStats({}))
+        stranded = list(self._stranded.get(queue.name, Counter()).items())
+        return Load(
+            name=queue.name,
+            within=queue.within,
+            ready=[] if found.paused else sorted(found.ready + stranded),
+            scheduled=[] if found.paused else found.scheduled,
+            running=_without_oldest(found.running, count(stranded)),
+            recent=recent,
+            weight=weight,
+            cap=queue.sizing.concurrency,
+        )
+
+    def _recent(self, queue: Queue, counted: dict[int, Totals]) -> Totals:
+        now, before = self._stats.now, _sum(counted)
+        for minute in history.read(
+            self._store, queue.name, max(min(counted, default=0), now - _FIRST_LOOK)
+        ):
+            total = minute.total()
+            counted[minute.start] = Totals(total.waits.count, total.runs.count, total.runs.total)
+        recent = _sum(counted).since(before)
+        # A worker may report the minute before this one a moment late.
+        oldest = minute_of(now) - 60
+        counted.setdefault(oldest, Totals())
+        for start in [start for start in counted if start < oldest]:
+            del counted[start]
+        return recent
 
 
-def _without_oldest(slices: list[Slice], count: int) -> list[Slice]:
+def _sum(counted: dict[int, Totals]) -> Totals:
+    return Totals(*map(sum, zip(*counted.values(), strict=True)))
+
+
+def _without_oldest(slices: list[Slice], jobs: int) -> list[Slice]:
     kept = []
     for at, size in slices:
-        if size > count:
-            kept.append((at, size - count))
-        count = max(0, count - size)
+        if size > jobs:
+            kept.append((at, size - jobs))
+        jobs = max(0, jobs - size)
     return kept
 
 
 def speed_up(load: Load, speed: float) -> Load:
     """The load as it would look if time ran `speed` times as fast, for a replay."""
-    ready, scheduled, running = (
-        [(at * speed, size) for at, size in slices]
-        for slices in (load.ready, load.scheduled, load.running)
+
+    def faster(slices: list[Slice]) -> list[Slice]:
+        return [(at * speed, size) for at, size in slices]
+
+    return replace(
+        load,
+        within=load.within and load.within * speed,
+        ready=faster(load.ready),
+        scheduled=faster(load.scheduled),
+        running=faster(load.running),
+        recent=load.recent._replace(work=load.recent.work * speed),
     )
-    recent = load.recent._replace(work=load.recent.work * speed)
-    return Load(load.name, load.within and load.within * speed, ready, scheduled, running, recent)

@@ -52,7 +52,7 @@ def make_plan(catalog: Catalog, request: Request, departed: Sequence[Queue] = ()
     return Plan(
         queues=queues,
         weights=pool.weights,
-        concurrency=request.concurrency or pool.sizing.concurrency or DEFAULT_CONCURRENCY,
+        concurrency=request.concurrency or pool.concurrency,
         max_memory=request.max_memory or pool.sizing.max_memory,
         caps={q.name: q.sizing.concurrency for q in queues if q.sizing.concurrency and not alone},
         pool=request.pool,

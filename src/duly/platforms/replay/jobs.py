@@ -10,11 +10,10 @@ from msgspec import Struct
 
 from duly.api.app import App
 from duly.api.sending import Call
-from duly.scaling.scenario import Scenario
+from duly.scaling.scenario import QUEUE, Scenario
 from duly.worker import timing
 
 SETTINGS = "DULY_REPLAY"
-QUEUE = "replay"
 
 
 class Settings(Struct):

@@ -13,19 +13,18 @@ from typing import TextIO
 
 import msgspec
 
+from duly.api.core import Core
 from duly.flow.fleet import live_workers
 from duly.model.errors import Error
 from duly.model.ids import new_id
 from duly.model.jobs import State
-from duly.model.queues import Pool
 from duly.platforms.local import Local
 from duly.platforms.replay import jobs as replay_app
-from duly.platforms.replay.jobs import QUEUE, SETTINGS, Settings
-from duly.scaling.decision import Decision
+from duly.platforms.replay.jobs import SETTINGS, Settings
 from duly.scaling.joblog import LoggedJob
+from duly.scaling.journal import Entry
 from duly.scaling.loop import Autoscaler
-from duly.scaling.observation import Observation
-from duly.scaling.scenario import Scenario, Score, score
+from duly.scaling.scenario import QUEUE, Scenario, Score, score
 from duly.stores.protocol import QueueStats
 
 _GLANCE = 0.1
@@ -37,10 +36,9 @@ class _Metered(Local):
 
     metered = True
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(
-            f"{replay_app.__name__}:app", ["--log-level", "warning", "-t", "0"], self._settings
-        )
+    def __init__(self, core: Core, settings: Settings) -> None:
+        flags = ["--log-level", "warning", "--grace", "0"]
+        super().__init__(core, f"{replay_app.__name__}:app", flags, environment=self._settings)
         self.boot = 0.0
         self._given = settings
         self._count, self._paid, self._since = 0, 0.0, time.time()
@@ -91,7 +89,7 @@ class _Player:
         self._stop = stop
         self._app, self._prepare = replay_app.build(settings)
         self.store = self._app._core.store
-        self.platform = _Metered(settings)
+        self.platform = _Metered(self._app._core, settings)
         self._waits: dict[int, float] = {}
         self._decisions: list[tuple[float, int]] = []
         self._workers = settings.scenario.start
@@ -109,7 +107,7 @@ class _Player:
     def play(self, threads: ThreadPoolExecutor, on_progress: Callable[[int, int], None]) -> Score:
         tick = self._scenario.tick / self._speed
         autoscaler = Autoscaler(
-            self._app._core, self.platform, tick=tick, speed=self._speed, on_decision=self._note
+            self._app._core, self.platform, tick=tick, speed=self._speed, on_decisions=self._note
         )
         self._origin, paid_before = time.time(), self.platform.paid()
         sending = threads.submit(self._send)
@@ -154,12 +152,13 @@ class _Player:
                     self._origin + self._jobs[sent].enqueued / self._speed - time.time()
                 )
 
-    def _note(self, _: Pool, seen: Observation, decision: Decision) -> None:
-        if decision.workers != self._workers:
-            self._workers = decision.workers
-            self._decisions.append(
-                (round((time.time() - self._origin) * self._speed, 1), decision.workers)
-            )
+    def _note(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            if entry.workers != self._workers:
+                self._workers = entry.workers
+                self._decisions.append(
+                    (round((time.time() - self._origin) * self._speed, 1), entry.workers)
+                )
 
     def _pause(self, seconds: float) -> None:
         if self._stop.wait(seconds):

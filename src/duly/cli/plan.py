@@ -1,0 +1,123 @@
+"""The command that recommends each pool's size."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+import typer
+
+from duly.api.core import Core
+from duly.cli.common import AppFlag, JsonFlag, TickFlag, open_app
+from duly.cli.logs import LOG_HELP
+from duly.cli.output import print_json, print_table, say, warn
+from duly.flow import history
+from duly.model.errors import Error, InvalidArguments
+from duly.model.policies import Deadline
+from duly.model.queues import DEFAULT_CONCURRENCY, MAX_CONCURRENCY
+from duly.model.units import plural, positive_seconds, seconds, spell
+from duly.scaling.joblog import LoggedJob, read_log
+from duly.scaling.observation import DEFAULT_BOOT, NO_TARGET
+from duly.scaling.scenario import Scenario
+
+if TYPE_CHECKING:
+    from duly.scaling.planner import Recommendation
+
+_WEEK = 7 * 86400
+
+
+class _Traffic(NamedTuple):
+    pool: str
+    jobs: list[LoggedJob]
+    within: float
+    concurrency: int = DEFAULT_CONCURRENCY
+    boot: float = DEFAULT_BOOT
+    memory: int = 0
+
+
+def plan(
+    log: Annotated[Path | None, typer.Argument(metavar="[LOG]", help=LOG_HELP)] = None,
+    within: Annotated[str | None, typer.Option(help="The target. A log needs it.")] = None,
+    concurrency: Annotated[
+        int | None,
+        typer.Option(min=1, max=MAX_CONCURRENCY, help="The most slots that a worker can take."),
+    ] = None,
+    boot: Annotated[
+        str | None, typer.Option(help="How long a boot takes.  [default: as measured]")
+    ] = None,
+    tick: TickFlag = "5s",
+    price: Annotated[float | None, typer.Option(min=0, help="The cost of one worker-hour.")] = None,
+    app: AppFlag = None,
+    json: JsonFlag = False,
+) -> None:
+    """Recommend each pool's size, from the app's last week or from a log."""
+    from duly.scaling.planner import recommend
+
+    target = None if within is None else positive_seconds(within, "within")
+    booting = None if boot is None else seconds(boot, "boot")
+    interval, budget = positive_seconds(tick, "tick"), None
+    if log is None:
+        core = open_app(app)
+        traffic, budget = _from_history(core), core.max_connections
+    elif target is None:
+        raise InvalidArguments("A log doesn't say how soon its jobs must start: add --within.")
+    else:
+        traffic = iter([_Traffic(log.stem, read_log(log), target)])
+
+    pools = []
+    for each in traffic:
+        slots, wait = concurrency or each.concurrency, each.boot if booting is None else booting
+        scenario = Scenario(target or each.within, slots, 0, 1, 0, wait, interval, Deadline())
+        pools.append(recommend(each.pool, each.jobs, scenario, each.memory, price))
+    if not pools:
+        raise Error(
+            "No job has finished in the last week: run some first, or give a log and --within."
+        )
+    connections = sum(pool.connections for pool in pools)
+    if json:
+        print_json({"pools": pools, "connections": connections, "max_connections": budget})
+        return
+    _print(pools)
+    over = f", which is over max_connections={budget}" if budget and connections > budget else ""
+    say(f"\nAt their peak the pools may hold {plural(connections, 'database connection')}{over}.")
+
+
+def _from_history(core: Core) -> Iterator[_Traffic]:
+    from duly.scaling.loop import read_knowledge
+    from duly.scaling.planner import jobs_from_history
+
+    history.fold(core.store)
+    since = core.store.now() - _WEEK
+    for pool in core.catalog.pools():
+        minutes = [m for queue in pool.queues for m in history.read(core.store, queue, since)]
+        within = core.catalog.tightest(pool).within or NO_TARGET
+        if jobs := jobs_from_history(minutes, within):
+            boot = read_knowledge(core, pool.name).boots.estimate
+            yield _Traffic(
+                pool.name, jobs, within, pool.concurrency, boot, max(m.memory for m in minutes)
+            )
+        else:
+            warn(f"{pool.name} has finished no job in the last week, so it is left out.")
+
+
+def _print(pools: "list[Recommendation]") -> None:
+    def bill(hours: float, cost: float | None) -> str:
+        return f"{hours:,.1f} h" + ("" if cost is None else f", costing {cost:,.2f}")
+
+    rows = [
+        [
+            *(pool.pool, pool.min, pool.max, pool.concurrency),
+            f"{pool.memory // 2**20:,} MB" if pool.memory else "-",
+            f"{pool.on_time:.1%}",
+            pool.connections,
+        ]
+        for pool in pools
+    ]
+    numeric = "min", "max", "concurrency", "memory", "on time", "connections"
+    print_table(("pool", *numeric), rows, numeric)
+    say("")
+    for pool in pools:
+        fixed = f"{plural(pool.fixed_workers, 'fixed worker')} {bill(pool.fixed.worker_hours, pool.fixed.cost)}"
+        say(
+            f"{pool.pool}: over {spell(pool.hours * 3600)} of traffic, scaling takes "
+            f"{bill(pool.worker_hours, pool.cost)}, and {fixed}."
+        )

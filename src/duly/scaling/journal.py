@@ -1,0 +1,89 @@
+"""Every decision, with what it was made from."""
+
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+
+from duly.flow import history
+from duly.scaling.decision import Decision, Memory
+from duly.scaling.observation import Observation, count
+from duly.scaling.rules import Rules
+from duly.stores.changes import Put
+from duly.stores.protocol import Store
+
+_EVERY, _CHANGES = "autoscaler/decision/", "autoscaler/change/"
+_HOLDS_KEPT = 3600  # There is one every tick, and the old ones tell nothing.
+_END_OF_TIME = 10**14
+
+
+class QueueInputs(Struct):
+    name: str
+    within: float | None
+    waiting: int
+    latency: float
+    running: int
+    scheduled: int
+    run_time: float | None
+    arrival_rate: float
+
+
+class Entry(Struct):
+    at: float
+    pool: str
+    policy: str
+    current: int
+    workers: int
+    reason: str
+    booting: int
+    boot: float
+    concurrency: int
+    min: int
+    max: int
+    queues: list[QueueInputs]
+
+
+def describe(
+    pool: str, seen: Observation, rules: Rules, decision: Decision, memory: Memory
+) -> Entry:
+    queues = [
+        QueueInputs(
+            name=load.name,
+            within=load.within,
+            waiting=count(load.ready),
+            latency=round(seen.now - load.ready[0][0], 3) if load.ready else 0.0,
+            running=count(load.running),
+            scheduled=count(load.scheduled),
+            run_time=(learned := memory.estimates[load.name]).run_time
+            and round(learned.run_time, 3),
+            arrival_rate=round(learned.rate, 3),
+        )
+        for load in seen.loads
+    ]
+    return Entry(
+        at=seen.now,
+        pool=pool,
+        policy=rules.policy.kind,
+        current=seen.workers,
+        workers=decision.workers,
+        reason=decision.reason,
+        booting=len(seen.booting),
+        boot=round(seen.boot, 1),
+        concurrency=seen.concurrency,
+        min=rules.min_workers,
+        max=rules.max_workers,
+        queues=queues,
+    )
+
+
+def puts(entry: Entry) -> Sequence[Put]:
+    # Keys count down, so that the newest come first.
+    key = f"{entry.pool}/{_END_OF_TIME - round(entry.at * 1000):014}"
+    text = msgspec.json.encode(entry).decode()
+    change = [Put(_CHANGES + key, text, history.KEPT)] if entry.workers != entry.current else []
+    return [Put(_EVERY + key, text, _HOLDS_KEPT), *change]
+
+
+def latest(store: Store, pool: str, limit: int, *, changes_only: bool) -> list[Entry]:
+    found = store.records(f"{_CHANGES if changes_only else _EVERY}{pool}/", limit=limit)
+    return [msgspec.json.decode(text, type=Entry) for text in found.values()]
