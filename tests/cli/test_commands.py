@@ -50,7 +50,8 @@ def test_dead_letters_can_be_listed_shown_retried_and_purged(project):
     assert "--all" in project.refusal("dead", "purge")
     assert "no job 'nope'" in project.refusal("dead", "purge", first.id, "nope", status=1)
     assert project.json("dead", "purge", third.id) == {"purged": 1}
-    assert project.json("dead", "retry", "--job", "shop.other") == {"retried": 0}
+    assert project.json("dead", "retry", "--job", "shop.add") == {"retried": 0}
+    assert "Did you mean 'shop.fail'" in project.refusal("dead", "retry", "--job", "shop.fial")
     project.open_gate()
     assert project.json("dead", "retry", "--all") == {"retried": 2}
     assert len(project.wait_for("end", count=2)) == 2

@@ -90,6 +90,14 @@ def test_a_value_comes_back_as_its_annotated_type(annotation, value):
     assert repr(travel(annotation, value)) == repr(value)
 
 
+def test_a_models_unset_fields_stay_unset_and_its_generated_ones_keep_their_values():
+    class Draft(pydantic.BaseModel):
+        id: UUID = pydantic.Field(default_factory=uuid4)
+
+    assert travel(Customer, Customer(customerId=uuid4())).model_fields_set == {"id"}
+    assert travel(Draft, draft := Draft()) == draft
+
+
 def test_an_int_may_stand_for_a_float_and_a_named_zone_for_its_offset():
     assert repr(travel(float, 3)) == "3.0"
     twice = datetime(2027, 10, 31, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Paris"))
@@ -109,6 +117,7 @@ def test_an_int_may_stand_for_a_float_and_a_named_zone_for_its_offset():
         (str, "\ud800"),
         (UUID, str(uuid4())),
         (Decimal, 1.1),
+        (Decimal, Decimal("sNaN")),
         (date, datetime.now(UTC)),
         (tuple[int, ...], [1]),
         (dict, OrderedDict()),
@@ -131,7 +140,7 @@ def test_a_value_that_would_come_back_different_is_refused(annotation, value):
         travel(annotation, value)
 
 
-@pytest.mark.parametrize("annotation", ["Undefined", UUID | str])
+@pytest.mark.parametrize("annotation", ["Undefined", "the charge id", UUID | str])
 def test_an_annotation_that_cannot_be_used_is_named(annotation):
     with pytest.raises(duly.InvalidJob, match=r"annotation of 'item' in shop\.job"):
         travel(annotation, "x")

@@ -118,6 +118,8 @@ def test_default_retries_take_about_an_hour_with_jitter_that_ignores_seeding():
         "redis://host?password=hunter2&db=1",
         "redis:/me:hunter2@host",
         "me:hunter2@host",
+        "redis://default:hunter2",
+        "redis://:hunPassword=ter2@host/0",
         "redis://host?db=1&ssl_PASSWORD=hun@ter2",
     ],
 )

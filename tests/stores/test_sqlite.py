@@ -118,7 +118,7 @@ def test_a_backup_in_progress_holds_up_neither_start_up_nor_work(local, outsider
 
 def test_damaged_cells_spoil_one_job_only(local, outsider, namespace):
     bad, good = local.shop.quick.enqueue(), local.shop.add.enqueue(1, 1)
-    damage = "payload = 12, name = CAST(x'ff00' AS TEXT), trail = CAST(x'fe' AS TEXT)"
+    damage = "payload = 12, name = CAST(x'ff00' AS TEXT), trail = x'fe', enqueued = 'x', due = 'y'"
     outsider.execute(f'UPDATE "duly:{namespace}:jobs" SET {damage} WHERE id = ?', [bad.id])
     local.worker()
     assert good.result("30s") == 2

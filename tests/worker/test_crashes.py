@@ -5,10 +5,12 @@ import os
 import signal
 import time
 
+import psutil
 import pytest
 
 import duly
-from duly.stores.changes import Put
+from duly.model.jobs import Trail
+from duly.stores.changes import Insert, Put
 from tests.support.project import LEASE, is_gone
 from tests.support.waiting import wait_until
 
@@ -221,3 +223,48 @@ def test_a_child_past_its_memory_cap_finishes_its_long_job_beside_its_replacemen
     assert long.result("30s") != others[0].result("30s")
     others[1].result("30s")
     assert local.charges(long) == (1, 0)
+
+
+def suspects(project, count):
+    jobs = [
+        Insert(f"s{n:02}", "within_5_seconds", "shop.gated", b'{"key": "s"}') for n in range(count)
+    ]
+    for job in jobs:
+        job.trail = Trail(crashes=2).dump()
+    project.store.apply(jobs)
+    return [project.app.get(job.id) for job in jobs]
+
+
+def test_a_crowd_of_suspects_gets_a_bounded_number_of_processes(local):
+    local.set_timing(LEASE=30)
+    jobs = suspects(local, 19)
+    worker = local.worker("-c", 50)
+    local.wait_for("start", count=16, timeout=120)
+    assert len(worker.children()) == 1 + 16
+    local.open_gate()
+    assert len({job.result("60s") for job in jobs}) == 19
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux can limit another process")
+def test_a_worker_that_cannot_start_a_process_tries_again(local):
+    worker = local.worker()
+    supervisor = psutil.Process(worker.pid)
+    limits = supervisor.rlimit(psutil.RLIMIT_NOFILE)
+    supervisor.rlimit(psutil.RLIMIT_NOFILE, (supervisor.num_fds() + 2, limits[1]))
+    [job] = suspects(local, 1)
+    assert "open files" in worker.wait_for("a child could not start, retrying")["error"]
+    supervisor.rlimit(psutil.RLIMIT_NOFILE, limits)
+    local.open_gate()
+    job.result("30s")
+
+
+def test_a_suspect_is_blamed_for_its_whole_workers_death_only_the_third_time(local):
+    [job] = suspects(local, 1)
+    for count in (1, 2, 3):
+        worker = local.worker()
+        local.wait_for("start", count=count)
+        assert local.charges(job) == (0, 2)
+        worker.kill()
+    local.worker()
+    local.wait_state(job, "dead")
+    assert local.charges(job) == (0, 3)

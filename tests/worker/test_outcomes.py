@@ -89,6 +89,21 @@ def test_only_the_named_errors_are_retried(local, raised, attempts, prefix):
     assert local.trail(job).error.startswith(raised.partition("(")[0].removeprefix("duly."))
 
 
+def test_a_lone_exception_from_a_task_group_counts_as_itself(local):
+    shop = local.deploy("""
+        async def refuse():
+            raise duly.Abort("refunded")
+
+        @app.job(within="5s")
+        async def grouped():
+            async with asyncio.TaskGroup() as group:
+                group.create_task(refuse())
+    """)
+    local.worker()
+    with pytest.raises(duly.JobFailed, match="Abort: refunded"):
+        shop.grouped.enqueue().result("30s")
+
+
 def test_snoozing_charges_no_attempt(project):
     shop = project.deploy("""
         @app.job(within="5s", keep="1h", retry=once)
@@ -113,22 +128,29 @@ def test_awkward_errors_and_results_are_still_saved(project):
             def __str__(self):
                 raise RuntimeError
 
+        class Lookup(Exception):
+            def __getattr__(self, key):
+                return {}[key]
+
         @app.job(within="5s", keep="1h", retry=once)
         def awkward(how: str) -> str:
             if how == "result":
                 return "a\0b"
-            raise {"nul": ValueError("a\0b \ud800" * 100_000), "mute": Mute()}[how]
+            nul = ValueError("a\0b \ud800" * 100_000)
+            raise {"nul": nul, "mute": Mute(), "key": Lookup(1)}[how]
     """)
-    result, nul, mute = (shop.awkward.enqueue(how) for how in ("result", "nul", "mute"))
+    result, nul, mute, key = map(shop.awkward.enqueue, ("result", "nul", "mute", "key"))
     project.worker()
     assert result.result("30s") == "a\0b"
-    for job, error in ((nul, r"ValueError: a\x00b \ud800"), (mute, "Mute")):
+    for job, error in ((nul, r"ValueError: a\x00b \ud800"), (mute, "Mute"), (key, "Lookup")):
         project.wait_state(job, "dead")
         assert project.trail(job).error.startswith(error)
         assert len(project.store.job(job.id).trail) < 100_000
 
 
-@pytest.mark.parametrize("returned", ["object()", "'x' * 2**21", "(1, 2)"])
+@pytest.mark.parametrize(
+    "returned", ["object()", "'x' * 2**21", "(1, 2)", "type('Odd', (list,), {'__repr__': None})()"]
+)
 def test_a_result_that_cannot_be_kept_does_not_make_the_job_run_again(local, returned):
     shop = local.deploy(f"""
         @app.job(within="5s", keep="1h")

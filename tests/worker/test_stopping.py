@@ -242,3 +242,42 @@ def test_a_job_can_terminate_the_processes_that_it_forks(local):
     """)
     local.worker()
     assert shop.fork.enqueue().result("30s") == -signal.SIGTERM
+
+
+def test_a_jobs_time_out_does_not_run_while_it_waits_for_a_blocked_loop(local):
+    shop = local.deploy("""
+        @app.job(within="5s", timeout=1, retry=once, keep="1h")
+        async def pay() -> str:
+            await asyncio.sleep(0)
+            return "paid"
+    """)
+    shop.block_loop.enqueue("blocker", 4)
+    job = shop.pay.enqueue()
+    local.worker()
+    assert job.result("30s") == "paid"
+
+
+def test_the_subprocess_of_an_async_job_that_is_handed_back_does_not_outlive_it(local):
+    shop = local.deploy("""
+        @app.job(within="5s")
+        async def convert():
+            helper = await asyncio.create_subprocess_exec("sleep", "600")
+            note("start", helper=helper.pid)
+            await helper.wait()
+    """)
+    shop.convert.enqueue()
+    worker = local.worker("-t", 0)
+    [start] = local.wait_for("start")
+    worker.stop()
+    wait_until(lambda: is_gone(start["helper"]), "the subprocess to be killed")
+
+
+def test_a_worker_under_nohup_outlives_its_terminal(local):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        worker = local.worker()
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    worker.signal(signal.SIGHUP, everyone=True)
+    assert local.shop.add.enqueue(1, 1).result("30s") == 2
+    assert not worker.lines("worker stopping")

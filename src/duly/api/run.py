@@ -15,8 +15,8 @@ class Signals:
 
     __slots__ = ("deadline", "heard", "progress", "stop")
 
-    def __init__(self, deadline: float) -> None:
-        self.deadline = deadline  # By the monotonic clock.
+    def __init__(self) -> None:
+        self.deadline = math.inf  # By the monotonic clock.
         self.stop = False
         self.heard = False  # The job knows that it was told to stop, so it may have stopped short.
         self.progress: Progress | None = None

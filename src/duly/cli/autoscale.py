@@ -19,7 +19,7 @@ from duly.cli.common import (
     app_path,
     open_app,
 )
-from duly.cli.output import local_time, print_json, say
+from duly.cli.output import decision_line, print_json, say
 from duly.model.errors import InvalidJob
 from duly.model.units import positive_seconds, seconds
 from duly.stores.urls import redact
@@ -95,9 +95,7 @@ def autoscale(
             print_json({"decisions": entries}, one_line=not once)
         elif dry_run or once:
             for entry in entries:
-                say(
-                    f"{local_time(entry.at)}  {entry.pool}  {entry.current} -> {entry.workers}  {entry.reason}"
-                )
+                say(decision_line(entry))
 
     workers = {PlatformName.LOCAL: Local}[platform](core, path, flags, detached=once)
     autoscaler = Autoscaler(core, workers, tick=interval, dry_run=dry_run, on_decisions=report)

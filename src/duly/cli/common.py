@@ -5,17 +5,19 @@ import logging
 import os
 import sys
 import tomllib
+from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated
 
 import typer
 
 from duly.api.core import Core
 from duly.api.loading import load_app
+from duly.flow import control
 from duly.flow.status import departed
 from duly.model.errors import Error, InvalidArguments
-from duly.model.jobs import STORED, StoredJob, storable
+from duly.model.jobs import STORED, State, StoredJob, storable
 from duly.model.policies import Kind
 from duly.model.units import positive_seconds
 
@@ -39,7 +41,7 @@ class PolicyName(StrEnum):
 
     @property
     def kind(self) -> Kind:
-        return cast(Kind, self.value)
+        return self.value
 
 
 AppFlag = Annotated[
@@ -129,6 +131,18 @@ def known_queue(core: Core, name: str | None) -> str | None:
         if name not in (queue.name for queue in left):
             core.catalog.queue(name)
     return name
+
+
+def find_jobs(
+    core: Core, states: Iterable[State], queue: str | None, name: str | None
+) -> Iterator[StoredJob]:
+    """A name that neither the store nor the code knows is a typo, not an empty answer."""
+    found = False
+    for job in control.find(core.store, states, known_queue(core, queue), name):
+        found = True
+        yield job
+    if name is not None and not found:
+        core.definition(name)
 
 
 def known_job(core: Core, job_id: str) -> StoredJob:

@@ -14,8 +14,8 @@ from duly.cli.common import (
     JsonFlag,
     LimitFlag,
     QueueFlag,
+    find_jobs,
     known_job,
-    known_queue,
     open_app,
 )
 from duly.cli.output import first_line, print_json, print_table, say
@@ -40,9 +40,7 @@ def list_dead(
 ) -> None:
     """List dead letters by queue, oldest first."""
     core = open_app(app)
-    rows = records.listed(
-        control.find(core.store, [State.DEAD], known_queue(core, queue), job), limit, json
-    )
+    rows = records.listed(find_jobs(core, [State.DEAD], queue, job), limit, json)
     if json:
         print_json(rows)
     elif not rows:
@@ -105,7 +103,7 @@ def _chosen(
             "Say which dead letters: give their ids, or else --queue, --job or --all."
         )
     if not ids:
-        return control.find(core.store, [State.DEAD], known_queue(core, queue), name)
+        return find_jobs(core, [State.DEAD], queue, name)
     found = [known_job(core, job_id) for job_id in ids]
     for job in found:
         if job.state is not State.DEAD:

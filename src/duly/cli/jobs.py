@@ -14,8 +14,8 @@ from duly.cli.common import (
     JsonFlag,
     LimitFlag,
     QueueFlag,
+    find_jobs,
     known_job,
-    known_queue,
     open_app,
 )
 from duly.cli.output import first_line, local_time, print_json, print_table, say
@@ -82,7 +82,7 @@ def list_jobs(
 ) -> None:
     """List jobs by queue and state, oldest first."""
     core = open_app(app)
-    found = control.find(core.store, [state] if state else STORED, known_queue(core, queue), job)
+    found = find_jobs(core, [state] if state else STORED, queue, job)
     rows = records.listed(found, limit, json)
     if json:
         print_json(rows)

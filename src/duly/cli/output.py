@@ -3,10 +3,14 @@
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from duly.worker.logs import printable
+
+if TYPE_CHECKING:
+    from duly.scaling.journal import Entry
 
 
 def print_json(data: object, one_line: bool = False) -> None:
@@ -47,6 +51,11 @@ def warn(text: str) -> None:
 
 def local_time(moment: float) -> str:
     return f"{datetime.fromtimestamp(moment, UTC).astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
+def decision_line(entry: "Entry") -> str:
+    change = f"{entry.current} -> {entry.workers}"
+    return f"{local_time(entry.at)}  {entry.pool}  {change}  {entry.reason}"
 
 
 def first_line(text: str | None, width: int = 100) -> str:

@@ -116,7 +116,8 @@ def _print(pools: "list[Recommendation]") -> None:
     print_table(("pool", *numeric), rows, numeric)
     say("")
     for pool in pools:
-        fixed = f"{plural(pool.fixed_workers, 'fixed worker')} {bill(pool.fixed.worker_hours, pool.fixed.cost)}"
+        fixed = f"a fixed fleet of {pool.fixed_workers} takes"
+        fixed += " " + bill(pool.fixed.worker_hours, pool.fixed.cost)
         say(
             f"{pool.pool}: over {spell(pool.hours * 3600)} of traffic, scaling takes "
             f"{bill(pool.worker_hours, pool.cost)}, and {fixed}."

@@ -15,7 +15,7 @@ from duly.cli.common import (
     open_app,
     read_threshold,
 )
-from duly.cli.output import local_time, print_json, print_table, say
+from duly.cli.output import decision_line, print_json, print_table, say
 from duly.model.errors import InvalidArguments
 from duly.model.queues import DEFAULT_MAX_WORKERS, Pool
 from duly.model.units import seconds, spell
@@ -66,7 +66,7 @@ def set_policy(
     override.max = override.max if most is None else most
     if (override.min or 0) > (limit := _rules(core, pool, override).max_workers):
         raise InvalidArguments(
-            f"A minimum of {override.min} is above the maximum of {limit}: set --min and --max together."
+            f"A minimum of {override.min} is above the maximum of {limit}: set --max too."
         )
     write_override(core.store, pool.name, override)
     _show(core, [pool], json)
@@ -139,4 +139,4 @@ def _show(core: Core, pools: Sequence[Pool], json: bool, changes: bool = False) 
     numeric = "min", "max", "threshold", "cooldown"
     print_table(("pool", "policy", *numeric, "from", "latest decision"), table, numeric)
     for entry in rows[0]["changes"] if changes else ():
-        say(f"{local_time(entry.at)}  {entry.current} -> {entry.workers}  {entry.reason}")
+        say(decision_line(entry))

@@ -2,8 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime, time
 from enum import Enum
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
@@ -26,8 +28,12 @@ def _is_model(kind: type) -> bool:
 
 def _encode_other(value: Any) -> object:
     if _is_model(type(value)):
-        text = value.model_dump_json(by_alias=True, round_trip=True, warnings=False)
-        return msgspec.Raw(text)
+        dump = partial(value.model_dump_json, by_alias=True, round_trip=True, warnings=False)
+        # Unset fields stay unset, as a partial update needs, unless a default would then differ.
+        with suppress(ValueError):
+            if dict(value.model_validate_json(text := dump(exclude_unset=True))) == dict(value):
+                return msgspec.Raw(text)
+        return msgspec.Raw(dump())
     if isinstance(value, PurePath):
         return str(value)
     raise TypeError(f"a {type(value).__name__} has no JSON form")
@@ -57,14 +63,12 @@ class Codec:
 
     def encode(self, value: object) -> bytes:
         try:
-            data = _encode(value)
-        except (TypeError, ValueError, OverflowError, RecursionError) as error:
-            raise Misfit(str(error)) from None
-        kind = type(value)
-        if kind is self._annotation and (kind is str or kind in _EXACT):
-            return data
-        if len(data) <= MAX_BYTES:  # Anything larger is about to be refused for its size.
-            _compare(value, self.decode(data), MAX_DEPTH)
+            data, kind = _encode(value), type(value)
+            exact = kind is self._annotation and (kind is str or kind in _EXACT)
+            if not exact and len(data) <= MAX_BYTES:  # Anything larger is refused for its size.
+                _compare(value, self._decode(data), MAX_DEPTH)
+        except Exception as error:  # Users' serialisers, validators and == all run here.
+            raise Misfit(str(error) or type(error).__name__) from None
         return data
 
     def decode(self, data: bytes | msgspec.Raw) -> Any:

@@ -65,6 +65,7 @@ class Trail(Struct, omit_defaults=True):
 
     attempts: int = 0
     crashes: int = 0
+    vanished: int = 0  # The times that its whole worker died.
     failures: list[Failure] = []
     headers: dict[str, str] = {}
     cancel: Cancellation | None = None

@@ -145,7 +145,7 @@ class Signature:
             elif kind is _Parameter.VAR_KEYWORD:
                 hint = dict[str, hint]  # type: ignore[valid-type]
             return Codec(hint)
-        except (NameError, AttributeError, TypeError) as error:
+        except Exception as error:  # An annotation in a string is code, and may raise anything.
             raise InvalidJob(
                 f"The annotation of {name!r} in {self._name} can't be used: {error}. "
                 "Use a type that JSON can carry and that is importable at run time."

@@ -25,7 +25,7 @@ _RESTART_PAUSE = 2.0
 
 
 @dataclass
-class _Worker:
+class LocalWorker:
     name: str
     process: psutil.Process
     popen: subprocess.Popen[bytes] | None = None  # None for one that an earlier command left.
@@ -40,7 +40,7 @@ class _Worker:
 
 
 class Local(Platform):
-    """Its workers stop when this process does, unless they are `detached` for a later one to find."""
+    """Its workers stop with this process, unless they are `detached` for a later one to find."""
 
     metered = False
     default_max_workers = 2 * (os.cpu_count() or 1)
@@ -57,9 +57,10 @@ class Local(Platform):
         self._command = [sys.executable, "-P", "-m", "duly", "worker", "--app", app, *flags]
         self._mark = hashlib.sha256(f"{core.url} {core.namespace}".encode()).hexdigest()
         self._detached = detached
+        self.private = not detached
         self._environment = environment
-        self._pools: dict[str, list[_Worker]] = defaultdict(list)
-        self._leaving: list[_Worker] = []
+        self._pools: dict[str, list[LocalWorker]] = defaultdict(list)
+        self._leaving: list[LocalWorker] = []
 
     def workers(self, pool: str) -> list[str]:
         if pool not in self._pools:
@@ -92,7 +93,7 @@ class Local(Platform):
         while any(worker.is_alive() for worker in self._leaving):
             time.sleep(0.02)
 
-    def _start(self, pool: str) -> _Worker:
+    def _start(self, pool: str) -> LocalWorker:
         name = f"{pool}-{new_id()[-6:]}"
         command = [*self._command, "--pool", pool, "--name", name]
         environment = {**os.environ, **self._environment()}
@@ -113,16 +114,16 @@ class Local(Platform):
                 popen = subprocess.Popen(
                     command, stdin=subprocess.PIPE, env=environment, process_group=0
                 )
-        return _Worker(name, psutil.Process(popen.pid), popen, time.monotonic())
+        return LocalWorker(name, psutil.Process(popen.pid), popen, time.monotonic())
 
-    def _stop(self, worker: _Worker) -> None:
+    def _stop(self, worker: LocalWorker) -> None:
         with suppress(psutil.NoSuchProcess):
             worker.process.terminate()
         if worker.popen and worker.popen.stdin:
             worker.popen.stdin.close()
         self._leaving.append(worker)
 
-    def _left_running(self, pool: str) -> list[_Worker]:
+    def _left_running(self, pool: str) -> list[LocalWorker]:
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
@@ -131,5 +132,5 @@ class Local(Platform):
                     words[-4:-1] == ["--pool", pool, "--name"]
                     and process.environ().get(_MARK) == self._mark
                 ):
-                    found.append(_Worker(words[-1], process))
+                    found.append(LocalWorker(words[-1], process))
         return found

@@ -21,6 +21,8 @@ class Bursts(Struct):
     level: float = 0.0  # The rate that the last minute or so proves, beyond chance.
     flying: float = 0.0  # The jobs that would be running now if none ever had to wait.
     recent: list[tuple[float, float, float]] = []  # Span, arrivals, `flying` before. Newest first.
+    # The slots needed now. In the first period, when a burst can pass for usual, the most so far.
+    peak: float = 0.0
     surges: dict[int, float] = {}  # For each period, the most slots needed beyond the usual.
     slots: float = 0.0  # The conclusion.
 
@@ -46,10 +48,11 @@ def watch(
             new.level = max(new.level, (jobs - 2 * math.sqrt(jobs)) / window)
 
     # Chance alone moves a count by its square root, so that much is no surge.
-    load, period = new.usual * run_time, int(seen.now // PERIOD)
-    surge = max(needed, new.level * run_time) - load - math.sqrt(load)
+    load, period = new.usual * run_time, int((seen.now - old.since) // PERIOD)
+    new.peak = max(needed, new.level * run_time, 0 if period else old.peak)
+    surge = new.peak - load - math.sqrt(load)
     new.surges = {key: slots for key, slots in old.surges.items() if key > period - _PERIODS_KEPT}
-    new.surges[period] = max(new.surges.get(period, 0.0), surge)
+    new.surges[period] = max(new.surges.get(period, 0.0) if period else 0.0, surge)
     new.slots = _headroom(new, run_time, target)
     return new
 

@@ -97,8 +97,8 @@ def _judge(known: Scalability, base: int, stint: Stint, seen: Observation) -> No
             seen.ready * seen.concurrency / stint.run_time,
         )
         why = (
-            f"more workers don't raise throughput ({seen.ready} finished {after:.3g} jobs a second, "
-            f"and {base} finished {before:.3g}), so the jobs wait on something shared"
+            f"more workers don't raise throughput ({seen.ready} finished {after:.3g} jobs "
+            f"a second, and {base} finished {before:.3g}), so the jobs wait on something shared"
         )
         useful = base if gain < 1.5 else math.ceil(1.1 * base * gain)
         known.ceiling, known.stints = Ceiling(useful, seen.now, after, why), {}
@@ -115,6 +115,9 @@ def on_trial(
     advice: Advice, known: Scalability, seen: Observation, run_time: float | None
 ) -> Advice:
     """A pool that has never been seen to scale grows fourfold at most, until it has."""
+    sizes = [size for size, stint in known.stints.items() if stint.finished >= _FEWEST_JOBS]
+    if sizes:  # Contention inflates the run time, so the smallest fleet's is the true one.
+        run_time = known.stints[min(sizes)].run_time
     if known.proven or not run_time or _ROUNDS * run_time > _LONGEST_TRIAL or not seen.waiting:
         return advice
     slack = (
@@ -125,7 +128,6 @@ def on_trial(
         not measurable or seen.boot < slack < 3 * seen.boot
     ):  # A trial must not be what makes it late.
         return advice
-    sizes = [size for size, stint in known.stints.items() if stint.finished >= _FEWEST_JOBS]
     most = max(seen.workers, 1, _TRIAL_GROWTH * min(sizes, default=0))
     if advice.workers <= most:
         return advice

@@ -14,7 +14,7 @@ from duly.scaling.estimates import Estimates
 from duly.scaling.observation import AIM, Advice, Load, Observation, count
 
 _SPREAD = 2.0  # Standard deviations of work to allow for.
-_UNKNOWN = 0.001  # A run time that asks for one worker, which will measure the real one.
+_UNKNOWN = 1e-9  # A run time that asks for one worker, which will measure the real one.
 _LONGEST_SLEEP = 60  # In boots. Waiting longer than this to wake saves under 2%.
 _LONG_JOB = 30.0
 
@@ -131,10 +131,16 @@ def for_work_in_hand(seen: Observation, learned: Learned, thrifty: bool) -> Advi
         flow = estimate.rate * run_time
         # With slack to spare, a worker too few costs nothing. Without it, it costs a hurried boot.
         roomy = AIM * load.target > 4 * seen.boot
-        busy += min(flow, running) if roomy or not flow else flow + 0.8 * seen.concurrency
+        if roomy:
+            busy += min(flow, running)
+        elif flow and estimate.spent:
+            busy += min(flow, 2 * estimate.spent / seen.tick) + 0.8 * seen.concurrency
         busy += waiting * min(1, run_time / seen.tick)
         if waiting:
-            slept = seen.now - load.ready[0][0] > _LONGEST_SLEEP * seen.boot
+            waited = seen.now - load.ready[0][0]
+            if waited + seen.boot + seen.tick > load.target:  # Too late to get a worker back.
+                lasting += seen.workers * seen.concurrency
+            slept = waited > _LONGEST_SLEEP * seen.boot
             awake = awake or bool(seen.workers or slept or not estimate.finished or not thrifty)
     kept = max(int(busy / seen.concurrency), math.ceil(lasting / seen.concurrency))
     why = f"{seen.waiting:,} waiting, {seen.running:,} running"

@@ -67,7 +67,7 @@ def _advise(seen: Observation, rules: Rules, memory: Memory) -> Advice:
 
 def _by_deadline(seen: Observation, memory: Memory, thrifty: bool) -> Advice:
     learned, known = memory.estimates, memory.scalability
-    slowest = max((e.run_time for e in learned.values() if e.finished and e.run_time), default=None)
+    slowest = max((e.run_time for e in learned.values() if e.run_time), default=None)
     advice = max(
         ceiling.on_trial(deadline.for_deadlines(seen, learned, thrifty), known, seen, slowest),
         deadline.for_work_in_hand(seen, learned, thrifty),

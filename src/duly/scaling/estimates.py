@@ -53,9 +53,11 @@ def _learn_run_time(new: Estimates, load: Load, now: float) -> None:
     fade = math.exp(-new.spent / (_JOBS_REMEMBERED * new.run_time)) if new.run_time else 1.0
     new.finished = new.finished * fade + load.recent.finished
     new.work = new.work * fade + load.recent.work
-    # A job that is still running is, on average, halfway.
+    # A job that is still running is, on average, halfway. But a batch that has only just started
+    # is no evidence of shorter jobs, so those can only raise the estimate.
     if (jobs := new.finished + count(load.running) / 2) and new.work + ages:
-        new.run_time = max((new.work + ages) / jobs, 0.001)
+        of_finished = new.work / new.finished if new.finished else 0
+        new.run_time = max((new.work + ages) / jobs, of_finished, 0.0001)
 
 
 def _arrivals(old: Estimates, new: Estimates, load: Load, now: float) -> float:

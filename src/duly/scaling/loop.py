@@ -137,6 +137,9 @@ class Autoscaler:
             if pool.name not in self._standing_by:
                 log(logging.INFO, "standing by: another autoscaler holds this pool", pool=pool.name)
             self._standing_by.add(pool.name)
+            if self._platform.private:
+                # The holder can't see these workers, so they would be on top of its own.
+                resize(self._store, self._platform, pool.name, 0, 0, (), {})
             return None
         self._standing_by.discard(pool.name)
         if pool.name not in self._held:

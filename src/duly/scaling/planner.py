@@ -111,7 +111,7 @@ def recommend(
 
 
 def jobs_from_history(minutes: Sequence[Minute], within: float) -> list[LoggedJob]:
-    """A log with the same counts, waits and run times in each minute. The same for the same input."""
+    """A log with the same counts, waits and run times in each minute."""
     rng, all_runs = random.Random(0), Histogram()
     tallies = sorted(
         ((minute.start, minute.total()) for minute in minutes), key=lambda pair: pair[0]

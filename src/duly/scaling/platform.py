@@ -3,11 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from duly.model.queues import DEFAULT_MAX_WORKERS
+
 
 class Platform(ABC):
     # False where an idle worker costs nothing, so that nothing is gained by making jobs wait.
     metered = True
-    default_max_workers = 10
+    private = False  # True if each autoscaler has workers of its own, which no other can see.
+    default_max_workers = DEFAULT_MAX_WORKERS
 
     @abstractmethod
     def workers(self, pool: str) -> list[str]:

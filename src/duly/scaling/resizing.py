@@ -20,7 +20,7 @@ def resize(
     quiet: Collection[str],
     workers: Mapping[str, Worker],
 ) -> list[str]:
-    """Takes one step, adding `room` workers at most. Returns those that are now told to be quiet."""
+    """Takes one step, adding `room` workers at most. Returns those now told to be quiet."""
 
     def keenness(name: str) -> tuple[bool, bool, int]:
         worker = workers.get(name)

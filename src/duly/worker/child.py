@@ -24,7 +24,7 @@ from duly.worker.board import Board
 from duly.worker.dispatcher import TERMINATED, Dispatcher
 from duly.worker.messages import Assignment, Channel, Failed, Finished, Loaded, Started
 from duly.worker.parking import Unparker
-from duly.worker.signals import STOP_SIGNALS
+from duly.worker.signals import stop_signals
 from duly.worker.verdicts import describe
 
 
@@ -91,14 +91,14 @@ def _die_with_supervisor(lifeline: int) -> None:
 
 def _survive_signals(inbox: SimpleQueue[object]) -> None:
     # Some platforms signal every process at once. Handlers, because SIG_IGN would be inherited.
-    for number in STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, lambda *_: inbox.put(TERMINATED))
     signal.signal(signal.SIGTSTP, lambda *_: None)
 
 
 def _restore_signals() -> None:
     """A process that a job forks must die of TERM, or multiprocessing would wait for ever."""
-    for number in STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, signal.SIG_DFL)
 
 

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from queue import SimpleQueue
 
 import psutil
@@ -40,28 +40,37 @@ class Child:
         self.forced: dict[str, float] = {}  # When each forcibly cancelled job runs out of time.
         self.examined: dict[str, int] = {}
 
-        talk, their_talk = socket.socketpair()
-        self._door, their_door = socket.socketpair()
-        their_lifeline, self._lifeline = os.pipe()
-        self._board_file = new_board_file()
         self._board: Board | None = None
-        theirs = [
-            their_talk.detach(),
-            their_door.detach(),
-            os.dup(self._board_file),
-            their_lifeline,
-        ]
-        self._process = subprocess.Popen(
-            # -P keeps a file of the user's, such as queue.py, from shadowing what Duly imports.
-            [sys.executable, "-P", "-m", "duly.worker.child", app, *map(str, (log_level, *theirs))],
-            pass_fds=theirs,
-            stdin=subprocess.DEVNULL,
-            process_group=0,  # So that its jobs' subprocesses can be ended with it.
-        )
-        for descriptor in theirs:
-            os.close(descriptor)
+        with ExitStack() as ours, ExitStack() as theirs:
+
+            def share(our_end: int, their_end: int) -> tuple[int, int]:
+                ours.callback(os.close, our_end)
+                theirs.callback(os.close, their_end)
+                return our_end, their_end
+
+            talk, their_talk = share(*(end.detach() for end in socket.socketpair()))
+            self._door, their_door = share(*(end.detach() for end in socket.socketpair()))
+            self._lifeline, their_lifeline = share(*reversed(os.pipe()))
+            self._board_file = new_board_file()
+            ours.callback(os.close, self._board_file)
+            passed = [their_talk, their_door, self._board_file, their_lifeline]
+            self._process = subprocess.Popen(
+                # -P keeps a file of the user's, such as queue.py, from shadowing Duly's imports.
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "duly.worker.child",
+                    app,
+                    *map(str, (log_level, *passed)),
+                ],
+                pass_fds=passed,
+                stdin=subprocess.DEVNULL,
+                process_group=0,  # So that its jobs' subprocesses can be ended with it.
+            )
+            ours.pop_all()
         self.pid = self._process.pid
-        channel = Channel(talk.detach())
+        channel = Channel(talk)
         # Sent from a thread, since a child whose GIL is held reads nothing.
         self._orders: SimpleQueue[Order | None] = SimpleQueue()
 
@@ -85,7 +94,9 @@ class Child:
         self.assigned, self.elsewhere = True, set(assignment.elsewhere)
         if store.single_writer:
             threading.Thread(
-                target=relay.serve, args=(self._door.dup(), store), daemon=True
+                target=relay.serve,
+                args=(socket.socket(fileno=os.dup(self._door)), store),
+                daemon=True,
             ).start()
         self.send(assignment)
 
@@ -125,10 +136,10 @@ class Child:
 
     def close(self) -> str:
         """Tidy up after its exit, and say how it ended."""
-        if self.running():
+        if self.blameless or self.running():  # Its jobs will run again, so nothing of them may.
             self._kill_group()
         self._orders.put(None)
-        self._door.close()
+        os.close(self._door)
         os.close(self._lifeline)
         os.close(self._board_file)
         if (code := self._process.returncode) >= 0:

@@ -15,6 +15,7 @@ from duly.worker.logs import log
 
 CRASHES_TO_RUN_ALONE = 2
 CRASHES_TO_DIE = 3
+VANISHED = "its worker vanished"
 SOLO = "/solo"  # Ends the name of an owner that runs one suspect job.
 
 
@@ -52,7 +53,15 @@ def hand_back(
         changed = trail.dump()
     # A suspect in a shared process was only on its way to one of its own.
     elif crash and (trail.crashes < CRASHES_TO_RUN_ALONE or job.owner.endswith(SOLO)):
-        trail.crashes += 1
+        trail.vanished += crash == VANISHED
+        # A whole worker's death says nothing of which job caused it, so alone it is not the last
+        # straw for a job whose earlier crashes may have been a neighbour's.
+        if (
+            trail.crashes < CRASHES_TO_RUN_ALONE
+            or crash != VANISHED
+            or trail.vanished >= CRASHES_TO_DIE
+        ):
+            trail.crashes += 1
         trail.add_failure(Failure(now, "crash", f"Crashed: {crash}", trail.attempts + 1, job.owner))
         changed = trail.dump()
     return [Move(job.id, job.version, State.READY, trail=changed), Drop(PROGRESS + job.id)]

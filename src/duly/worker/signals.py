@@ -5,12 +5,15 @@ import signal
 import sys
 import threading
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+def stop_signals() -> list[signal.Signals]:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGTERM, signal.SIGINT] + ([] if under_nohup else [signal.SIGHUP])
 
 
 def stop_event() -> threading.Event:
     stop = threading.Event()
-    for number in STOP_SIGNALS:
+    for number in stop_signals():
         # From a thread, as the handler may interrupt code that holds the event's lock.
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
     return stop

@@ -38,7 +38,7 @@ class Task:
     coroutine: "asyncio.Task[None] | None" = None
     reported_progress = False
     slot = 0
-    finished = 0.0
+    started = finished = 0.0
 
     def __init__(
         self,
@@ -52,8 +52,7 @@ class Task:
         self.definition = definition
         self.arguments = arguments
         self.wait = wait_of(job)
-        self.started = time.monotonic()
-        self.signals = Signals(self.started + (definition.timeout or math.inf))
+        self.signals = Signals()
         self.run = Run(
             job.id, definition.name, job.queue, trail.attempts + 1, trail.headers, self.signals
         )
@@ -73,7 +72,6 @@ class Slots:
         coroutines = []
         for task in tasks:
             task.slot = self._free.pop()
-            self._board.post(task.slot, task.job.id, task.job.version, task.signals.deadline)
             if task.definition.is_async:
                 coroutines.append(task)
                 continue
@@ -118,9 +116,10 @@ class Slots:
     def _run_plain(self, task: Task) -> None:
         args, kwargs = task.arguments
         try:
-            with self._around(task):
-                # A plain decorator may hide an async function, whose body must still run.
-                task.result = self.call(task.definition.function, *args, **kwargs)
+            if self._begin(task):
+                with self._around(task):
+                    # A plain decorator may hide an async function, whose body must still run.
+                    task.result = self.call(task.definition.function, *args, **kwargs)
         except BaseException as error:
             task.error = error
         self._finish(task)
@@ -130,17 +129,27 @@ class Slots:
 
         args, kwargs = task.arguments
         task.coroutine = asyncio.current_task()
-        left = task.signals.deadline - time.monotonic()
-        timer = None if left == math.inf else self._loop.call_later(left, self._interrupt, task)
+        timeout = task.definition.timeout
+        timer = self._loop.call_later(timeout, self._interrupt, task) if timeout else None
         try:
-            with self._around(task):
-                if not task.run.stopping:
+            if self._begin(task):
+                with self._around(task):
                     task.result = await task.definition.function(*args, **kwargs)
         except BaseException as error:
             task.error = error
         if timer:
             timer.cancel()
         self._finish(task)
+
+    def _begin(self, task: Task) -> bool:
+        """The time-out runs from here, not from the claim: a blocked loop may come in between."""
+        signals, task.started = task.signals, time.monotonic()
+        if signals.stop:
+            signals.heard = True
+            return False
+        signals.deadline = task.started + (task.definition.timeout or math.inf)
+        self._board.post(task.slot, task.job.id, task.job.version, signals.deadline)
+        return True
 
     def _around(self, task: Task) -> AbstractContextManager[object]:
         current_run.set(task.run)

@@ -45,11 +45,12 @@ from duly.worker.messages import (
 )
 from duly.worker.plan import Plan, Request, make_plan
 from duly.worker.process import Child
-from duly.worker.recovery import SOLO, recover
-from duly.worker.signals import STOP_SIGNALS
+from duly.worker.recovery import SOLO, VANISHED, recover
+from duly.worker.signals import stop_signals
 
 _TICK = 0.25
 _RESPAWN_PAUSE = 1.0
+_MOST_SOLOS = 16  # One crash among a thousand async jobs must not start a thousand interpreters.
 _LAST_WORDS = 2.0  # How long to try handing jobs back, at exit, to a store that doesn't answer.
 
 
@@ -77,6 +78,7 @@ class Supervisor:
         self._log_level = log_level
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._children: list[Child] = []
+        self._suspects: dict[str, Child] = {}  # Waiting for a process, and who has claimed each.
         self._recovering: set[str] = set()
         self._inherited: list[Queue] = []
         self._connected = self._working = self._quiet = self._stopping = self._needs_spare = False
@@ -86,7 +88,7 @@ class Supervisor:
 
     def run(self) -> None:
         """Returns once it has been told to stop and has handed back what was unfinished."""
-        for number in (*STOP_SIGNALS, signal.SIGTSTP):
+        for number in (*stop_signals(), signal.SIGTSTP):
             signal.signal(number, lambda received, _: self._later(self._signalled, received))
         while self._children or not self._stopping:
             self._keep_order()
@@ -138,12 +140,22 @@ class Supervisor:
             if child.elsewhere and (freed := child.elsewhere - self._elsewhere(child)):
                 child.elsewhere -= freed
                 child.send(Freed(list(freed)))
-        if self._stopping or now < self._spawn_at:
-            return
+        if not self._stopping and now >= self._spawn_at:
+            try:
+                self._fill_places()
+            except OSError as error:
+                self._could_not_start(f"A child process can't be started: {error}.")
+
+    def _fill_places(self) -> None:
         taken = {child.seat for child in self._children if not child.solo and not child.retiring}
         for seat in self._seats:
             if seat not in taken:
                 self._employ(seat)
+        while self._suspects and sum(bool(child.solo) for child in self._children) < _MOST_SOLOS:
+            job_id, claimant = next(iter(self._suspects.items()))
+            if claimant in self._children:
+                self._employ(claimant.seat, solo=(job_id, claimant.owner))
+            del self._suspects[job_id]
         if self._needs_spare and all(c.seat is not None and c.loaded for c in self._children):
             self._spawn()
 
@@ -153,7 +165,8 @@ class Supervisor:
             other for other in self._children if other.seat == child.seat and other is not child
         ]
         running = {entry.job_id for other in others if other.retiring for entry in other.running()}
-        return running | {other.solo[0] for other in others if other.solo}
+        waiting = {job_id for job_id, claimant in self._suspects.items() if claimant is child}
+        return running | waiting | {other.solo[0] for other in others if other.solo}
 
     def _spawn(self) -> Child:
         reported, exited = partial(self._later, self._reported), partial(self._later, self._exited)
@@ -210,7 +223,7 @@ class Supervisor:
                     self._greet()
             case Isolate(job_id) if not self._stopping:
                 child.elsewhere.add(job_id)
-                self._employ(child.seat, solo=(job_id, child.owner))
+                self._suspects[job_id] = child
             case Retiring(reason) if not self._stopping:
                 child.retiring = True
                 log(logging.INFO, "replacing a child", pid=child.pid, reason=reason)
@@ -273,7 +286,7 @@ class Supervisor:
                 log(logging.ERROR, "lease lost: stopping its jobs", owner=child.owner)
                 child.halt() if child.assigned else child.kill()
         for owner in set(pulse.lapsed) - self._recovering:
-            self._recover(owner, known_dead=False, crash="its worker vanished")
+            self._recover(owner, known_dead=False, crash=VANISHED)
 
     def _renewed(self, child: Child, held: dict[str, int]) -> None:
         if not child.assigned:

@@ -1,5 +1,6 @@
 """What becomes of a job: whether it may run, and what its run amounts to."""
 
+import reprlib
 import traceback
 from typing import Any, Literal
 
@@ -85,6 +86,9 @@ def _judge(task: Task, job: StoredJob, trail: Trail, attempt: int, now: float) -
         return Verdict("handed back", job, attempt, [Move(job.id, job.version, State.READY)])
     if task.signals.heard:
         error = _timeout(definition).with_traceback(error.__traceback__ if error else None)
+    # A task group wraps even a lone exception, which must still mean what it would unwrapped.
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
     if isinstance(error, Snooze):
         later = Move(job.id, job.version, State.READY, error.delay, trail=trail.dump())
         return Verdict("snoozed", job, attempt, [later], delay=error.delay)
@@ -150,6 +154,10 @@ def describe(error: BaseException) -> tuple[str, str]:
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == __package__:
         frames = frames.tb_next
-    report = traceback.TracebackException(type(error), error, frames, compact=True)
-    summary = f"{type(error).__name__}: {report}".removesuffix(": ")
-    return storable(summary, 2000), storable("".join(report.format()), 20_000)
+    try:
+        report = traceback.TracebackException(type(error), error, frames, compact=True)
+        message, lines = str(report), list(report.format())
+    except Exception:  # Some clients' errors look attributes up in a response, and raise KeyError.
+        message, lines = reprlib.repr(error.args), traceback.format_tb(frames)
+    summary = f"{type(error).__name__}: {message}".removesuffix(": ")
+    return storable(summary, 2000), storable("".join(lines), 20_000)

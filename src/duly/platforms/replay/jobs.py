@@ -22,7 +22,7 @@ class Settings(Struct):
     ledger: str
     scenario: Scenario
     speed: float
-    ready_at: float = 0.0
+    gate: str = ""  # A file that will say when this worker may begin.
 
 
 def build(settings: Settings) -> tuple[App, Callable[[int, float, float], Call]]:
@@ -40,7 +40,10 @@ def build(settings: Settings) -> tuple[App, Callable[[int, float, float], Call]]
     @app.on("worker_start")
     def boot() -> None:
         timing.STATISTICS = max(timing.STATISTICS / settings.speed, 0.05)
-        time.sleep(max(0, settings.ready_at - time.time()))
+        gate = Path(settings.gate)
+        while not (gate.exists() and (opens := gate.read_text()).endswith("\n")):
+            time.sleep(min(max(scenario.boot / settings.speed / 2, 0.02), 1))
+        time.sleep(max(0, float(opens) - time.time()))
 
     @app.job(queue=QUEUE, name="replay", timeout=None)
     def sleep(number: int, due: float, runtime: float) -> None:

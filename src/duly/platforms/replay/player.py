@@ -11,48 +11,23 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TextIO
 
-import msgspec
-
-from duly.api.core import Core
 from duly.flow.fleet import live_workers
 from duly.model.errors import Error
 from duly.model.ids import new_id
 from duly.model.jobs import State
-from duly.platforms.local import Local
 from duly.platforms.replay import jobs as replay_app
-from duly.platforms.replay.jobs import SETTINGS, Settings
+from duly.platforms.replay.fleet import MeteredFleet
+from duly.platforms.replay.jobs import Settings
 from duly.scaling.joblog import LoggedJob
 from duly.scaling.journal import Entry
 from duly.scaling.loop import Autoscaler
 from duly.scaling.scenario import QUEUE, Scenario, Score, score
+from duly.scaling.simulator import simulate
 from duly.stores.protocol import QueueStats
 
 _GLANCE = 0.1
+_MOST_IN_RESERVE = 40  # Each takes about 50 MB.
 _FIRST_BOOT_PATIENCE = 120.0
-
-
-class _Metered(Local):
-    """Local workers that are paid for by the second, and take their time to boot."""
-
-    metered = True
-
-    def __init__(self, core: Core, settings: Settings) -> None:
-        flags = ["--log-level", "warning", "--grace", "0"]
-        super().__init__(core, f"{replay_app.__name__}:app", flags, environment=self._settings)
-        self.boot = 0.0
-        self._given = settings
-        self._count, self._paid, self._since = 0, 0.0, time.time()
-
-    def _settings(self) -> dict[str, str]:
-        self._given.ready_at = time.time() + self.boot
-        return {SETTINGS: msgspec.json.encode(self._given).decode()}
-
-    def paid(self) -> float:
-        return self._paid + self._count * (time.time() - self._since)
-
-    def scale(self, pool: str, count: int) -> None:
-        self._paid, self._count, self._since = self.paid(), count, time.time()
-        super().scale(pool, count)
 
 
 def replay(
@@ -89,16 +64,21 @@ class _Player:
         self._stop = stop
         self._app, self._prepare = replay_app.build(settings)
         self.store = self._app._core.store
-        self.platform = _Metered(self._app._core, settings)
+        self.platform = MeteredFleet(self._app._core, settings)
         self._waits: dict[int, float] = {}
         self._decisions: list[tuple[float, int]] = []
         self._workers = settings.scenario.start
         self._origin = 0.0
 
     def start_workers(self) -> None:
+        expected = [workers for _, workers in simulate(self._jobs, self._scenario).decisions]
+        stock = max(self._workers, min(max(expected, default=0) + 2, _MOST_IN_RESERVE))
+        self.platform.stock(stock)
         self.platform.scale(QUEUE, self._workers)
-        deadline = time.monotonic() + _FIRST_BOOT_PATIENCE + self._workers
-        while sum(w.slots > 0 for w in live_workers(self.store.stats()).values()) < self._workers:
+        deadline = time.monotonic() + _FIRST_BOOT_PATIENCE + 2 * stock
+        while len(up := live_workers(self.store.stats()).values()) < stock or (
+            sum(worker.slots > 0 for worker in up) < self._workers
+        ):
             if time.monotonic() > deadline:
                 raise Error("The replay's first workers did not start. Their log above says why.")
             self._pause(_GLANCE)

@@ -134,7 +134,7 @@ def _insert(db: Transaction, new: Insert) -> None:
 
 
 def _move(db: Transaction, move: Move) -> Sequence[Ending]:
-    sql = "SELECT queue, state, due, at, ending FROM $jobs WHERE id = ?"
+    sql = "SELECT queue, state, due + 0, at + 0, ending FROM $jobs WHERE id = ?"
     queue, was, due, at, ending = db.row(sql, move.id)
     if move.to is State.READY:
         db.woken.add(queue)

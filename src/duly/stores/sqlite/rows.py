@@ -5,9 +5,9 @@ from typing import Any
 from duly.model.jobs import State, StoredJob
 from duly.stores.sqlite.database import Transaction
 
-# Read as bytes, so that a damaged cell spoils one job and not the whole claim.
-COLUMNS = """id, version, state, queue, CAST(name AS BLOB), CAST(payload AS BLOB), enqueued, due,
-    at, priority, tenant, lane, owner, CAST(trail AS BLOB)"""
+# Read as bytes and numbers whatever they hold, so that a damaged cell spoils no other job.
+COLUMNS = """id, version + 0, state, queue, CAST(name AS BLOB), CAST(payload AS BLOB), enqueued + 0,
+    due + 0, at + 0, priority + 0, tenant, lane, owner, CAST(trail AS BLOB)"""
 UNEXPIRED = "(expires IS NULL OR expires > ?)"
 
 _STATES = {state.value: state for state in State}

@@ -1,0 +1,87 @@
+"""simulate and plan."""
+
+import pytest
+
+from duly.flow import history
+from duly.model.statistics import Minute, Tally, minute_of
+from tests.support.traffic import stream
+
+FLAGS = ["--within", "120s", "--concurrency", 5, "--min", 0, "--max", 50, "--start", 1]
+
+
+def busy_now_and_then(now):
+    return 1 if now % 3600 < 900 else 0.05
+
+
+@pytest.fixture
+def logged(local):
+    rows = [f"{at},{runtime}" for at, runtime in stream(3, 10, 7200, shape=busy_now_and_then)]
+    (local.folder / "log.csv").write_text("\n".join(["enqueued_at,runtime", *rows]))
+    return local
+
+
+def test_simulate_scores_one_policy_or_compares_them_all(logged):
+    one = logged.json("simulate", "log.csv", *FLAGS, DULY_APP=None)
+    assert one["on_time"] >= 0.99
+    assert one["floor_hours"] < one["worker_hours"]
+    assert all(at % 5 == 0 and 0 <= workers <= 50 for at, workers in one["decisions"])
+
+    policies = logged.json("simulate", "log.csv", *FLAGS, "--compare")["policies"]
+    assert policies["deadline"] == one
+    assert policies["fixed"]["on_time"] >= 0.99
+    assert policies["fixed"]["worker_hours"] > 2 * one["worker_hours"]
+    table = logged.cli("simulate", "log.csv", *FLAGS, "--compare").stdout.splitlines()
+    assert [line.split()[0] for line in table[1:5]] == ["deadline", "depth", "latency", "fixed"]
+
+    tuned = logged.json(
+        "simulate", "log.csv", *FLAGS, "--policy", "depth", "--threshold", 200, "--cooldown", 5
+    )
+    assert tuned["worker_hours"] < policies["depth"]["worker_hours"]
+
+
+def test_simulate_draws_a_chart(logged):
+    logged.cli("simulate", "log.csv", *FLAGS, "--plot", "chart.svg")
+    for label in ("latency (s)", "target", "jobs waiting", "workers"):
+        assert label in (logged.folder / "chart.svg").read_text()
+    assert ".png" in logged.refusal("simulate", "log.csv", *FLAGS, "--plot", "chart.doc")
+    assert "can't be written" in logged.refusal(
+        "simulate", "log.csv", *FLAGS, "--plot", "no/a.png", status=1
+    )
+
+
+def test_plan_from_a_log_recommends_settings_that_do_what_it_says(logged):
+    plan = logged.json("plan", "log.csv", "--within", "2m", "--concurrency", 5, "--price", 0.5)
+    [pool] = plan["pools"]
+    assert (pool["min"], pool["concurrency"], pool["memory"]) == (0, 5, None)
+    assert pool["cost"] == pytest.approx(pool["worker_hours"] / 2, abs=0.01)
+    assert pool["cost"] < pool["fixed"]["cost"] / 2
+    assert plan["connections"] == 5 * pool["max"]
+
+    flags = "--within", "2m", "--concurrency", 5, "--min", pool["min"], "--max", pool["max"]
+    result = logged.json("simulate", "log.csv", *flags)
+    assert result["on_time"] == pytest.approx(pool["on_time"], abs=0.01)
+    assert result["worker_hours"] == pytest.approx(pool["worker_hours"], rel=0.05)
+    assert "--within" in logged.refusal("plan", "log.csv")
+
+
+def test_plan_reads_the_apps_last_week(project):
+    assert "No job has finished" in project.refusal("plan", status=1)
+    now, minutes = minute_of(project.store.now()), {}
+    for queue, rate, runtime in (("within_5_minutes", 3, 10), ("within_5_seconds", 0.05, 0.1)):
+        for at, time in stream(rate, runtime, 7200, shape=busy_now_and_then):
+            start = now - 7200 + minute_of(at)
+            fresh = Minute(queue, start, {"job": Tally()}, memory=300 * 2**20)
+            tally = minutes.setdefault((queue, start), fresh).jobs["job"]
+            tally.waits.add(0.01)
+            tally.runs.add(time)
+    long_ago = Minute("within_5_minutes", now - 7 * 86400 - 600, memory=2**40)
+    project.store.apply([history.entry([*minutes.values(), long_ago])])
+
+    urgent, bulk = project.json("plan")["pools"]
+    assert (urgent["min"], urgent["concurrency"], urgent["memory"]) == (1, 2, 384 * 2**20)
+    assert (bulk["min"], bulk["concurrency"], bulk["fixed_workers"]) == (0, 10, 3)
+    assert bulk["jobs"] == sum(
+        m.total().runs.count for m in minutes.values() if m.queue == bulk["pool"]
+    )
+    assert min(urgent["on_time"], bulk["on_time"]) >= 0.99
+    assert "384 MB" in project.cli("plan", "--price", 1).stdout
