@@ -47,6 +47,16 @@ def test_independent_jobs_get_the_maximum(boot):
     assert play(lambda busy, _: busy / 2, slots=5, boot=boot)[30].workers == 30
 
 
+def test_jobs_that_turn_twice_as_slow_by_themselves_set_no_ceiling():
+    decisions = play(lambda busy, now: busy / (1 if now < 20 else 2.4), slots=5)
+    assert not any("don't raise throughput" in decision.reason for decision in decisions)
+
+
+def test_with_slow_boots_and_no_slack_it_grows_first_and_shrinks_once_it_has_seen():
+    decisions = play(lambda busy, _: 5 if busy else 0, slots=5, boot=30)
+    assert (max(decision.workers for decision in decisions), decisions[-1].workers) == (30, 1)
+
+
 def test_slower_jobs_that_come_just_as_the_pool_grows_are_not_mistaken_for_long():
     decisions = play(lambda busy, now: busy / (1 if now < 20 else 6), slots=5)
     assert any("don't raise throughput" in decision.reason for decision in decisions)

@@ -16,7 +16,6 @@ _ALLOWED_LATE = 0.02
 
 class Bursts(Struct):
     since: float
-    found: int  # The workers that the pool had when watching began.
     usual: float = 0.0  # Arrivals a second, over about one period.
     level: float = 0.0  # The rate that the last minute or so proves, beyond chance.
     flying: float = 0.0  # The jobs that would be running now if none ever had to wait.

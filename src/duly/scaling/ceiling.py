@@ -16,6 +16,7 @@ from duly.scaling.observation import AIM, Advice, Observation
 _FEWEST_JOBS = 5
 _ROUNDS = 4  # Of jobs through every slot, before a new size is judged.
 _TRIAL_GROWTH = 4
+_CLEAR_SLOWDOWN = 3  # Real traffic often turns twice as slow by itself.
 _LONGEST_TRIAL = 60.0
 _RETRY_AFTER = 600.0
 
@@ -89,8 +90,8 @@ def _judge(known: Scalability, base: int, stint: Stint, seen: Observation) -> No
     growth, slowdown = seen.ready / base, stint.run_time / small.run_time
     gain = growth / slowdown
     chance = math.sqrt(1 / small.finished + 1 / max(stint.finished, 1))
-    if gain - 1 > 0.3 * (growth - 1):
-        known.proven = True
+    if slowdown < _CLEAR_SLOWDOWN:
+        known.proven = known.proven or gain > _TRIAL_GROWTH / _CLEAR_SLOWDOWN
     elif math.log(slowdown) > 2 * chance:
         before, after = (
             base * seen.concurrency / small.run_time,
@@ -112,7 +113,7 @@ def _verify(known: Scalability, ceiling: Ceiling, stint: Stint, seen: Observatio
 
 
 def on_trial(
-    advice: Advice, known: Scalability, seen: Observation, run_time: float | None
+    advice: Advice, known: Scalability, seen: Observation, run_time: float | None, thrifty: bool
 ) -> Advice:
     """A pool that has never been seen to scale grows fourfold at most, until it has."""
     sizes = [size for size, stint in known.stints.items() if stint.finished >= _FEWEST_JOBS]
@@ -124,9 +125,8 @@ def on_trial(
         min(load.ready[0][0] + AIM * load.target for load in seen.loads if load.ready) - seen.now
     )
     measurable = _is_saturated(seen) or seen.booting or not seen.ready
-    if (
-        not measurable or seen.boot < slack < 3 * seen.boot
-    ):  # A trial must not be what makes it late.
+    # A trial costs a boot, which is next to nothing for local workers, and otherwise needs slack.
+    if not measurable or (thrifty and slack < 3 * seen.boot and seen.boot > 2 * seen.tick):
         return advice
     most = max(seen.workers, 1, _TRIAL_GROWTH * min(sizes, default=0))
     if advice.workers <= most:

@@ -130,8 +130,7 @@ def for_work_in_hand(seen: Observation, learned: Learned, thrifty: bool) -> Advi
             lasting += running
         flow = estimate.rate * run_time
         # With slack to spare, a worker too few costs nothing. Without it, it costs a hurried boot.
-        roomy = AIM * load.target > 4 * seen.boot
-        if roomy:
+        if _is_roomy(load, seen):
             busy += min(flow, running)
         elif flow and estimate.spent:
             busy += min(flow, 2 * estimate.spent / seen.tick) + 0.8 * seen.concurrency
@@ -149,11 +148,21 @@ def for_work_in_hand(seen: Observation, learned: Learned, thrifty: bool) -> Advi
 
 def for_bursts(seen: Observation, learned: Learned) -> Advice:
     """Jobs that can't wait for a boot need slots that are already there."""
-    watched = [estimate.bursts for estimate in learned.values() if estimate.bursts]
-    slots = sum(bursts.slots for bursts in watched)
-    needed = math.ceil(slots / seen.concurrency)
-    found = max((b.found for b in watched if seen.now - b.since < 2 * PERIOD), default=0)
-    if min(found, seen.workers) > needed:
-        return Advice(min(found, seen.workers), "too soon to know how bursty the traffic is")
+    slots = sum(estimate.bursts.slots for estimate in learned.values() if estimate.bursts)
     why = f"recent traffic calls for {slots:.0f} slots, and a boot takes {spell(seen.boot)}"
-    return Advice(needed, why)
+    return Advice(math.ceil(slots / seen.concurrency), why)
+
+
+def for_caution(seen: Observation, learned: Learned) -> Advice:
+    """Somebody chose the workers that a pool is found with. A tight target keeps them a while."""
+    kept = 0
+    for load in seen.loads:
+        estimate = learned[load.name]
+        patience = 2 * PERIOD if estimate.bursts else 0 if _is_roomy(load, seen) else 4 * seen.boot
+        if seen.now - estimate.since < patience:
+            kept = min(estimate.found, seen.workers)
+    return Advice(kept, "too soon to know what the traffic needs")
+
+
+def _is_roomy(load: Load, seen: Observation) -> bool:
+    return AIM * load.target > 4 * seen.boot

@@ -28,7 +28,9 @@ class Decision(Struct):
 def decide(seen: Observation, rules: Rules, memory: Memory) -> tuple[Decision, Memory]:
     """A pure function, and the same one in the live loop and in the simulator."""
     estimates = {
-        load.name: learn(memory.estimates.get(load.name) or Estimates(), load, seen)
+        load.name: learn(
+            memory.estimates.get(load.name) or Estimates(seen.now, seen.workers), load, seen
+        )
         for load in seen.loads
     }
     memory = replace(memory, estimates=estimates)
@@ -69,9 +71,12 @@ def _by_deadline(seen: Observation, memory: Memory, thrifty: bool) -> Advice:
     learned, known = memory.estimates, memory.scalability
     slowest = max((e.run_time for e in learned.values() if e.run_time), default=None)
     advice = max(
-        ceiling.on_trial(deadline.for_deadlines(seen, learned, thrifty), known, seen, slowest),
+        ceiling.on_trial(
+            deadline.for_deadlines(seen, learned, thrifty), known, seen, slowest, thrifty
+        ),
         deadline.for_work_in_hand(seen, learned, thrifty),
         deadline.for_bursts(seen, learned),
+        deadline.for_caution(seen, learned),
         key=lambda need: need.workers,
     )
     if known.ceiling and advice.workers >= known.ceiling.workers and seen.waiting:

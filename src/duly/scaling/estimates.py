@@ -16,6 +16,8 @@ _REPORTING_LAG = 30.0
 
 
 class Estimates(Struct):
+    since: float
+    found: int  # The workers that the pool had when watching began.
     at: float | None = None
     finished: float = 0.0  # These two fade together, as newer jobs run.
     work: float = 0.0
@@ -35,7 +37,7 @@ def learn(old: Estimates, load: Load, seen: Observation) -> Estimates:
     new.booked = [part for part in load.scheduled if part[0] <= seen.now + 3 * seen.tick]
     _learn_run_time(new, load, seen.now)
     urgent = AIM * load.target < seen.boot + min(2 * seen.tick, seen.boot / 2)
-    new.bursts = (old.bursts or Bursts(seen.now, seen.workers)) if urgent else None
+    new.bursts = (old.bursts or Bursts(seen.now)) if urgent else None
     span = math.inf if old.at is None else seen.now - old.at
     if 0 < span <= max(_RATE_SPAN, 2 * seen.tick):
         arrived = _arrivals(old, new, load, seen.now)
