@@ -39,6 +39,12 @@ def test_simulate_scores_one_policy_or_compares_them_all(logged):
     assert tuned["worker_hours"] < policies["depth"]["worker_hours"]
 
 
+def test_a_fixed_policy_begins_from_the_start_that_was_given_and_stays_in_bounds(logged):
+    flags = "--within", 5, "--policy", "fixed", "--threshold", 10**8, "--max", 30
+    assert logged.json("simulate", "log.csv", *flags)["decisions"] == [[0, 30]]
+    assert "ticks" in logged.refusal("simulate", "log.csv", *flags, "--tick", "1ms")
+
+
 def test_simulate_draws_a_chart(logged):
     logged.cli("simulate", "log.csv", *FLAGS, "--plot", "chart.svg")
     for label in ("latency (s)", "target", "jobs waiting", "workers"):

@@ -58,7 +58,7 @@ def test_with_slow_boots_and_no_slack_it_grows_first_and_shrinks_once_it_has_see
 
 
 def test_slower_jobs_that_come_just_as_the_pool_grows_are_not_mistaken_for_long():
-    decisions = play(lambda busy, now: busy / (1 if now < 20 else 6), slots=5)
+    decisions = play(lambda busy, now: busy / (1 if now < 20 else 4), slots=5)
     assert any("don't raise throughput" in decision.reason for decision in decisions)
     assert decisions[30].workers == 30
 

@@ -7,6 +7,7 @@ import math
 import pytest
 
 from duly.scaling.decision import Memory, decide
+from duly.scaling.observation import Boots
 from duly.scaling.planner import smallest_fixed
 from duly.scaling.simulator import simulate
 from tests.support.traffic import load, log, rules, scenario, seen, stream
@@ -76,6 +77,29 @@ def test_a_pool_at_zero_wakes_ahead_of_scheduled_jobs_by_the_boot_time_that_it_h
     assert result.worker_hours < 0.6
 
 
+def test_an_hourly_burst_is_on_time_from_its_third_visit():
+    jobs = log(*[(hour * HOUR + 1, 3) for hour in range(20) for _ in range(100)], (0, 3))
+    assert simulate(jobs, scenario(15, start=1)).on_time >= 0.9
+
+
+def test_a_boot_is_timed_before_scheduled_jobs_depend_on_it():
+    assert simulate(log(*[(0, 1, HOUR)] * 200), scenario(5, boot=90)).on_time == 1
+
+
+def test_long_jobs_behind_short_ones_are_not_taken_for_a_shared_resource():
+    reasons = []
+    jobs = log(*[(0, 1)] * 1000, *[(1, 60)] * 500)
+    simulate(jobs, scenario(300, start=1), lambda _, decision: reasons.append(decision.reason))
+    assert not any("don't raise throughput" in reason for reason in reasons)
+
+
+def test_a_gap_between_looks_is_not_learned_as_a_boot():
+    boots = Boots()
+    for now, fleet in ((0, {"a": False}), (300, {"a": True, "b": False}), (305, {"b": True})):
+        boots.watch(now, 5, fleet)
+    assert boots.measured == [5]
+
+
 def test_with_no_history_a_scheduled_burst_is_still_on_time():
     assert simulate(log(*[(0, 20, 600)] * 40), scenario(5)).on_time == 1
 
@@ -117,7 +141,7 @@ def knowing(**run_times):
     """The memory of a pool that scales well, and has seen plenty of jobs finish."""
     loads = [load(name, recent=(300, 300, 300 * time)) for name, time in run_times.items()]
     _, memory = decide(seen(0, *loads), rules(), Memory())
-    memory.scalability.proven = True
+    memory.scalability.proven, memory.scalability.waiting_at = True, 1000
     return memory
 
 

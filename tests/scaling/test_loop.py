@@ -169,6 +169,13 @@ def test_when_the_connection_budget_binds_the_most_urgent_pool_is_served_first(l
     assert (local.queue().running, local.queue(BULK).running) == (6, 0)
 
 
+def test_a_budget_that_would_starve_a_pool_is_reported_at_start_up(local):
+    local.deploy("app._core.max_connections = 15")
+    runner = local.start("autoscale")
+    runner.wait_for("scaling up")
+    assert [line["pool"] for line in runner.lines() if "NO WORKER" in line["message"]] == [BULK]
+
+
 def test_an_app_takes_a_connection_budget():
     assert duly.App(max_connections=80)._core.max_connections == 80
     with pytest.raises(duly.InvalidJob, match="max_connections=0"):
@@ -237,4 +244,6 @@ def test_a_live_pool_of_long_independent_jobs_keeps_growing(local):
     shop.app.enqueue_many(shop.held.prepare() for _ in range(40))
     local.start("autoscale", "--tick", 0.5, "--grace", 0)
     local.wait_for("start", count=6, timeout=90)
-    assert "the maximum" in latest(local, "within_10_seconds").reason
+    wait_until(
+        lambda: "the maximum" in latest(local, "within_10_seconds").reason, "it to ask for more"
+    )

@@ -80,7 +80,7 @@ def simulate(
             given = played.policy.threshold
             count = planner.smallest_fixed(jobs, played)[0] if given is None else int(given)
             # A comparison is with a fleet that was there all along.
-            begins = scenario.start if kind == chosen.kind and start is not None else count
+            begins = min(count, most) if compare and kind != chosen.kind else scenario.start
             played = replace(played, policy=Policy(kind, threshold=count), start=begins)
         timelines[kind] = chart.Timeline()
         results[kind] = simulator.simulate(jobs, played, timelines[kind].watch if plot else None)

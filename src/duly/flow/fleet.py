@@ -17,7 +17,7 @@ class Worker(Struct, omit_defaults=True):
     queues: list[str]
     inherited: list[str] = []  # Queues that have left the code, and that it drains.
     pool: str | None = None
-    slots: int = 0  # None until its start hooks have run, and none again once it is stopping.
+    slots: int = 0  # Zero until its start hooks have run, and again once it is stopping.
     memory: int = 0
     held: int = 0
 

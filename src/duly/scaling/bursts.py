@@ -58,8 +58,9 @@ def watch(
 
 def _headroom(bursts: Bursts, run_time: float, target: float) -> float:
     # A freak burst is forgotten in twenty minutes, and one that recurs is kept for three hours.
-    surges = list(bursts.surges.values())
-    surge = max(*surges[-_PERIODS_FRESH:], sorted(surges)[int(0.9 * (len(surges) - 1))])
+    highest = max(bursts.surges, key=bursts.surges.__getitem__)
+    again = [slots for period, slots in bursts.surges.items() if abs(period - highest) > 1]
+    surge = max([*list(bursts.surges.values())[-_PERIODS_FRESH:], *again])
     if surge < 0.01 and bursts.usual * PERIOD < 0.1:
         return 0.0
     steady = _for_steady_traffic(max(bursts.usual, bursts.level) * run_time, target / run_time)

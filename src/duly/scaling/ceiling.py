@@ -43,14 +43,15 @@ class Ceiling(Struct):
 class Scalability(Struct):
     stints: dict[int, Stint] = {}
     ready: int = 0
-    proven: bool = False  # Adding workers has been seen to help.
+    proven: bool = False  # Adding workers has lately been seen to help.
+    doubted: bool = False  # It has been seen not to, and not since to help.
+    waiting_at: float = 0.0
     ceiling: Ceiling | None = None
 
 
 def study(old: Scalability, seen: Observation, estimates: Iterable[Estimates]) -> Scalability:
-    if not seen.waiting and not old.stints and not old.ceiling and old.ready == seen.ready:
-        return old
-    new = replace(old, ready=seen.ready)
+    new = replace(old, ready=seen.ready, waiting_at=seen.now if seen.waiting else old.waiting_at)
+    new.proven = old.proven and seen.now - old.waiting_at < _RETRY_AFTER
     # Another backlog may be other jobs, so sizes are compared within one only.
     new.stints = {
         n: s for n, s in old.stints.items() if seen.waiting and seen.now - s.at < _RETRY_AFTER
@@ -67,7 +68,7 @@ def study(old: Scalability, seen: Observation, estimates: Iterable[Estimates]) -
     )
     if new.ceiling:
         _verify(new, new.ceiling, stint, seen)
-    elif base := _base(new, seen.ready // 2):
+    elif base := _base(new, seen.ready / _TRIAL_GROWTH) or _base(new, seen.ready / 2):
         _judge(new, base, stint, seen)
     return new
 
@@ -90,8 +91,11 @@ def _judge(known: Scalability, base: int, stint: Stint, seen: Observation) -> No
     growth, slowdown = seen.ready / base, stint.run_time / small.run_time
     gain = growth / slowdown
     chance = math.sqrt(1 / small.finished + 1 / max(stint.finished, 1))
-    if slowdown < _CLEAR_SLOWDOWN:
-        known.proven = known.proven or gain > _TRIAL_GROWTH / _CLEAR_SLOWDOWN
+    if gain < 0.6:  # A shared resource would leave throughput flat. These are slower jobs.
+        known.stints, known.proven = {}, not known.doubted
+    elif slowdown < _CLEAR_SLOWDOWN:
+        if gain > 1.5:
+            known.proven, known.doubted = True, False
     elif math.log(slowdown) > 2 * chance:
         before, after = (
             base * seen.concurrency / small.run_time,
@@ -103,13 +107,14 @@ def _judge(known: Scalability, base: int, stint: Stint, seen: Observation) -> No
         )
         useful = base if gain < 1.5 else math.ceil(1.1 * base * gain)
         known.ceiling, known.stints = Ceiling(useful, seen.now, after, why), {}
+        known.proven, known.doubted = False, True
 
 
 def _verify(known: Scalability, ceiling: Ceiling, stint: Stint, seen: Observation) -> None:
     """Slower jobs that came just as the pool grew look the same, until the pool shrinks again."""
     expected = ceiling.throughput * stint.spent / (seen.ready * seen.concurrency)
     if seen.ready <= ceiling.workers and stint.finished < 0.7 * expected - 2 * math.sqrt(expected):
-        known.ceiling, known.proven = None, True
+        known.ceiling, known.proven, known.doubted = None, True, False
 
 
 def on_trial(
@@ -119,14 +124,15 @@ def on_trial(
     sizes = [size for size, stint in known.stints.items() if stint.finished >= _FEWEST_JOBS]
     if sizes:  # Contention inflates the run time, so the smallest fleet's is the true one.
         run_time = known.stints[min(sizes)].run_time
-    if known.proven or not run_time or _ROUNDS * run_time > _LONGEST_TRIAL or not seen.waiting:
+    if known.proven or not run_time or not seen.waiting:
         return advice
     slack = (
         min(load.ready[0][0] + AIM * load.target for load in seen.loads if load.ready) - seen.now
     )
     measurable = _is_saturated(seen) or seen.booting or not seen.ready
     # A trial costs a boot, which is next to nothing for local workers, and otherwise needs slack.
-    if not measurable or (thrifty and slack < 3 * seen.boot and seen.boot > 2 * seen.tick):
+    costly = thrifty and slack < 3 * seen.boot and seen.boot > 2 * seen.tick
+    if not measurable or ((costly or _ROUNDS * run_time > _LONGEST_TRIAL) and not known.doubted):
         return advice
     most = max(seen.workers, 1, _TRIAL_GROWTH * min(sizes, default=0))
     if advice.workers <= most:

@@ -161,6 +161,9 @@ def for_caution(seen: Observation, learned: Learned) -> Advice:
         patience = 2 * PERIOD if estimate.bursts else 0 if _is_roomy(load, seen) else 4 * seen.boot
         if seen.now - estimate.since < patience:
             kept = min(estimate.found, seen.workers)
+        soon = load.scheduled and load.scheduled[0][0] < seen.now + 10 * seen.boot
+        if soon and not seen.boot_is_measured and not _is_roomy(load, seen):
+            return Advice(seen.ready + 1, "timing a boot before scheduled jobs depend on it")
     return Advice(kept, "too soon to know what the traffic needs")
 
 

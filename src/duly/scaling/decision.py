@@ -71,9 +71,7 @@ def _by_deadline(seen: Observation, memory: Memory, thrifty: bool) -> Advice:
     learned, known = memory.estimates, memory.scalability
     slowest = max((e.run_time for e in learned.values() if e.run_time), default=None)
     advice = max(
-        ceiling.on_trial(
-            deadline.for_deadlines(seen, learned, thrifty), known, seen, slowest, thrifty
-        ),
+        deadline.for_deadlines(seen, learned, thrifty),
         deadline.for_work_in_hand(seen, learned, thrifty),
         deadline.for_bursts(seen, learned),
         deadline.for_caution(seen, learned),
@@ -81,7 +79,7 @@ def _by_deadline(seen: Observation, memory: Memory, thrifty: bool) -> Advice:
     )
     if known.ceiling and advice.workers >= known.ceiling.workers and seen.waiting:
         return Advice(known.ceiling.workers, known.ceiling.why)
-    return advice
+    return ceiling.on_trial(advice, known, seen, slowest, thrifty)
 
 
 def _hold(seen: Observation, rules: Rules, memory: Memory) -> str | None:

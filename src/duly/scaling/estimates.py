@@ -11,6 +11,7 @@ from duly.scaling.observation import AIM, Load, Observation, count
 from duly.stores.protocol import Slice
 
 _JOBS_REMEMBERED = 300  # The run time reflects about this many of the latest jobs.
+_FEWEST_TO_DOUBT = 4
 _RATE_SPAN = 120.0
 _REPORTING_LAG = 30.0
 
@@ -53,11 +54,17 @@ def _learn_run_time(new: Estimates, load: Load, now: float) -> None:
     new.spent, new.ages = max(0.0, load.recent.work + ages - new.ages), ages
     # Old jobs fade by the time that new ones have run, so a change to long jobs shows at once.
     fade = math.exp(-new.spent / (_JOBS_REMEMBERED * new.run_time)) if new.run_time else 1.0
+    # When most slots have outlived the estimate many times over, the jobs have changed altogether.
+    running = count(load.running)
+    if new.run_time and running >= _FEWEST_TO_DOUBT and new.finished > running:
+        overdue = count([part for part in load.running if now - part[0] > 4 * new.run_time])
+        if overdue > 0.75 * running and load.ready:
+            fade = min(fade, running / new.finished)
     new.finished = new.finished * fade + load.recent.finished
     new.work = new.work * fade + load.recent.work
     # A job that is still running is, on average, halfway. But a batch that has only just started
     # is no evidence of shorter jobs, so those can only raise the estimate.
-    if (jobs := new.finished + count(load.running) / 2) and new.work + ages:
+    if (jobs := new.finished + running / 2) and new.work + ages:
         of_finished = new.work / new.finished if new.finished else 0
         new.run_time = max((new.work + ages) / jobs, of_finished, 0.0001)
 

@@ -106,6 +106,7 @@ class Autoscaler:
         if not self._introduced:
             remember_targets(self._store, self._core.catalog)
             warn_about(self._store)
+            self._warn_of_starving()
             self._introduced = True
         held = [held for pool in self._pools if (held := self._hold(pool))]
         if deciding := deciding or any(each.wanted is None for each in held):
@@ -125,6 +126,22 @@ class Autoscaler:
         if self._held and not self._dry_run:
             with suppress(Error):
                 self._store.apply_each([[Drop(_LEASE + name, self._name)] for name in self._held])
+
+    def _warn_of_starving(self) -> None:
+        if (budget := self._core.max_connections) is None:
+            return
+        floors = {
+            pool.name: self._rules(pool).min_workers * pool.concurrency for pool in self._pools
+        }
+        for pool in self._pools:
+            needed = sum(floors.values()) + (0 if floors[pool.name] else pool.concurrency)
+            if needed > budget:
+                log(
+                    logging.ERROR,
+                    f"max_connections={budget} may leave this pool with NO WORKER: it and the "
+                    f"pools' minimums need {needed}. Raise the budget, or lower concurrency.",
+                    pool=pool.name,
+                )
 
     def _hold(self, pool: Pool) -> _Held | None:
         renew, take = (
@@ -241,4 +258,6 @@ class Autoscaler:
         knowledge.quiet = resize(
             self._store, self._platform, pool.name, held.wanted, room, knowledge.quiet, workers
         )
-        knowledge.boots.watch(now * self._speed, self._fleet(held, workers))
+        knowledge.boots.watch(
+            now * self._speed, self._tick * self._speed, self._fleet(held, workers)
+        )

@@ -50,6 +50,7 @@ class Observation(Struct):
     booting: list[float]  # When each worker that is not yet ready was asked for.
     boot: float
     loads: list[Load]
+    boot_is_measured: bool = True
 
     @property
     def workers(self) -> int:
@@ -74,10 +75,13 @@ class Boots(Struct):
 
     pending: dict[str, float] = {}
     measured: list[float] = []
+    looked_at: float = 0.0
 
-    def watch(self, now: float, ready: Mapping[str, bool]) -> None:
+    def watch(self, now: float, tick: float, ready: Mapping[str, bool]) -> None:
         times = [now - since for name, since in self.pending.items() if ready.get(name)]
-        if times:
+        # After a gap in watching, there is no telling when in it a worker became ready.
+        unbroken, self.looked_at = now - self.looked_at <= 2 * tick, now
+        if times and unbroken:
             # Workers asked for together are one measurement, or one burst would be all of them.
             self.measured = [*self.measured[1 - _BOOTS_REMEMBERED :], max(times)]
         self.pending = {name: self.pending.get(name, now) for name, up in ready.items() if not up}
@@ -97,10 +101,17 @@ def observe(
     loads: list[Load],
 ) -> Observation:
     """`workers` says whether each is ready, and leaves out those being removed."""
-    boots.watch(now, workers)
+    boots.watch(now, tick, workers)
     booting = sorted(boots.pending.values())
     return Observation(
-        now, tick, concurrency, len(workers) - len(booting), booting, boots.estimate, loads
+        now,
+        tick,
+        concurrency,
+        len(workers) - len(booting),
+        booting,
+        boots.estimate,
+        loads,
+        bool(boots.measured),
     )
 
 

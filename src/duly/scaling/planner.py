@@ -79,14 +79,12 @@ def recommend(
     # Boots cost the autoscaler time that a fixed fleet doesn't lose, so it may need more.
     scenario = replace(scenario, max_workers=2 * fixed_workers + 1)
     hours = max(job.due for job in jobs) / 3600
-    floor = sum(job.runtime for job in jobs) / concurrency / 3600
-    start = min(fixed_workers, math.ceil(floor / hours)) if hours else 1
     least, result = _least(
-        lambda n: simulate(jobs, replace(scenario, min_workers=n, start=max(n, start))),
+        lambda n: simulate(jobs, replace(scenario, min_workers=n, start=n)),
         0,
         fixed_workers,
     )
-    peak = max([least, start, *(workers for _, workers in result.decisions)])
+    peak = max([least, 1, *(workers for _, workers in result.decisions)])
     most = math.ceil(peak * _MARGIN)
 
     def cost(score: Score) -> float | None:

@@ -35,12 +35,15 @@ class _Worker:
 
 def simulate(jobs: Sequence[LoggedJob], scenario: Scenario, watch: Watcher | None = None) -> Score:
     """`jobs` are in order of enqueue."""
-    if (ticks := max(job.due for job in jobs) / scenario.tick) > MAX_TICKS:
-        raise InvalidArguments(
-            f"The log spans {ticks:,.0f} ticks, and the limit is {MAX_TICKS:,}. "
-            "Use a longer --tick, or a shorter log."
-        )
+    _check_ticks(max(job.due + job.runtime for job in jobs) / scenario.tick)
     return _Simulation(jobs, scenario, watch).run()
+
+
+def _check_ticks(ticks: float) -> None:
+    if ticks > MAX_TICKS:
+        raise InvalidArguments(
+            f"The simulation takes over {MAX_TICKS:,} ticks. Use a longer --tick, or a shorter log."
+        )
 
 
 class _Simulation:
@@ -83,6 +86,7 @@ class _Simulation:
                 for _ in range(self._scenario.concurrency):
                     heappush(free, index)
             else:
+                _check_ticks(index)
                 self._tick(now)
                 heappush(events, ((index + 1) * self._scenario.tick, _TICK, index + 1, 0))
             while free and (job := len(waits)) < self._arrived:
@@ -116,7 +120,9 @@ class _Simulation:
         if decision.workers != len(self._wanted):
             self._decisions.append((now, decision.workers))
             self._scale(now, decision.workers)
-            self._boots.watch(now, {str(i): self._workers[i].ready for i in self._wanted})
+            self._boots.watch(
+                now, scenario.tick, {str(i): self._workers[i].ready for i in self._wanted}
+            )
 
     def _load(self, now: float) -> Load:
         """Only what a store could say now: nothing of later arrivals or unfinished run times."""
