@@ -19,6 +19,7 @@ _TRIAL_GROWTH = 4
 _CLEAR_SLOWDOWN = 3  # Real traffic often turns twice as slow by itself.
 _LONGEST_TRIAL = 60.0
 _RETRY_AFTER = 600.0
+_PROOF_LASTS = 120.0  # Past the end of a backlog. The next may be other jobs.
 
 
 class Stint(Struct):
@@ -51,7 +52,7 @@ class Scalability(Struct):
 
 def study(old: Scalability, seen: Observation, estimates: Iterable[Estimates]) -> Scalability:
     new = replace(old, ready=seen.ready, waiting_at=seen.now if seen.waiting else old.waiting_at)
-    new.proven = old.proven and seen.now - old.waiting_at < _RETRY_AFTER
+    new.proven = old.proven and seen.now - old.waiting_at < _PROOF_LASTS
     # Another backlog may be other jobs, so sizes are compared within one only.
     new.stints = {
         n: s for n, s in old.stints.items() if seen.waiting and seen.now - s.at < _RETRY_AFTER
