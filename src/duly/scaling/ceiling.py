@@ -17,6 +17,7 @@ _FEWEST_JOBS = 5
 _ROUNDS = 4  # Of jobs through every slot, before a new size is judged.
 _TRIAL_GROWTH = 4
 _CLEAR_SLOWDOWN = 3  # Real traffic often turns twice as slow by itself.
+_TRIAL_SLACK = 10  # In boots. A trial takes three, and the rest of the work is hurried for it.
 _LONGEST_TRIAL = 60.0
 _RETRY_AFTER = 600.0
 _PROOF_LASTS = 120.0  # Past the end of a backlog. The next may be other jobs.
@@ -132,7 +133,7 @@ def on_trial(
     )
     measurable = _is_saturated(seen) or seen.booting or not seen.ready
     # A trial costs a boot, which is next to nothing for local workers, and otherwise needs slack.
-    costly = thrifty and slack < 3 * seen.boot and seen.boot > 2 * seen.tick
+    costly = thrifty and slack < _TRIAL_SLACK * seen.boot and seen.boot > 2 * seen.tick
     if not measurable or ((costly or _ROUNDS * run_time > _LONGEST_TRIAL) and not known.doubted):
         return advice
     most = max(seen.workers, 1, _TRIAL_GROWTH * min(sizes, default=0))

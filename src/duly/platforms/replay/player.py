@@ -95,6 +95,7 @@ class _Player:
         while not self._is_over(sending, scaling):
             self._pause(_GLANCE)
             on_progress(len(self._waits), self._workers)
+        on_progress(len(self._waits), self._workers)
         paid = (self.platform.paid() - paid_before) * self._speed
         return score(self._jobs, self._scenario, list(self._waits.values()), paid, self._decisions)
 
