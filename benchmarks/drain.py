@@ -1,4 +1,4 @@
-"""Drain rate: one worker process at concurrency 16, no-op jobs, median of 5 interleaved runs."""
+"""Drain rate: one worker process at concurrency 16, no-op jobs, median of 3 interleaved runs."""
 
 import statistics
 import sys
@@ -6,7 +6,7 @@ import sys
 from benchmarks.rig import wait_until
 
 JOBS = 20_000
-ROUNDS = 5
+ROUNDS = 3
 PEERS = {
     "Redis": ("dramatiq", "dramatiq benchmarks.contenders.with_dramatiq -p 1 -t 16"),
     "SQLite": (

@@ -5,8 +5,8 @@ import time
 
 from benchmarks.rig import family, wait_until
 
-PINGS = 200
-SPAN = 20
+PINGS = 150
+SPAN = 15
 
 
 def cpu_seconds(worker):
