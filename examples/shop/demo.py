@@ -72,7 +72,7 @@ class Day:
         tell(f"kill -9 {victim.pid}: a bulk worker dies with jobs in hand.")
         watch_until(lambda: not self.unfinished(BULK) and not self.queues[BULK]["workers"])
 
-        tell(f"The flood is over. The bulk pool grew to {self.most_workers} and is back at zero.")
+        tell("The flood is over, and the bulk pool is back at zero.")
         self.closing.set()
         customers.join()
         self.look()
