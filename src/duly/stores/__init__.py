@@ -9,17 +9,30 @@ from duly.stores.urls import redact
 
 # A scheme's folder, which is also the name of the extra that installs its driver.
 _BACK_ENDS = {"sqlite": "sqlite", "redis": "redis", "rediss": "redis"}
+_DATABASES = {
+    "sqlite": "sqlite",
+    "postgres": "postgres",
+    "postgresql": "postgres",
+    "mysql": "mysql",
+    "mysql2": "mysql",
+    "mariadb": "mysql",
+}
+_BACK_ENDS |= _DATABASES
 
 
 def resolve(url: str) -> str:
     """Check a URL without loading its driver, and return it in a form that any process can use."""
     scheme, separator, rest = str(url).strip().partition("://")
-    if not separator or scheme.lower() not in _BACK_ENDS:
+    scheme = scheme.lower()
+    if (database := scheme.partition("+")[0]) in _DATABASES:  # SQLAlchemy adds its driver's name.
+        scheme = database
+    if not separator or scheme not in _BACK_ENDS:
         raise Error(
             f"{redact(str(url))!r} is not a store URL. "
-            "Use sqlite:///relative.db, sqlite:////absolute.db or redis://host:6379/0."
+            "Use sqlite:///relative.db, sqlite:////absolute.db, redis://host:6379/0, "
+            "postgresql://user:password@host/database or mysql://user:password@host/database."
         )
-    url = f"{scheme.lower()}://{rest}"
+    url = f"{scheme}://{rest}"
     return str(_back_end(url).resolve(url))
 
 

@@ -63,6 +63,7 @@ class Insert(_Change):
     lane: str = ""  # A job inserted into a lane is blocked from the start.
     trail: str = ""
     ending: tuple[Ending, ...] = ()
+    enqueued: float | None = None  # Stands in for now, so a job from another store keeps its age.
 
 
 class Move(_Change):
@@ -81,6 +82,7 @@ class Move(_Change):
     trail: str | None = None
     keep: float | None = None  # How long an ended job stays. None is for ever.
     ending: tuple[Ending, ...] | None = None
+    ended: float | None = None  # When an ended job ended, if that was not now.
 
 
 class Remove(_Change):

@@ -297,10 +297,11 @@ class MemoryStore(Store):
         return ()
 
     def _insert(self, new: Insert) -> None:
-        due = max(self._in(new.delay), round(new.at, 3))
+        enqueued = self._in(0) if new.enqueued is None else round(new.enqueued, 3)
+        due = round(max(enqueued + new.delay, new.at), 3)
         state = State.BLOCKED if new.lane else State.READY
         self._jobs[new.id] = StoredJob(
-            *(new.id, 1, state, new.queue, new.name, new.payload, self._in(0), due, due),
+            *(new.id, 1, state, new.queue, new.name, new.payload, enqueued, due, due),
             priority=new.priority,
             tenant=new.tenant,
             lane=new.lane,
@@ -316,7 +317,7 @@ class MemoryStore(Store):
         if move.to in (State.READY, State.BLOCKED):
             job.at = job.due
         elif not (move.to is job.state is State.RUNNING):
-            job.at = self._in(0)
+            job.at = self._in(0) if move.ended is None else round(move.ended, 3)
         job.version += 1
         job.state, job.lane, job.owner = move.to, move.lane, move.owner
         if move.trail is not None:

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 
-from duly.model.errors import Error
+from duly.model.errors import Error, InvalidArguments
 from duly.model.jobs import State, StoredJob
-from duly.stores.changes import Group
+from duly.stores.borrowed import Script
+from duly.stores.changes import Group, Insert
 
 FORMAT_VERSION = 1
 PAUSED = "paused/"  # A queue gives up no jobs while the record PAUSED + its name exists.
@@ -89,8 +90,8 @@ class Stats(Struct):
 class Store(ABC):
     """Safe to share between threads, and to carry through a fork."""
 
-    # True if a writer that stalls between two statements holds up every other writer.
-    single_writer = False
+    # True if a write is several statements, so a writer that stalls between two holds others up.
+    writes_in_steps = False
 
     @abstractmethod
     def apply_each(self, groups: Sequence[Group]) -> list[bool]:
@@ -165,8 +166,19 @@ class Store(ABC):
     def erase(self) -> None:
         """Delete the whole namespace, which nobody may be using."""
 
+    def migration(self) -> list[str]:
+        """The statements that `migrate` runs on an empty store, if it is a SQL database."""
+        return []
+
+    def enlist(self, database: str, inserts: Sequence[Insert]) -> Script:
+        """What a caller's connection to this kind of database runs to add jobs with new ids."""
+        raise InvalidArguments(
+            f"connection= is a {database} connection, and this app's store is not a SQL database, "
+            "so the job can't share its transaction. Enqueue after the commit, without connection=."
+        )
+
     def warnings(self) -> list[str]:
-        """Settings of the server under which it could lose jobs."""
+        """Whatever about the server could now lose jobs, or hold them up."""
         return []
 
     def close(self) -> None:  # noqa: B027

@@ -52,7 +52,7 @@ def main() -> NoReturn:
     assignment = next(orders, None)
     assert isinstance(assignment, Assignment)
     threading.Thread(target=_pass_on, args=(orders, inbox), daemon=True).start()
-    if store.single_writer:
+    if store.writes_in_steps:
         core.store = relay.relayed(store, socket.socket(fileno=door))
     board = Board(board_file, assignment.plan.concurrency)
     dispatcher = Dispatcher(core, assignment, board, channel, inbox)

@@ -92,7 +92,7 @@ class Child:
     def assign(self, assignment: Assignment, store: Store) -> None:
         self._board = Board(self._board_file, assignment.plan.concurrency)
         self.assigned, self.elsewhere = True, set(assignment.elsewhere)
-        if store.single_writer:
+        if store.writes_in_steps:
             threading.Thread(
                 target=relay.serve,
                 args=(socket.socket(fileno=os.dup(self._door)), store),

@@ -1,8 +1,8 @@
 """A child's writes, made for it by its supervisor.
 
-On a store with a single writer, a job that seized the GIL while another thread was inside a
-transaction would lock out every process, and every heartbeat. The supervisor runs no jobs, so
-its transactions always end.
+On a store that writes in steps, a job that seized the GIL while another thread was inside a
+transaction would keep its locks from every process, and every heartbeat. The supervisor runs no
+jobs, so its transactions always end.
 """
 
 import os

@@ -1,22 +1,21 @@
 """One connection, its transactions, and what to do when the file is busy or broken."""
 
 import os
-import re
 import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 from duly.model.errors import Error, Unavailable
 from duly.stores.protocol import Clock, check_format, to_milliseconds
+from duly.stores.sql.transaction import Mode
 from duly.stores.sqlite import schema
 from duly.stores.sqlite.bells import Bells
+from duly.stores.sqlite.transaction import SqliteTransaction
 
 T = TypeVar("T")
-Mode = Literal["read", "write", "durable write"]
 
 _PATIENCE = 4.5
 # SQLite's own waiting backs off to 100 ms between tries, and so starves behind a busy worker.
@@ -28,34 +27,6 @@ _ADVICE = {
     sqlite3.SQLITE_CANTOPEN: "Check that its folder exists and can be written.",
     sqlite3.SQLITE_READONLY: "Check that it and its folder can be written.",
 }
-
-
-@cache
-def _for_namespace(sql: str, namespace: str) -> str:
-    return re.sub(r"\$(\w+)", rf'"duly:{namespace}:\1"', sql)
-
-
-class Transaction:
-    def __init__(self, connection: sqlite3.Connection, namespace: str, now: int) -> None:
-        self._connection = connection
-        self._namespace = namespace
-        self.now = now
-        self.woken: set[str] = set()  # Queues whose idle workers should look, after the commit.
-
-    def rows(self, sql: str, *values: object) -> list[Any]:
-        return self._connection.execute(_for_namespace(sql, self._namespace), values).fetchall()
-
-    def row(self, sql: str, *values: object) -> Any:
-        return next(iter(self.rows(sql, *values)), None)
-
-    def value(self, sql: str, *values: object) -> Any:
-        return (self.row(sql, *values) or [None])[0]
-
-    def column(self, sql: str, *values: object) -> Sequence[Any]:
-        return [row[0] for row in self.rows(sql, *values)]
-
-    def after(self, seconds: float | None) -> int | None:
-        return None if seconds is None else self.now + to_milliseconds(seconds)
 
 
 class Database:
@@ -72,7 +43,7 @@ class Database:
         with _registry_lock:
             _databases.add(self)
 
-    def run(self, mode: Mode, work: Callable[[Transaction], T]) -> T:
+    def run(self, mode: Mode, work: Callable[[SqliteTransaction], T]) -> T:
         deadline = time.monotonic() + _PATIENCE
         while self._lock.acquire(timeout=max(0, deadline - time.monotonic())):
             try:
@@ -92,7 +63,7 @@ class Database:
         with self._lock:
             self._disconnect()
 
-    def _attempt(self, mode: Mode, work: Callable[[Transaction], T]) -> T:
+    def _attempt(self, mode: Mode, work: Callable[[SqliteTransaction], T]) -> T:
         connection = self._connection or self._connect()
         # Losing a claim or an outcome to a power cut only repeats a run, so those skip the sync.
         if mode != "read" and self._synced != (synced := mode == "durable write"):
@@ -101,7 +72,7 @@ class Database:
         with connection:
             # A read that later turned into a write would fail instead of waiting.
             connection.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
-            db = Transaction(connection, self._namespace, to_milliseconds(self._clock()))
+            db = SqliteTransaction(connection, self._namespace, to_milliseconds(self._clock()))
             result = work(db)
         self.bells.ring(db.woken)
         return result
@@ -122,14 +93,13 @@ class Database:
         return connection
 
     def _set_up(self, connection: sqlite3.Connection) -> None:
-        db = Transaction(connection, self._namespace, 0)
+        db = SqliteTransaction(connection, self._namespace, 0)
         exists = "SELECT 1 FROM sqlite_master WHERE name = ?", f"duly:{self._namespace}:format"
         if not db.row(*exists):
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
-                if not db.row(*exists):  # Another process may have got here first.
-                    for statement in schema.STATEMENTS:
-                        db.rows(statement)
+                for statement in schema.STATEMENTS:
+                    db.rows(statement)
         check_format(db.value("SELECT version FROM $format"), self._path)
 
     def _disconnect(self) -> None:

@@ -1,58 +1,65 @@
-"""The tables. Statements write `$name` for the namespace's table, index or trigger of that name.
+"""The tables. Each statement can be repeated, and the last marks the set-up as whole."""
 
-Times are whole milliseconds. A job that is due later is stored as scheduled, and a claim moves
-it to ready once its time has come, so the index that claims use holds only work that can start.
-"""
+import re
+from functools import lru_cache
 
 from duly.stores.protocol import FORMAT_VERSION
 
 _COUNT_IN = """
     INSERT INTO $counts VALUES (new.queue, new.state, 1)
     ON CONFLICT DO UPDATE SET jobs = jobs + 1;"""
-_COUNT_OUT = "UPDATE $counts SET jobs = jobs - 1 WHERE queue = old.queue AND state = old.state;"
+_COUNT_OUT = """
+    UPDATE $counts SET jobs = jobs - 1 WHERE queue = old.queue AND state = old.state;"""
+_TABLE, _INDEX, _TRIGGER = (f"CREATE {k} IF NOT EXISTS" for k in ("TABLE", "INDEX", "TRIGGER"))
 
 TABLES = ("$jobs", "$counts", "$records", "$owners", "$format")
 STATEMENTS = (
-    """CREATE TABLE $jobs (
-        id TEXT NOT NULL UNIQUE,
-        version INTEGER NOT NULL,
-        state TEXT NOT NULL,
-        queue TEXT NOT NULL,
-        name TEXT NOT NULL,
-        enqueued INTEGER NOT NULL,
-        due INTEGER NOT NULL,
-        at INTEGER NOT NULL,
-        priority INTEGER NOT NULL,
-        tenant TEXT NOT NULL,
-        lane TEXT NOT NULL,
-        owner TEXT NOT NULL,
-        expires INTEGER,
-        ending TEXT,
-        trail TEXT NOT NULL,
-        payload BLOB NOT NULL
-    )""",
-    "CREATE INDEX $by_state ON $jobs (queue, state, at, id)",
-    "CREATE INDEX $by_turn ON $jobs (queue, priority, tenant, at, id) WHERE state = 'ready'",
-    "CREATE INDEX $by_lane ON $jobs (lane, at, id) WHERE state = 'blocked'",
-    "CREATE INDEX $by_owner ON $jobs (owner) WHERE state = 'running'",
-    "CREATE INDEX $by_expiry ON $jobs (expires) WHERE expires IS NOT NULL",
+    f"""{_TABLE} $jobs (
+    id TEXT NOT NULL,
+    version INTEGER NOT NULL DEFAULT 1,
+    state TEXT NOT NULL,
+    queue TEXT NOT NULL,
+    name TEXT NOT NULL,
+    enqueued INTEGER NOT NULL,
+    due INTEGER NOT NULL,
+    at INTEGER NOT NULL,
+    priority INTEGER NOT NULL,
+    tenant TEXT NOT NULL,
+    lane TEXT NOT NULL,
+    owner TEXT NOT NULL DEFAULT '',
+    expires INTEGER,
+    ending TEXT,
+    trail TEXT NOT NULL,
+    payload BLOB NOT NULL
+)""",
+    "CREATE UNIQUE INDEX IF NOT EXISTS $by_id ON $jobs (id)",
+    f"{_INDEX} $by_state ON $jobs (queue, state, at, id)",
+    f"{_INDEX} $by_turn ON $jobs (queue, priority, tenant, at, id) WHERE state = 'ready'",
+    f"{_INDEX} $by_lane ON $jobs (lane, at, id) WHERE lane <> ''",
+    f"{_INDEX} $by_owner ON $jobs (owner) WHERE owner <> ''",
+    f"{_INDEX} $by_expiry ON $jobs (expires) WHERE expires IS NOT NULL",
     # SQLite has one writer anyway, so exact counters cost no concurrency.
-    """CREATE TABLE $counts (
-        queue TEXT NOT NULL, state TEXT NOT NULL, jobs INTEGER NOT NULL, PRIMARY KEY (queue, state)
-    ) WITHOUT ROWID""",
-    f"CREATE TRIGGER $on_insert AFTER INSERT ON $jobs BEGIN {_COUNT_IN} END",
-    f"CREATE TRIGGER $on_move AFTER UPDATE OF state ON $jobs BEGIN {_COUNT_OUT} {_COUNT_IN} END",
-    f"CREATE TRIGGER $on_delete AFTER DELETE ON $jobs BEGIN {_COUNT_OUT} END",
-    "CREATE TABLE $records (key TEXT PRIMARY KEY, expires INTEGER, value TEXT NOT NULL)",
-    "CREATE INDEX $lapsing ON $records (expires) WHERE expires IS NOT NULL",
-    """CREATE TABLE $owners (
-        id TEXT PRIMARY KEY,
-        expires INTEGER NOT NULL DEFAULT 0,
-        revoked INTEGER NOT NULL DEFAULT 0,
-        turn INTEGER NOT NULL DEFAULT 0,
-        answer TEXT NOT NULL DEFAULT '[[],[]]',
-        info TEXT NOT NULL DEFAULT ''
-    ) WITHOUT ROWID""",
-    "CREATE TABLE $format (version INTEGER NOT NULL)",
-    f"INSERT INTO $format VALUES ({FORMAT_VERSION})",
+    f"""{_TABLE} $counts (
+    queue TEXT NOT NULL, state TEXT NOT NULL, jobs INTEGER NOT NULL, PRIMARY KEY (queue, state)
+) WITHOUT ROWID""",
+    f"{_TRIGGER} $on_insert AFTER INSERT ON $jobs BEGIN{_COUNT_IN}\nEND",
+    f"{_TRIGGER} $on_move AFTER UPDATE OF state ON $jobs BEGIN{_COUNT_OUT}{_COUNT_IN}\nEND",
+    f"{_TRIGGER} $on_delete AFTER DELETE ON $jobs BEGIN{_COUNT_OUT}\nEND",
+    f"{_TABLE} $records (name TEXT PRIMARY KEY, expires INTEGER, value TEXT NOT NULL)",
+    f"{_INDEX} $lapsing ON $records (expires) WHERE expires IS NOT NULL",
+    f"""{_TABLE} $owners (
+    id TEXT PRIMARY KEY,
+    expires INTEGER NOT NULL,
+    revoked INTEGER NOT NULL DEFAULT 0,
+    turn INTEGER NOT NULL DEFAULT 0,
+    answer TEXT NOT NULL,
+    info TEXT NOT NULL
+) WITHOUT ROWID""",
+    f"{_TABLE} $format AS SELECT {FORMAT_VERSION} AS version",
 )
+
+
+@lru_cache(512)
+def for_namespace(sql: str, namespace: str) -> str:
+    sql = re.sub(r"(\$\w+)/(\w+)", r"\1 INDEXED BY $\2", sql)
+    return re.sub(r"\$(\w+)", rf'"duly:{namespace}:\1"', sql)

@@ -1,0 +1,168 @@
+"""Running a store's statements on the caller's own connection, inside the caller's transaction.
+
+Nothing here begins, commits or closes anything, and a driver's errors reach the caller as they
+are. A library is looked at only if it is loaded already, since the connection came from one.
+"""
+
+import itertools
+import re
+import sys
+from collections.abc import Awaitable, Callable, Generator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from duly.model.errors import InvalidArguments
+
+Statement = tuple[str, Sequence[object]]  # With a question mark for each value.
+Rows = Sequence[Sequence[Any]]
+# A script yields a statement and is sent its rows, or yields a blocking call and is sent its
+# result. That lets one script serve plain and async connections.
+Script = Generator[Statement | Callable[[], object], Any, None]
+
+_DATABASES = {"postgresql": "PostgreSQL", "mysql": "MySQL", "mariadb": "MySQL", "sqlite": "SQLite"}
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    database: str
+    execute: Callable[[Statement], Rows]
+
+    def run(self, script: Script) -> None:
+        with suppress(StopIteration):
+            step = next(script)
+            while True:
+                try:
+                    answer = step() if callable(step) else self.execute(step)
+                except Exception as error:
+                    step = script.throw(error)
+                else:
+                    step = script.send(answer)
+
+
+@dataclass(frozen=True)
+class AsyncBorrowed:
+    database: str
+    execute: Callable[[Statement], Awaitable[Rows]]
+
+    async def run(self, script: Script) -> None:
+        import asyncio
+
+        with suppress(StopIteration):
+            step = next(script)
+            while True:
+                try:
+                    reply = asyncio.to_thread(step) if callable(step) else self.execute(step)
+                    answer = await reply
+                except Exception as error:
+                    step = script.throw(error)
+                else:
+                    step = script.send(answer)
+
+
+def borrow(connection: Any) -> Borrowed | AsyncBorrowed:
+    def is_a(module: str, *names: str) -> bool:
+        library = sys.modules.get(module)
+        return bool(library) and any(isinstance(connection, getattr(library, n)) for n in names)
+
+    if is_a("sqlite3", "Connection"):
+        return Borrowed("SQLite", partial(_on_sqlite, connection))
+    if is_a("psycopg", "Connection"):
+        return Borrowed("PostgreSQL", partial(_on_psycopg, connection))
+    if is_a("psycopg", "AsyncConnection"):
+        return AsyncBorrowed("PostgreSQL", partial(_on_async_psycopg, connection))
+    if is_a("pymysql.connections", "Connection"):
+        return Borrowed("MySQL", partial(_on_pymysql, connection))
+    if is_a("sqlalchemy.orm", "scoped_session") or is_a(
+        "sqlalchemy.ext.asyncio", "async_scoped_session"
+    ):
+        return borrow(connection())
+    if is_a("sqlalchemy.orm", "Session") or is_a("sqlalchemy.engine", "Connection"):
+        return Borrowed(_behind_sqlalchemy(connection), partial(_on_sqlalchemy, connection))
+    if is_a("sqlalchemy.ext.asyncio", "AsyncSession", "AsyncConnection"):
+        return AsyncBorrowed(
+            _behind_sqlalchemy(connection), partial(connection.run_sync, _on_sqlalchemy)
+        )
+    if is_a("django.utils.connection", "ConnectionProxy") or is_a(
+        "django.db.backends.base.base", "BaseDatabaseWrapper"
+    ):
+        database = _DATABASES.get(connection.vendor, connection.vendor)
+        return Borrowed(database, partial(_on_django, connection))
+    kind = type(connection)  # Its repr could show a password.
+    raise InvalidArguments(
+        f"connection= can't be a {kind.__module__}.{kind.__qualname__}. Pass the one that holds "
+        "your transaction: a psycopg, PyMySQL, sqlite3 or Django connection, or a SQLAlchemy "
+        "session or connection."
+    )
+
+
+def _on_sqlite(connection: Any, statement: Statement) -> Rows:
+    with closing(connection.cursor()) as cursor:
+        cursor.row_factory = None
+        return _fetch(cursor, *statement)
+
+
+def _on_psycopg(connection: Any, statement: Statement) -> Rows:
+    from psycopg import Cursor, rows
+
+    with Cursor(connection, row_factory=rows.tuple_row) as cursor:
+        # Unprepared, in case there is a pooler that the caller's own queries never upset.
+        return cursor.execute(*_in_style("format", statement), prepare=False).fetchall()
+
+
+async def _on_async_psycopg(connection: Any, statement: Statement) -> Rows:
+    from psycopg import AsyncCursor, rows
+
+    async with AsyncCursor(connection, row_factory=rows.tuple_row) as cursor:
+        await cursor.execute(*_in_style("format", statement), prepare=False)
+        return await cursor.fetchall()
+
+
+def _on_pymysql(connection: Any, statement: Statement) -> Rows:
+    from pymysql.cursors import Cursor
+
+    with connection.cursor(Cursor) as cursor:
+        return _fetch(cursor, *_in_style("format", statement))
+
+
+def _on_django(connection: Any, statement: Statement) -> Rows:
+    with connection.cursor() as cursor:
+        return _fetch(cursor, *_in_style("format", statement))
+
+
+def _on_sqlalchemy(holder: Any, statement: Statement) -> Rows:
+    connection = holder.connection() if hasattr(holder, "get_bind") else holder
+    result = connection.exec_driver_sql(*_in_style(connection.dialect.paramstyle, statement))
+    return list(result) if result.returns_rows else []
+
+
+def _behind_sqlalchemy(holder: Any) -> str:
+    from sqlalchemy.exc import UnboundExecutionError
+
+    try:
+        name = str((holder.get_bind() if hasattr(holder, "get_bind") else holder).dialect.name)
+    except UnboundExecutionError:
+        raise InvalidArguments(
+            "connection= is a session with no one engine of its own. Pass the connection to "
+            "Duly's database, like session.connection(bind_arguments={'mapper': Order})."
+        ) from None
+    return _DATABASES.get(name, name)
+
+
+def _fetch(cursor: Any, sql: str, values: Sequence[object]) -> Rows:
+    cursor.execute(sql, values)
+    return list(cursor.fetchall()) if cursor.description else []
+
+
+def numbered(sql: str) -> str:
+    """From question marks to PostgreSQL's own $1, $2."""
+    numbers = itertools.count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", sql)
+
+
+def _in_style(style: str, statement: Statement) -> Statement:
+    sql, values = statement
+    if style != "qmark":
+        sql = numbered(sql) if style == "numeric_dollar" else sql.replace("?", "%s")
+    return sql, tuple(values)

@@ -1,0 +1,100 @@
+"""One connection, on which every wait has a deadline."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import pymysql
+from pymysql.constants import CLIENT, CR, ER, FIELD_TYPE
+from pymysql.converters import conversions
+
+from duly.stores.sql.server import Link, refused, unreachable
+
+IDLE_TIMEOUT = 600  # Seconds. It also keeps a server's shorter one from cutting a pause short.
+# A deadlock, a lock time-out or a lost race: another try may win.
+_CONTENDED = {ER.LOCK_DEADLOCK, ER.LOCK_WAIT_TIMEOUT, ER.DUP_ENTRY, ER.CHECKREAD}
+_READ_ONLY = {ER.OPTION_PREVENTS_STATEMENT, 1792, 1836}
+_GOING_AWAY = {ER.SERVER_SHUTDOWN, ER.QUERY_INTERRUPTED, ER.CON_COUNT_ERROR, 1180, 1927, 4031}
+_DENIED = {ER.ACCESS_DENIED_ERROR, ER.DBACCESS_DENIED_ERROR, ER.BAD_DB_ERROR, 1698}
+_ADVICE = {
+    **dict.fromkeys(_READ_ONLY, "It is read-only: point the URL at the primary."),
+    **dict.fromkeys(_DENIED, "Check the URL's user, password and database."),
+    ER.LOCK_WAIT_TIMEOUT: "Another transaction holds a lock on Duly's tables.",
+    ER.TABLEACCESS_DENIED_ERROR: "Grant this user what docs/mysql.md lists.",
+    ER.NET_PACKET_TOO_LARGE: "Raise its max_allowed_packet to 16M.",
+    ER.RECORD_FILE_FULL: "Free some disk space.",
+    1665: "Set its binlog_format to ROW or MIXED.",
+}
+_SESSION = f"""SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    SET SESSION innodb_lock_wait_timeout = 2, lock_wait_timeout = 2, wait_timeout = {IDLE_TIMEOUT},
+        sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION'"""
+
+
+class Missing(Exception):
+    """The namespace's tables, or some of them, are not there."""
+
+
+def _text(value: str | bytes) -> str:
+    return value if isinstance(value, str) else value.decode(errors="replace")
+
+
+class MysqlLink(Link):
+    def __init__(self, options: dict[str, Any]) -> None:
+        try:
+            self._connection: Any = pymysql.connect(
+                **options,
+                charset="utf8mb4",
+                autocommit=True,
+                client_flag=CLIENT.MULTI_STATEMENTS,
+                conv=conversions | {FIELD_TYPE.VAR_STRING: _text},
+                program_name="duly",
+                connect_timeout=2,
+                read_timeout=4,
+                write_timeout=4,
+            )
+        except (pymysql.MySQLError, OSError) as error:
+            raise _failure(error, False) from None
+        self.ask(_SESSION)
+
+    def fileno(self) -> int:
+        return int(self._connection._sock.fileno())
+
+    def close(self) -> None:
+        with suppress(pymysql.MySQLError):  # The driver has closed one that broke.
+            self._connection._write_timeout = 0.01
+            self._connection.close()
+
+    def literal(self, value: object) -> str:
+        return f"X'{value.hex()}'" if type(value) is bytes else str(self._connection.escape(value))
+
+    def ask(self, sql: str, commits: bool = False) -> Sequence[Any]:
+        """Runs several statements in one round trip, and returns the last one's rows."""
+        rested, self.rested = self.rested, False
+        cursor = self._connection.cursor()
+        try:
+            self._set_time_limit()
+            cursor.execute(sql)
+            self._set_time_limit()
+            while cursor.nextset():
+                self._set_time_limit()
+        except (pymysql.MySQLError, OSError) as error:
+            raise _failure(error, commits) from None
+        self.rested = rested
+        return cursor.fetchall() or ()
+
+    def _set_time_limit(self) -> None:
+        self._connection._read_timeout = self._connection._write_timeout = self.time_left()
+
+
+def _failure(error: Exception, commits: bool) -> Exception:
+    code, reason = error.args if len(error.args) == 2 else (0, error)
+    if not isinstance(error, pymysql.MySQLError):
+        code = 0
+    if code == ER.NO_SUCH_TABLE:
+        return Missing(reason)
+    if "CERTIFICATE_VERIFY_FAILED" in str(reason):
+        return refused(reason, "Give its authority's certificate as ssl_ca in the URL.")
+    if not code or code in _GOING_AWAY or CR.CR_ERROR_FIRST <= code < 3000:
+        return unreachable(reason or "the connection was lost", uncertain=commits)
+    advice = _ADVICE.get(code, "Check the server's log.")
+    return refused(reason, advice, passing=code in _CONTENDED | _READ_ONLY)

@@ -1,0 +1,156 @@
+"""The store protocol on MySQL and MariaDB."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+import msgspec
+
+from duly.stores.borrowed import Script
+from duly.stores.changes import Group, Insert
+from duly.stores.mysql import schema
+from duly.stores.mysql.link import Missing, MysqlLink
+from duly.stores.mysql.options import read_url
+from duly.stores.mysql.transaction import MysqlTransaction, counting
+from duly.stores.protocol import Clock, check_format, to_milliseconds
+from duly.stores.senders import Senders
+from duly.stores.sql import changes
+from duly.stores.sql.server import Server, unmigrated
+from duly.stores.sql.stepwise import StepwiseStore
+from duly.stores.sql.store import elsewhere
+from duly.stores.sql.transaction import Mode
+from duly.stores.urls import redact
+
+T = TypeVar("T")
+
+_RECEIPTS_KEPT = 3600
+_FOLDED_AT_ONCE = 20_000
+_MIGRATION_PATIENCE = 60
+# As hex, a value reads the same whatever the caller's driver, character set and SQL mode.
+_BORROWED_ROW = "UNHEX(?)," * 4 + "?," * 4 + "UNHEX(?)," * 4 + "UNHEX(?)"
+
+
+class MysqlStore(StepwiseStore):
+    DATABASE = "MySQL"
+
+    def __init__(self, url: str, namespace: str, clock: Clock | None = None) -> None:
+        super().__init__()
+        options = read_url(url)
+        self._server = Server(f"MySQL at {redact(url)}", partial(MysqlLink, options))
+        self._namespace = namespace
+        self._clock = clock
+        self._senders = Senders()
+        self._identity: tuple[str, int] | None = None
+
+    def apply_each(self, groups: Sequence[Group]) -> list[bool]:
+        def work(db: MysqlTransaction) -> list[bool]:
+            # This waits for an earlier try whose commit is still on its way.
+            expires = db.after(_RECEIPTS_KEPT)
+            sql = "INSERT INTO $receipts (sender, expires) VALUES (?, ?)"
+            db.write(f"{sql} ON DUPLICATE KEY UPDATE expires = ?", sender, expires, expires)
+            last, answer = db.row("SELECT number, answer FROM $receipts WHERE sender = ?", sender)
+            if last >= number:
+                return msgspec.json.decode(answer, type=list[bool])
+            held = [changes.apply(db, group) for group in groups]
+            sql = "UPDATE $receipts SET number = ?, answer = ? WHERE sender = ?"
+            db.write(sql, number, msgspec.json.encode(held).decode(), sender)
+            return held
+
+        with self._senders.next() as (sender, number):
+            return self._run("durable write", work)
+
+    def purge(self, limit: int = 1000) -> int:
+        def work(db: MysqlTransaction) -> int:
+            sql = "SELECT sender FROM $receipts WHERE expires <= ? LIMIT ?"
+            for sender in db.column(sql, db.now, limit):
+                db.write("DELETE FROM $receipts WHERE sender = ? AND expires <= ?", sender, db.now)
+            return changes.purge(db, limit)
+
+        return self._run("write", work)
+
+    def migrate(self) -> None:
+        try:
+            self._transact("read", lambda db: None)
+        except Missing:
+            sql = ";".join(self.migration())
+            self._server.run(lambda link: link.ask(sql), _MIGRATION_PATIENCE)
+
+    def migration(self) -> list[str]:
+        return [self._spelled(sql) for sql in schema.STATEMENTS]
+
+    def erase(self) -> None:
+        sql = self._spelled(f"DROP TABLE IF EXISTS {', '.join(schema.TABLES)}")
+        self._server.run(lambda link: link.ask(sql))
+
+    def warnings(self) -> list[str]:
+        if self._read(lambda db: db.value("SELECT @@innodb_flush_log_at_trx_commit")) in (1, 3):
+            return []
+        return [
+            f"{self._server.name} does not sync its commits, so a crash CAN LOSE the last jobs "
+            "enqueued. Set innodb_flush_log_at_trx_commit to 1."
+        ]
+
+    def close(self) -> None:
+        self._server.close()
+
+    def _fold_counts(self) -> None:
+        # The rows that a long outage of the workers left may take several goes.
+        stop = time.monotonic() + 1
+        while self._run("write", lambda db: db.fold_counts(_FOLDED_AT_ONCE)) == _FOLDED_AT_ONCE:
+            if time.monotonic() > stop:
+                break
+
+    def _enlist(self, inserts: Sequence[Insert]) -> Script:
+        def identify() -> tuple[str, int]:
+            sql = "SELECT DATABASE(), min(created) FROM $format"
+            self._identity = database, created = self._read(lambda db: db.row(sql))
+            return database, created
+
+        [(database,)] = yield "SELECT DATABASE()", ()
+        ours = self._identity or (yield identify)
+        if database != ours[0]:
+            found = f"the database {database!r}" if database else "no database"
+            raise elsewhere(found, self._server.name)
+        # A plain read would fix the moment that the rest of the caller's transaction sees.
+        sql = f"SELECT version, created, {schema.CLOCK} FROM $format LOCK IN SHARE MODE"
+        [(version, created, now)] = yield self._spelled(sql), ()
+        check_format(version, self._server.name)
+        if created != ours[1] and created != (yield identify)[1]:
+            raise elsewhere("another server", self._server.name)
+        for rows in changes.new_rows(inserts, self._now() or int(now)):
+            # Counted first: outside a transaction, a count without its jobs does the lesser harm.
+            sql, values = counting(Counter((queue, state) for _, state, queue, *_ in rows))
+            yield self._spelled(sql), values
+            sql, values = changes.insertion(rows, _BORROWED_ROW)
+            yield self._spelled(sql), [_as_hex(value) for value in values]
+
+    def _spelled(self, sql: str) -> str:
+        return schema.for_namespace(sql, self._namespace)
+
+    def _now(self) -> int | None:
+        return to_milliseconds(self._clock()) if self._clock else None
+
+    def _run(self, mode: Mode, work: Callable[[MysqlTransaction], T]) -> T:
+        try:
+            return self._transact(mode, work)
+        except Missing:
+            raise unmigrated(self._server.name, self._namespace) from None
+
+    def _transact(self, mode: Mode, work: Callable[[MysqlTransaction], T]) -> T:
+        def attempt(link: MysqlLink) -> T:
+            db = MysqlTransaction(link, self._namespace, mode)
+            check_format(db.version, self._server.name)
+            db.now = self._now() or db.now
+            result = work(db)
+            db.commit()
+            return result
+
+        return self._server.run(attempt)
+
+
+def _as_hex(value: object) -> object:
+    if isinstance(value, str):
+        value = value.encode()
+    return value.hex() if isinstance(value, bytes) else value

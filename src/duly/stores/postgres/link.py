@@ -1,0 +1,156 @@
+"""One connection, spoken to through libpq so that every wait has a deadline.
+
+Nothing outlives a transaction: no prepared statement, setting or lock. So it works the same
+through a pooler that lends a server connection for one transaction at a time.
+"""
+
+import select
+from collections.abc import Sequence
+from typing import Any
+
+import psycopg
+from psycopg import pq
+from psycopg.adapt import Transformer
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq.abc import PGresult
+
+from duly.model.errors import Error
+from duly.stores.protocol import Chore
+from duly.stores.sql.server import Link, Setback, refused, unreachable
+from duly.stores.urls import redact
+
+Request = tuple[bytes, Sequence[object]]
+
+_OURS = {"client_encoding": "utf8", "connect_timeout": "2"}
+# A deadlock, a lock time-out or a lost race: nothing was written, and another try may win.
+_CONTENDED = {"40001", "40P01", "55P03", "23505"}
+_ADVICE = {
+    "25006": "It is read-only: point the URL at the primary.",
+    "42501": "Grant this user what docs/postgres.md lists.",
+    "53100": "Free some disk space.",
+    "55P03": "Another transaction holds a lock on Duly's tables: look in pg_locks.",
+}
+_MISSING = {"3F000", "42P01", "42883"}
+
+
+class Missing(Exception):
+    """The namespace's schema, or a part of it, is not there."""
+
+
+def read_url(url: str) -> dict[str, Any]:
+    # SQLAlchemy's asyncpg dialect spells one option differently.
+    spelled = url.replace("?ssl=", "?sslmode=").replace("&ssl=", "&sslmode=")
+    try:
+        options = {"application_name": "duly", **conninfo_to_dict(spelled), **_OURS}
+    except (psycopg.Error, ValueError):  # Its message may quote any part of the URL.
+        options = {}
+    # An unescaped @ or / leaves part of the password in a field that errors do quote.
+    ports = str(options.get("port", "")).replace(",", "")
+    if (
+        not options
+        or "@" in f"{options.get('host')}{options.get('dbname')}"
+        or ports.strip("0123456789")
+    ):
+        raise Error(
+            f"{redact(url)!r} can't be read. Write postgresql://user:password@host:5432/database, "
+            "with only libpq's options after it, and escape any @, / or % in the password."
+        )
+    return options
+
+
+class PostgresLink(Link):
+    def __init__(self, options: dict[str, Any]) -> None:
+        try:
+            self._connection = psycopg.connect(**options, autocommit=True)
+        except psycopg.Error as error:
+            reason = str(error).partition("\n")[0].rpartition("failed: ")[2]
+            if "password" in str(error) or "does not exist" in reason:
+                raise refused(reason, "Check the URL's user, password and database.") from None
+            raise unreachable(reason) from None
+        self.checked = False
+        self._wire = self._connection.pgconn
+        self._loader = Transformer(self._connection)
+        self._wire.enter_pipeline_mode()
+
+    def fileno(self) -> int:
+        return self._wire.socket
+
+    def close(self) -> None:
+        self._connection.close()
+
+    @property
+    def process(self) -> int:
+        """The server's process, or a number that a pooler made up."""
+        return self._wire.backend_pid
+
+    def ask(
+        self,
+        requests: Sequence[Request],
+        meanwhile: Chore = None,
+        hints: Sequence[Request] = (),
+        writes: bool = False,
+    ) -> list[PGresult]:
+        """Sends them all in one round trip. It is no matter if a hint fails."""
+        self.rested = False
+        results: list[PGresult] = []
+        try:
+            for sql, values in (*requests, *hints):
+                self._wire.send_query_params(
+                    sql,
+                    [v if v is None or type(v) is bytes else str(v).encode() for v in values],
+                    param_formats=[int(type(v) is bytes) for v in values],
+                )
+            self._wire.pipeline_sync()
+            while self._wire.flush():
+                self._await(select.POLLIN | select.POLLOUT)
+            if meanwhile:
+                meanwhile()
+            while (result := self._next_result()).status != pq.ExecStatus.PIPELINE_SYNC:
+                if result.status == pq.ExecStatus.FATAL_ERROR and len(results) < len(requests):
+                    raise _failure(result, writes)
+                results.append(result)
+        except (psycopg.OperationalError, TimeoutError) as error:
+            raise unreachable(str(error).partition("\n")[0], uncertain=writes) from None
+        self.rested = self._wire.transaction_status == pq.TransactionStatus.IDLE
+        return results
+
+    def rows(self, result: PGresult) -> list[Any]:
+        self._loader.set_pgresult(result)
+        return self._loader.load_rows(0, result.ntuples, tuple)
+
+    def heard(self) -> set[str]:
+        """The payloads of the notifications that have come."""
+        payloads = set()
+        self._wire.consume_input()
+        while notification := self._wire.notifies():
+            payloads.add(notification.extra.decode(errors="replace"))
+        return payloads
+
+    def _next_result(self) -> PGresult:
+        while True:
+            while self._wire.is_busy():
+                self._await(select.POLLIN)
+            if result := self._wire.get_result():
+                return result
+            if self._wire.status == pq.ConnStatus.BAD:
+                raise psycopg.OperationalError("the connection was lost")
+
+    def _await(self, events: int) -> None:
+        if not self.ready(events, self.time_left()):
+            raise TimeoutError("it did not answer in time")
+        self._wire.consume_input()
+
+
+def _failure(result: PGresult, writes: bool) -> Exception:
+    def field(name: pq.DiagnosticField) -> str:
+        return (result.error_field(name) or b"").decode(errors="replace")
+
+    code, reason = field(pq.DiagnosticField.SQLSTATE), field(pq.DiagnosticField.MESSAGE_PRIMARY)
+    if code in _MISSING:
+        return Missing(reason)
+    # A server that is going away may have committed first.
+    if not code or code.startswith(("08", "57P", "25P03")):
+        return unreachable(reason or "the connection was lost", uncertain=writes)
+    advice = _ADVICE.get(code, "Check the server's log.")
+    setback: Setback = refused(reason, advice, passing=code in _CONTENDED or code == "25006")
+    return setback

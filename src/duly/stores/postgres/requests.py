@@ -1,0 +1,78 @@
+"""Groups of changes, in the form that the functions in sql/ read."""
+
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+
+from duly.stores.changes import Change, Ending, Group, Insert
+from duly.stores.protocol import to_milliseconds
+
+
+class NewJob(Struct, omit_defaults=True, gc=False):
+    id: str
+    queue: str
+    name: str
+    start: int
+    size: int
+    delay: int = 0
+    at: int = 0
+    priority: int = 0
+    tenant: str = ""
+    lane: str = ""
+    trail: str = ""
+    ending: tuple[Ending, ...] | None = None
+    enqueued: int | None = None
+
+
+class Inserts(Struct, tag=True, tag_field="op"):
+    """Inserts that follow one another, which one statement adds."""
+
+    jobs: list[NewJob]
+
+
+class Packer:
+    def __init__(self) -> None:
+        self._payloads: list[bytes] = []
+        self._end = 1
+
+    @property
+    def payloads(self) -> bytes:
+        return b"".join(self._payloads)
+
+    def groups(self, groups: Sequence[Group]) -> list[list[Change | Inserts]]:
+        packed: list[list[Change | Inserts]] = []
+        for group in groups:
+            changes: list[Change | Inserts] = []
+            packed.append(changes)
+            for change in group:
+                if not isinstance(change, Insert):
+                    changes.append(change)
+                elif changes and isinstance(run := changes[-1], Inserts):
+                    run.jobs.append(self.job(change))
+                else:
+                    changes.append(Inserts([self.job(change)]))
+        return packed
+
+    def job(self, new: Insert) -> NewJob:
+        start, self._end = self._end, self._end + len(new.payload)
+        self._payloads.append(new.payload)
+        return NewJob(
+            new.id,
+            new.queue,
+            new.name,
+            start,
+            len(new.payload),
+            to_milliseconds(new.delay),
+            to_milliseconds(new.at),
+            new.priority,
+            new.tenant,
+            new.lane,
+            new.trail,
+            new.ending or None,
+            None if new.enqueued is None else to_milliseconds(new.enqueued),
+        )
+
+
+def as_json(value: object) -> str:
+    return msgspec.json.encode(value).decode()

@@ -1,0 +1,216 @@
+-- Applying groups of changes. Whatever a condition reads is locked. A row that is absent can't
+-- be, so it is added with a plain INSERT: the loser of a race fails, and its caller tries again.
+
+CREATE FUNCTION $clock() RETURNS bigint LANGUAGE sql AS $$
+  SELECT floor(date_part('epoch', clock_timestamp()) * 1000)::bigint
+$$;
+
+CREATE FUNCTION $milliseconds(seconds jsonb) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
+  SELECT round(seconds::numeric * 1000)::bigint
+$$;
+
+-- Holds a lease, or a writer's receipts, still until the commit.
+CREATE FUNCTION $hold(name text) RETURNS void LANGUAGE sql AS $$
+  SELECT pg_advisory_xact_lock(hashtextextended('$owners' || name, 0))
+$$;
+
+CREATE FUNCTION $record(key text, now bigint) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+  kept $records;
+BEGIN
+  SELECT * INTO kept FROM $records WHERE name = key FOR UPDATE;
+  RETURN CASE WHEN kept.expires IS NULL OR kept.expires > now THEN kept.value END;
+END $$;
+
+-- The payloads come end to end, apart from the JSON, which could hold neither bytes nor so many.
+CREATE FUNCTION $add_jobs(batch jsonb, payloads bytea, now bigint) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  INSERT INTO $jobs (
+    id, queue, name, priority, tenant, lane, ending, trail, payload, enqueued, due, at, state)
+  SELECT id, queue, name, coalesce(priority, 0), coalesce(tenant, ''), coalesce(lane, ''), ending,
+    coalesce(trail, ''), substring(payloads FROM start FOR size), since, due, due,
+    CASE WHEN lane <> '' THEN 'blocked' WHEN due > now THEN 'scheduled' ELSE 'ready' END
+  FROM jsonb_to_recordset(batch) AS job (
+      id text, queue text, name text, start integer, size integer, delay bigint, at bigint,
+      priority integer, tenant text, lane text, trail text, ending jsonb, enqueued bigint),
+    LATERAL (SELECT coalesce(enqueued, now) AS since) AS born,
+    LATERAL (SELECT greatest(since + coalesce(delay, 0), at) AS due) AS dated;
+END $$;
+
+CREATE FUNCTION $unblock(ids text[], now bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  UPDATE $jobs SET version = version + 1, lane = '', due = greatest(due, now),
+    at = greatest(due, now), state = CASE WHEN due > now THEN 'scheduled' ELSE 'ready' END
+  WHERE id = ANY (ids) AND length(lane) > 0;
+END $$;
+
+CREATE FUNCTION $holds(change jsonb, claimant text, now bigint) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+  seen record;
+BEGIN
+  CASE change->>'op'
+  WHEN 'Inserts' THEN
+    FOR seen IN
+      SELECT expires FROM $jobs WHERE id = ANY (ARRAY(
+        SELECT job->>'id' FROM jsonb_array_elements(change->'jobs') AS job)) FOR UPDATE
+    LOOP
+      IF seen.expires IS NULL OR seen.expires > now THEN
+        RETURN false;
+      END IF;
+    END LOOP;
+  WHEN 'Move', 'Remove' THEN
+    IF change->>'to' = 'running' THEN
+      PERFORM $hold(change->>'owner');
+      IF NOT EXISTS (SELECT FROM $owners WHERE id = change->>'owner' AND NOT revoked) THEN
+        RETURN false;
+      END IF;
+    END IF;
+    SELECT version, owner, expires INTO seen FROM $jobs WHERE id = change->>'id' FOR UPDATE;
+    RETURN FOUND AND seen.version = (change->'version')::integer
+      AND (seen.expires IS NULL OR seen.expires > now)
+      AND (claimant IS NULL OR seen.owner IN ('', claimant));
+  WHEN 'Put', 'Drop' THEN
+    IF change->'expect' IS NOT NULL THEN
+      RETURN change->>'expect' IS NOT DISTINCT FROM $record(change->>'key', now);
+    END IF;
+  WHEN 'Revoke' THEN
+    PERFORM $hold(change->>'owner');
+    SELECT revoked, expires INTO seen FROM $owners WHERE id = change->>'owner' FOR UPDATE;
+    RETURN NOT FOUND OR seen.revoked OR seen.expires <= now OR change->'force' IS NOT NULL;
+  ELSE
+    NULL;
+  END CASE;
+  RETURN true;
+END $$;
+
+-- Returns the ending of a job that the move ended.
+CREATE FUNCTION $move(change jsonb, now bigint) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+  goal text := change->>'to';
+  ends boolean := goal IN ('done', 'dead', 'cancelled');
+  job record;
+BEGIN
+  SELECT state, due, at, ending INTO job FROM $jobs WHERE id = change->>'id';
+  job.due := coalesce(now + $milliseconds(change->'delay'), job.due);
+  job.ending := nullif(coalesce(change->'ending', job.ending), '[]');
+  UPDATE $jobs SET
+    version = version + 1,
+    state = CASE WHEN goal = 'ready' AND job.due > now THEN 'scheduled' ELSE goal END,
+    due = job.due,
+    at = CASE
+      WHEN goal IN ('ready', 'blocked') THEN job.due
+      WHEN goal = 'running' AND job.state = 'running' THEN job.at
+      ELSE coalesce($milliseconds(change->'ended'), now) END,
+    lane = coalesce(change->>'lane', ''),
+    owner = coalesce(change->>'owner', ''),
+    expires = now + $milliseconds(change->'keep'),
+    ending = CASE WHEN NOT ends THEN job.ending END,
+    trail = coalesce(change->>'trail', trail)
+  WHERE id = change->>'id';
+  RETURN CASE WHEN ends THEN job.ending END;
+END $$;
+
+-- Returns the ending of a job that the change ended.
+CREATE FUNCTION $write(change jsonb, payloads bytea, now bigint) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  key text := change->>'key';
+  carried jsonb;
+  remaining bigint;
+  expired text[];
+BEGIN
+  CASE change->>'op'
+  WHEN 'Inserts' THEN
+    expired := ARRAY(
+      SELECT id FROM $jobs WHERE expires - now <= 0 IS TRUE AND id = ANY (ARRAY(
+        SELECT job->>'id' FROM jsonb_array_elements(change->'jobs') AS job)));
+    IF expired <> '{}' THEN
+      DELETE FROM $jobs WHERE id = ANY (expired);
+    END IF;
+    PERFORM $add_jobs(change->'jobs', payloads, now);
+  WHEN 'Move' THEN
+    carried := $move(change, now);
+  WHEN 'Remove' THEN
+    DELETE FROM $jobs WHERE id = change->>'id' RETURNING ending INTO carried;
+  WHEN 'Put', 'Drop' THEN
+    IF change->'expect' = 'null' THEN
+      DELETE FROM $records WHERE name = key AND expires - now <= 0 IS TRUE;
+      INSERT INTO $records SELECT key, now + $milliseconds(change->'ttl'), change->>'value'
+      WHERE change->>'op' = 'Put';
+    ELSIF change->>'op' = 'Put' THEN
+      INSERT INTO $records VALUES (key, now + $milliseconds(change->'ttl'), change->>'value')
+      ON CONFLICT (name) DO UPDATE SET expires = excluded.expires, value = excluded.value;
+    ELSE
+      DELETE FROM $records WHERE name = key;
+    END IF;
+  WHEN 'CountDown' THEN
+    remaining := $record(key, now)::bigint - 1;
+    IF remaining > 0 THEN
+      UPDATE $records SET value = remaining::text WHERE name = key;
+    ELSIF remaining IS NOT NULL THEN
+      DELETE FROM $records WHERE name = key;
+      PERFORM $unblock(ARRAY[change->>'job'], now);
+    END IF;
+  WHEN 'Release' THEN
+    PERFORM $unblock(ARRAY(
+      SELECT id FROM $jobs WHERE lane <> '' AND lane = change->>'lane'
+      ORDER BY at, id LIMIT (change->'count')::integer FOR UPDATE), now);
+  WHEN 'Revoke' THEN
+    IF EXISTS (SELECT FROM $jobs WHERE owner <> '' AND owner = change->>'owner') THEN
+      UPDATE $owners SET revoked = true WHERE id = change->>'owner';
+    ELSE
+      DELETE FROM $owners WHERE id = change->>'owner';
+      DELETE FROM $receipts WHERE sender = change->>'owner';
+    END IF;
+  END CASE;
+  RETURN carried;
+END $$;
+
+CREATE FUNCTION $apply_group(changes jsonb, payloads bytea, claimant text, now bigint)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+  endings jsonb := '[]';
+  carried jsonb;
+BEGIN
+  FOR n IN 0 .. jsonb_array_length(changes) - 1 LOOP
+    IF NOT $holds(changes->n, claimant, now) THEN
+      RETURN false;
+    END IF;
+  END LOOP;
+  FOR n IN 0 .. jsonb_array_length(changes) - 1 LOOP
+    carried := $write(changes->n, payloads, now);
+    IF carried IS NOT NULL THEN
+      endings := endings || carried;
+    END IF;
+  END LOOP;
+  FOR n IN 0 .. jsonb_array_length(endings) - 1 LOOP
+    carried := $write(endings->n, payloads, now);
+  END LOOP;
+  RETURN true;
+END $$;
+
+-- Returns the positions of the groups that were refused.
+CREATE FUNCTION $apply(writer text, serial bigint, groups jsonb, payloads bytea, now bigint)
+RETURNS text LANGUAGE plpgsql
+$SETTINGS
+AS $$
+DECLARE
+  failed integer[];
+BEGIN
+  PERFORM $hold(writer);
+  now := coalesce(now, $clock());
+  SELECT refused INTO failed FROM $receipts WHERE sender = writer AND number >= serial LIMIT 1;
+  IF NOT FOUND THEN
+    failed := '{}';
+    FOR n IN 0 .. jsonb_array_length(groups) - 1 LOOP
+      IF NOT $apply_group(groups->n, payloads, NULL, now) THEN
+        failed := failed || n;
+      END IF;
+    END LOOP;
+    WITH previous AS (DELETE FROM $receipts WHERE sender = writer AND number = serial - 1)
+    INSERT INTO $receipts VALUES (writer, serial, now + 3600000, failed);
+  END IF;
+  RETURN array_to_json(failed);
+END $$;

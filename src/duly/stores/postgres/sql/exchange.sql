@@ -1,0 +1,228 @@
+-- Settling and claiming. Jobs leave as JSON, in the shape of a StoredJob.
+
+CREATE FUNCTION $shown(job $jobs) RETURNS json LANGUAGE sql STABLE AS $$
+  SELECT json_build_array(
+    job.id, job.version, job.state, job.queue, job.name,
+    replace(encode(job.payload, 'base64'), chr(10), ''),
+    job.enqueued * 0.001, job.due * 0.001, job.at * 0.001,
+    job.priority, job.tenant, job.lane, job.owner, job.trail)
+$$;
+
+CREATE FUNCTION $recorded(key text, now bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN EXISTS (SELECT FROM $records WHERE name = key AND (expires IS NULL OR expires > now));
+END $$;
+
+CREATE FUNCTION $soonest(source text) RETURNS bigint LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT at FROM $jobs WHERE queue = source AND state = 'scheduled' ORDER BY at LIMIT 1);
+END $$;
+
+-- Starts the ready jobs that come after a place in one priority, and that nobody else is taking.
+CREATE FUNCTION $take(
+  claimant text, source text, level integer, from_tenant text, from_at bigint, from_id text,
+  most integer, now bigint, OUT ids text[], OUT shown json[], OUT last_tenant text
+) LANGUAGE plpgsql AS $$
+BEGIN
+  WITH taken AS (
+    UPDATE $jobs AS job SET state = 'running', version = version + 1, owner = claimant, at = now
+    WHERE ctid = ANY (ARRAY(
+      SELECT ctid FROM $jobs
+      WHERE state || '' = 'ready' AND queue = source AND priority = level
+        AND (tenant, at, id) > (from_tenant, from_at, from_id)
+      ORDER BY tenant, at, id LIMIT most FOR UPDATE SKIP LOCKED))
+    RETURNING id, due, tenant, $shown(job) AS whole)
+  SELECT array_agg(id ORDER BY due, id), array_agg(whole ORDER BY due, id), max(tenant)
+  INTO ids, shown, last_tenant FROM taken;
+END $$;
+
+-- `tenants` has the last tenant served at each priority. `floor` is the priority, due time and id
+-- of the last job claimed, given only while the index is so full of dead entries that it pays
+-- to start past them.
+CREATE FUNCTION $claim(
+  claimant text, source text, most integer, floor jsonb, now bigint,
+  INOUT tenants jsonb, INOUT ids text[], INOUT shown json[]
+) LANGUAGE plpgsql AS $$
+DECLARE
+  goal integer := cardinality(ids) + most;
+  ceiling integer := 2147483647;
+  top record;
+  got record;
+  served text;
+BEGIN
+  IF floor IS NULL AND $soonest(source) <= now THEN
+    UPDATE $jobs SET state = 'ready' WHERE ctid = ANY (ARRAY(
+      SELECT ctid FROM $jobs WHERE queue = source AND state = 'scheduled' AND at <= now
+      ORDER BY at, id LIMIT 1000 FOR UPDATE SKIP LOCKED));
+  END IF;
+  WHILE cardinality(ids) < goal LOOP
+    most := goal - cardinality(ids);
+    IF floor IS NOT NULL AND NOT EXISTS (SELECT FROM (
+      SELECT FROM $jobs WHERE state || '' = 'ready' AND queue = source
+        AND (priority, tenant) >= ((floor->0)::integer, chr(1))
+      ORDER BY priority, tenant LIMIT 1) AS ahead)
+    THEN
+      SELECT (floor->0)::integer AS priority INTO top;
+      got := $take(claimant, source, top.priority, '', (floor->1)::bigint, floor->>2, most, now);
+    ELSE
+      SELECT priority, tenant INTO top FROM $jobs
+      WHERE state || '' = 'ready' AND queue = source AND priority < ceiling
+      ORDER BY priority DESC, tenant DESC LIMIT 1;
+      EXIT WHEN NOT FOUND;
+      IF top.tenant <> '' THEN
+        most := 1;
+      END IF;
+      served := coalesce(tenants->>(source || ' ' || top.priority), '');
+      IF served COLLATE "C" < top.tenant THEN
+        got := $take(claimant, source, top.priority, served || chr(1), -1, '', 1, now);
+        IF got.ids IS NULL THEN
+          got := $take(claimant, source, top.priority, '', -1, '', 1, now);
+        END IF;
+      ELSE
+        got := $take(claimant, source, top.priority, '', -1, '', most, now);
+      END IF;
+    END IF;
+    floor := NULL;
+    IF got.ids IS NOT NULL THEN
+      ids := ids || got.ids;
+      shown := shown || got.shown;
+      tenants := tenants || jsonb_build_object(source || ' ' || top.priority, got.last_tenant);
+    END IF;
+    -- Whatever is left at this priority, others are taking.
+    IF coalesce(cardinality(got.ids), 0) < most THEN
+      ceiling := top.priority;
+    END IF;
+  END LOOP;
+END $$;
+
+-- The answer that a turn was given. It takes no lock, so it may be as long as it likes.
+CREATE FUNCTION $answer(claimant text, turn bigint, now bigint) RETURNS text LANGUAGE plpgsql
+$SETTINGS
+AS $$
+DECLARE
+  given $receipts;
+  job $jobs;
+  claimed text;
+  shown json[] := '{}';
+BEGIN
+  SELECT * INTO given FROM $receipts WHERE sender = claimant AND number >= turn
+  ORDER BY number DESC LIMIT 1;
+  IF given.number <> turn THEN
+    given := NULL;
+  END IF;
+  FOREACH claimed IN ARRAY coalesce(given.claimed, '{}') LOOP
+    SELECT * INTO job FROM $jobs WHERE id = claimed;
+    IF job.owner = claimant THEN
+      shown := shown || $shown(job);
+    END IF;
+  END LOOP;
+  RETURN json_build_object(
+    'now', coalesce(now, $clock()), 'refused', coalesce(given.refused, '{}'), 'jobs', shown);
+END $$;
+
+-- `plain` has the versions of the outcomes that lead and only remove a job, and `request` the rest.
+-- Returns null if the lease is gone.
+CREATE FUNCTION $exchange(
+  claimant text, turn bigint, plain jsonb, request jsonb, payloads bytea, now bigint
+) RETURNS text LANGUAGE plpgsql
+$SETTINGS
+AS $$
+DECLARE
+  slots integer := request->'slots';
+  steps jsonb := request->'steps';
+  outcomes jsonb := request->'outcomes';
+  tenants jsonb := request->'tenants';
+  leading_ids text[] := ARRAY(SELECT jsonb_array_elements_text(request->'leading'));
+  gone jsonb;
+  failed integer[] := '{}';
+  ids text[] := '{}';
+  shown json[] := '{}';
+  got record;
+  source text;
+  most integer;
+  soonest bigint;
+  next_due bigint;
+  pages bigint;
+BEGIN
+  -- Losing a claim or an outcome to a power cut only repeats a run, so neither waits for the disk.
+  PERFORM $hold(claimant), set_config('synchronous_commit', 'off', true);
+  now := coalesce(now, $clock());
+  SELECT turn > 0 AND NOT EXISTS (
+    SELECT FROM $receipts WHERE sender = claimant AND number >= turn) AS fresh
+  INTO got FROM $owners WHERE id = claimant AND NOT revoked;
+  IF NOT FOUND THEN
+    RETURN NULL;
+  ELSIF NOT got.fresh THEN
+    RETURN json_build_object('now', now, 'repeated', true);
+  END IF;
+
+  IF leading_ids <> '{}' THEN
+    WITH removed AS (
+      DELETE FROM $jobs WHERE id = ANY (leading_ids) AND version = (plain->id)::integer
+        AND owner = claimant AND ending IS NULL
+      RETURNING id)
+    SELECT jsonb_object_agg(id, true), count(*) INTO gone, most FROM removed;
+    FOR n IN 1 .. CASE WHEN most < cardinality(leading_ids) THEN cardinality(leading_ids) ELSE 0 END
+    LOOP
+      CONTINUE WHEN gone->leading_ids[n] IS NOT NULL;
+      IF NOT $apply_group(jsonb_build_array(jsonb_build_object(
+        'op', 'Remove', 'id', leading_ids[n], 'version', plain->leading_ids[n])), '', claimant, now)
+      THEN
+        failed := failed || n - 1;
+      END IF;
+    END LOOP;
+  END IF;
+  FOR n IN 0 .. jsonb_array_length(outcomes) - 1 LOOP
+    IF NOT $apply_group(outcomes->n, payloads, claimant, now) THEN
+      failed := failed || cardinality(leading_ids) + n;
+    END IF;
+  END LOOP;
+
+  pages := pg_stat_get_xact_blocks_fetched('$by_turn'::regclass);
+  IF slots > 0 AND NOT $recorded(request->>'unless', now) THEN
+    FOR n IN 0 .. jsonb_array_length(steps) - 1 LOOP
+      source := steps->n->>0;
+      most := least((steps->n->1)::integer, slots - cardinality(ids));
+      IF most > 0 AND NOT $recorded($PAUSED || source, now) THEN
+        got := $claim(claimant, source, most, request->'floors'->source, now, tenants, ids, shown);
+        tenants := got.tenants;
+        ids := got.ids;
+        shown := got.shown;
+      END IF;
+    END LOOP;
+  END IF;
+  pages := pg_stat_get_xact_blocks_fetched('$by_turn'::regclass) - pages;
+  FOR n IN 0 .. CASE WHEN cardinality(ids) < slots THEN jsonb_array_length(steps) - 1 ELSE -1 END
+  LOOP
+    soonest := $soonest(steps->n->>0);
+    IF soonest > now THEN
+      next_due := least(next_due, soonest);
+    END IF;
+  END LOOP;
+
+  WITH previous AS (DELETE FROM $receipts WHERE sender = claimant AND number = turn - 1)
+  INSERT INTO $receipts VALUES (claimant, turn, NULL, failed, ids);
+  -- An answer that outgrew the socket's buffer would keep these locks until the caller read it.
+  RETURN json_build_object(
+    'now', now, 'refused', failed, 'next_due', next_due, 'pages', pages,
+    'jobs', CASE WHEN octet_length(array_to_json(shown)::text) < 60000 THEN shown END);
+END $$;
+
+CREATE FUNCTION $claimable(queues jsonb, unless text, now bigint) RETURNS text LANGUAGE plpgsql
+$SETTINGS
+AS $$
+DECLARE
+  source text;
+BEGIN
+  now := coalesce(now, $clock());
+  FOR n IN 0 .. jsonb_array_length(queues) - 1 LOOP
+    source := queues->>n;
+    CONTINUE WHEN $recorded($PAUSED || source, now);
+    PERFORM FROM $jobs WHERE state || '' = 'ready' AND queue = source
+    ORDER BY priority DESC, tenant DESC LIMIT 1;
+    IF FOUND OR $soonest(source) <= now THEN
+      RETURN to_json(NOT $recorded(unless, now));
+    END IF;
+  END LOOP;
+  RETURN 'false';
+END $$;

@@ -1,0 +1,85 @@
+"""Reading jobs, records and leases inside a transaction."""
+
+from collections.abc import Sequence
+
+from duly.model.batches import batches
+from duly.model.jobs import State, StoredJob
+from duly.stores.protocol import Cursor, Pulse, to_milliseconds
+from duly.stores.sql.transaction import Transaction, marks
+
+UNEXPIRED = "(expires IS NULL OR expires > ?)"
+# Each repeats the condition of a partial index, which a planner needs to see.
+OF_OWNER = "$jobs/by_owner WHERE owner <> '' AND owner = ?"
+OF_LANE = "$jobs/by_lane WHERE lane <> '' AND lane = ?"
+LISTED = 500  # The most ids in one statement.
+
+_OF_STATE = "$jobs/by_state WHERE queue = ? AND state = ?"
+_LAST_CHARACTER = "\U0010ffff"
+
+
+def _jobs(db: Transaction, source: str, *values: object) -> list[StoredJob]:
+    return [db.job(row) for row in db.rows(f"SELECT {db.COLUMNS} FROM {source}", *values)]
+
+
+def read(db: Transaction, ids: Sequence[str]) -> list[StoredJob]:
+    found = {
+        job.id: job
+        for some in batches(ids, LISTED)
+        for job in _jobs(db, f"$jobs WHERE id IN ({marks(some)}) AND {UNEXPIRED}", *some, db.now)
+    }
+    return [found[job_id] for job_id in ids if job_id in found]
+
+
+def held_by(db: Transaction, owner: str) -> list[StoredJob]:
+    return sorted(_jobs(db, OF_OWNER, owner), key=lambda job: job.id)
+
+
+def scan(
+    db: Transaction, where: tuple[str, State] | str, after: Cursor | None, limit: int
+) -> list[StoredJob]:
+    def page(source: str, *values: object, since: int = 0) -> list[StoredJob]:
+        at, job_id = max((to_milliseconds(after[0]), after[1]) if after else (0, ""), (since, ""))
+        # In two steps, since MySQL can't start an index scan from a pair of values.
+        sql = f"{source} AND {UNEXPIRED} AND {{}} ORDER BY at, id LIMIT ?"
+        jobs = _jobs(db, sql.format("at = ? AND id > ?"), *values, db.now, at, job_id, limit)
+        return jobs + _jobs(db, sql.format("at > ?"), *values, db.now, at, limit - len(jobs))
+
+    if isinstance(where, str):
+        return page(OF_LANE, where)
+    queue, state = where
+    jobs = page(_OF_STATE, queue, state.value, since=db.now + 1 if state is State.SCHEDULED else 0)
+    if state is State.READY:
+        jobs += page(f"{_OF_STATE} AND at <= ?", queue, "scheduled", db.now)
+    return sorted(jobs, key=lambda job: (job.at, job.id))[:limit]
+
+
+def lanes(db: Transaction, prefix: str) -> dict[str, int]:
+    sql = """SELECT lane, count(*) FROM $jobs/by_lane WHERE lane <> '' AND lane >= ? AND lane < ?
+        GROUP BY lane"""
+    return dict(db.rows(sql, prefix, prefix + _LAST_CHARACTER))
+
+
+def records(db: Transaction, prefix: str, after: str, limit: int) -> dict[str, str]:
+    sql = f"""SELECT name, value FROM $records WHERE name >= ? AND name < ? AND name <> ?
+        AND {UNEXPIRED} ORDER BY name LIMIT ?"""
+    return dict(db.rows(sql, max(prefix, after), prefix + _LAST_CHARACTER, after, db.now, limit))
+
+
+def recorded(db: Transaction, keys: Sequence[str]) -> set[str]:
+    """Those of these keys that have a record."""
+    sql = f"SELECT name FROM $records WHERE name IN ({marks(keys)}) AND {UNEXPIRED}"
+    return set(db.column(sql, *keys, db.now)) if keys else set()
+
+
+def pulse(db: Transaction, renewed: Sequence[str]) -> Pulse:
+    owners = db.rows("SELECT id, revoked, expires FROM $owners")
+    leased = {owner for owner, revoked, _ in owners if not revoked}
+    return Pulse(
+        db.now / 1000,
+        {
+            o: dict(db.rows(f"SELECT id, version FROM {OF_OWNER}", o))
+            for o in renewed
+            if o in leased
+        },
+        sorted(owner for owner, revoked, expires in owners if revoked or expires <= db.now),
+    )

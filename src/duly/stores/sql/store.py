@@ -1,0 +1,108 @@
+"""The part of the store protocol that is the same on every SQL database."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import TypeVar
+
+from duly.model.errors import InvalidArguments, Unavailable
+from duly.model.jobs import State, StoredJob
+from duly.stores.borrowed import Script
+from duly.stores.changes import Insert
+from duly.stores.protocol import PAGE, Cursor, Lease, Pulse, Stats, Store, Wanted
+from duly.stores.sql import claims, rows, stats
+from duly.stores.sql.transaction import Transaction
+
+T = TypeVar("T")
+Doze = Callable[[float], bool | None]  # Waits that long at most, and says if it was woken.
+
+_QUICKEST_POLL = 0.005
+_SLOWEST_POLL = 0.1
+_COUNTS_TO_FOLD = 200
+
+
+class SqlStore(Store):
+    DATABASE: str
+    _last_found = 0.0
+
+    @abstractmethod
+    def _read(self, work: Callable[[Transaction], T]) -> T: ...
+
+    @abstractmethod
+    def _renew(self, leases: Sequence[Lease]) -> None: ...
+
+    @abstractmethod
+    def _enlist(self, inserts: Sequence[Insert]) -> Script: ...
+
+    def _fold_counts(self) -> None:
+        """Where writers add rows to the counts, so as to share none, sum those rows up."""
+
+    def _listening(self, queues: Sequence[str]) -> AbstractContextManager[Doze]:
+        return nullcontext(time.sleep)
+
+    def _any_claimable(self, wanted: Wanted) -> bool:
+        return self._read(lambda db: claims.any_claimable(db, wanted))
+
+    def enlist(self, database: str, inserts: Sequence[Insert]) -> Script:
+        if database != self.DATABASE:
+            raise InvalidArguments(
+                f"connection= is a {database} connection, and this app keeps its jobs in "
+                f"{self.DATABASE}. Pass a connection to the database that the app's URL names."
+            )
+        return self._enlist(inserts)
+
+    def heartbeat(self, leases: Sequence[Lease]) -> Pulse:
+        if leases:  # On its own, so that a slow read can't cost a lease.
+            self._renew(leases)
+        return self._read(lambda db: rows.pulse(db, [lease.owner for lease in leases]))
+
+    def now(self) -> float:
+        return self._read(lambda db: db.now / 1000)
+
+    def read(self, ids: Sequence[str]) -> list[StoredJob]:
+        return self._read(lambda db: rows.read(db, ids))
+
+    def scan(
+        self, where: tuple[str, State] | str, after: Cursor | None = None, limit: int = PAGE
+    ) -> list[StoredJob]:
+        return self._read(lambda db: rows.scan(db, where, after, limit))
+
+    def records(self, prefix: str, after: str = "", limit: int = PAGE) -> dict[str, str]:
+        return self._read(lambda db: rows.records(db, prefix, after, limit))
+
+    def lanes(self, prefix: str) -> dict[str, int]:
+        return self._read(lambda db: rows.lanes(db, prefix))
+
+    def held_by(self, owner: str) -> list[StoredJob]:
+        return self._read(lambda db: rows.held_by(db, owner))
+
+    def stats(self) -> Stats:
+        found, summed = self._read(stats.stats)
+        if summed > _COUNTS_TO_FOLD + 7 * len(found.queues):
+            with suppress(Unavailable):  # Someone who may only read still gets an answer.
+                self._fold_counts()
+        return found
+
+    def wait(self, wanted: Wanted, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        with self._listening(wanted.queues) as doze:
+            while True:
+                asked = time.monotonic()
+                if self._any_claimable(wanted):
+                    break
+                if (now := time.monotonic()) >= deadline:
+                    return False
+                # Work comes in bursts, so look soon after the last. Never lean on a slow server.
+                pause = min(max((now - self._last_found) / 2, _QUICKEST_POLL), _SLOWEST_POLL)
+                if doze(min(max(pause, 5 * (now - asked)), deadline - now)):
+                    break
+        self._last_found = time.monotonic()
+        return True
+
+
+def elsewhere(found: object, ours: str) -> InvalidArguments:
+    return InvalidArguments(
+        f"connection= leads to {found}, and this app keeps its jobs in {ours}, so no worker would "
+        "see the job. Pass a connection to the database that the app's URL names."
+    )

@@ -1,0 +1,68 @@
+"""The steps that SQLite spells in its own way."""
+
+import sqlite3
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from duly.model.jobs import StoredJob
+from duly.stores.sql.transaction import Span, Writer
+from duly.stores.sqlite.schema import for_namespace
+
+
+class SqliteTransaction(Writer):
+    # Read as bytes and numbers whatever they hold, so that a damaged cell spoils no other job.
+    COLUMNS = """id, version + 0, state, queue, CAST(name AS BLOB), CAST(payload AS BLOB),
+        enqueued + 0, due + 0, at + 0, priority + 0, tenant, lane, owner, CAST(trail AS BLOB)"""
+    _TAKE = f"""
+        UPDATE $jobs SET state = 'running', version = version + 1, owner = ?, at = ?
+        WHERE rowid IN (
+            SELECT rowid FROM $jobs/by_turn
+            WHERE state = 'ready' AND queue = ? AND priority = ? AND tenant >= ?
+            ORDER BY tenant, at, id LIMIT ?)
+        RETURNING {COLUMNS}"""
+
+    def __init__(self, connection: sqlite3.Connection, namespace: str, now: int) -> None:
+        self._connection = connection
+        self._namespace = namespace
+        self.now = now
+        self.woken: set[str] = set()
+
+    def rows(self, sql: str, *values: object) -> list[Any]:
+        return self._connection.execute(for_namespace(sql, self._namespace), values).fetchall()
+
+    def wake(self, queue: str) -> None:
+        self.woken.add(queue)
+
+    def job(self, row: Any) -> StoredJob:
+        job = super().job(row)
+        job.name, job.trail = row[4].decode(errors="replace"), row[13].decode(errors="replace")
+        return job
+
+    def dates(self, span: Span, ranks: Sequence[int]) -> list[int]:
+        # With no round trip to pay for, stepping is several times quicker than a window.
+        sql = """SELECT at, id FROM $jobs/by_state WHERE queue = ? AND state = ? AND at <= ?
+            AND (at, id) >= (?, ?) ORDER BY at, id LIMIT 1 OFFSET ?"""
+        queue, state, since, until = span
+        dates, place, reached = [], (since, ""), 0
+        for rank in ranks:
+            if not (place := self.row(sql, queue, state, until, *place, rank - reached)):
+                break
+            dates.append(place[0])
+            reached = rank
+        return dates
+
+    def remove_plain(self, versions: dict[str, int], owner: str) -> set[str]:
+        sql = """DELETE FROM $jobs WHERE (id, version) IN (SELECT key, value FROM json_each(?))
+            AND +owner = ? AND ending IS NULL RETURNING id"""
+        return set(self.column(sql, msgspec.json.encode(versions).decode(), owner))
+
+    def promote(self, queue: str, limit: int) -> None:
+        sql = """UPDATE $jobs SET state = 'ready' WHERE rowid IN (
+            SELECT rowid FROM $jobs WHERE queue = ? AND state = 'scheduled' AND at <= ?
+            ORDER BY at, id LIMIT ?)"""
+        self.rows(sql, queue, self.now, limit)
+
+    def take(self, owner: str, queue: str, priority: int, tenant: str, limit: int) -> list[Any]:
+        return self.rows(self._TAKE, owner, self.now, queue, priority, tenant, limit)
