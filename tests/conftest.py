@@ -2,6 +2,7 @@ import uuid
 
 import pytest
 
+from tests.support.databases import MysqlServer, PostgresServer
 from tests.support.project import Project
 from tests.support.servers import RedisServer
 
@@ -27,24 +28,53 @@ def own_redis(tmp_path_factory):
         server.stop()
 
 
+@pytest.fixture(scope="session")
+def shared_postgres():
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def shared_mysql():
+    with MysqlServer() as server:
+        yield server
+
+
 @pytest.fixture
 def namespace():
     return f"t{uuid.uuid4().hex[:12]}"
 
 
-@pytest.fixture(params=["sqlite", "redis"])
-def url(request, tmp_path):
-    if request.param == "redis":
-        return request.getfixturevalue("shared_redis").url
-    return f"sqlite:///{tmp_path}/duly.db"
+@pytest.fixture
+def url_of(request, tmp_path):
+    def url(store):
+        if store == "sqlite":
+            return f"sqlite:///{tmp_path}/duly.db"
+        return request.getfixturevalue(f"shared_{store}").url
+
+    return url
+
+
+@pytest.fixture(
+    params=[
+        "sqlite",
+        "redis",
+        pytest.param("postgres", marks=pytest.mark.slow),
+        pytest.param("mysql", marks=pytest.mark.slow),
+    ]
+)
+def url(request, url_of):
+    return url_of(request.param)
 
 
 @pytest.fixture
 def project_on(tmp_path, namespace):
     projects = []
 
-    def make(url):
+    def make(url, migrated=True):
         projects.append(Project(tmp_path, url, namespace))
+        if migrated and url.startswith(("postgres", "mysql")):
+            projects[-1].store.migrate()
         return projects[-1]
 
     yield make

@@ -3,22 +3,29 @@ import uuid
 import pytest
 
 from duly.stores.memory import MemoryStore, MovableClock
+from duly.stores.mysql.store import MysqlStore
+from duly.stores.postgres.store import PostgresStore
 from duly.stores.redis.store import RedisStore
 from duly.stores.sqlite.store import SqliteStore
 
 
-@pytest.fixture(params=["memory", "sqlite", "redis"])
-def make_store(request, tmp_path):
+SERVED = {"redis": RedisStore, "postgres": PostgresStore, "mysql": MysqlStore}
+
+
+@pytest.fixture(params=["memory", "sqlite", *SERVED])
+def make_store(request, url_of, tmp_path):
     """Makes an empty store, in a namespace of its own, that keeps time by the given clock."""
-    url = request.getfixturevalue("shared_redis").url if request.param == "redis" else None
     stores = []
 
     def make(clock):
         namespace = uuid.uuid4().hex
         if request.param == "sqlite":
             stores.append(SqliteStore(str(tmp_path / f"{namespace}.db"), namespace, clock))
+        elif request.param == "memory":
+            stores.append(MemoryStore(clock))
         else:
-            stores.append(RedisStore(url, namespace, clock) if url else MemoryStore(clock))
+            stores.append(SERVED[request.param](url_of(request.param), namespace, clock))
+        stores[-1].migrate()
         return stores[-1]
 
     yield make

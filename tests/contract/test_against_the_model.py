@@ -174,7 +174,7 @@ def summary(store):
     }
 
 
-@pytest.mark.parametrize("make_store", ["sqlite", "redis"], indirect=True)
+@pytest.mark.parametrize("make_store", ["sqlite", "redis", "postgres", "mysql"], indirect=True)
 def test_a_store_answers_as_the_model_does(make_store):
     run_state_machine_as_test(
         lambda: SameAnswers(make_store),

@@ -217,4 +217,5 @@ def test_a_waiter_is_woken_by_a_job_on_its_queue_only(store):
 def test_erasing_leaves_an_empty_store(store, owner):
     store.apply([insert("a"), Put("key", "")])
     store.erase()
+    store.migrate()
     assert (store.stats().queues, store.stats().owners, store.records("")) == ({}, [], {})

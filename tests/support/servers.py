@@ -18,9 +18,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def find_program(*names):
+def find_program(*names, places=()):
     for name in names:
-        if path := shutil.which(name):
+        if path := shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *places])):
             return path
     stop = pytest.fail if os.environ.get("CI") else pytest.skip
     return stop(f"{' or '.join(names)} is not installed")
