@@ -8,7 +8,6 @@ from duly.stores.postgres.store import PostgresStore
 from duly.stores.redis.store import RedisStore
 from duly.stores.sqlite.store import SqliteStore
 
-
 SERVED = {"redis": RedisStore, "postgres": PostgresStore, "mysql": MysqlStore}
 
 

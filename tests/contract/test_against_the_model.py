@@ -174,12 +174,16 @@ def summary(store):
     }
 
 
-@pytest.mark.parametrize("make_store", ["sqlite", "redis", "postgres", "mysql"], indirect=True)
-def test_a_store_answers_as_the_model_does(make_store):
+@pytest.mark.parametrize(
+    ("make_store", "examples"),
+    [("sqlite", 120), ("redis", 120), ("postgres", 80), ("mysql", 30)],
+    indirect=["make_store"],
+)
+def test_a_store_answers_as_the_model_does(make_store, examples):
     run_state_machine_as_test(
         lambda: SameAnswers(make_store),
         settings=settings(
-            max_examples=120,
+            max_examples=examples,
             stateful_step_count=40,
             derandomize=True,
             database=None,

@@ -130,7 +130,9 @@ class PostgresServer(Database):
     def set_up(self):
         (self.folder / "password").write_text(PASSWORD)
         options = ["--username=shop", "--pwfile=password", "--auth=md5", "--no-sync"]
-        self.run(self.program.with_name("initdb"), *options, "--encoding=UTF8", "--locale=C", "data")
+        self.run(
+            self.program.with_name("initdb"), *options, "--encoding=UTF8", "--locale=C", "data"
+        )
 
     def arguments(self):
         # A kill leaves it behind, and the id in it may be a process that is not yet reaped.

@@ -157,14 +157,19 @@ class App:
             raise InvalidJob(f"{middleware!r} must be an instance of a duly.Middleware subclass.")
         self._core.middleware.append(middleware)
 
-    def enqueue_many(self, calls: Iterable[Call]) -> Sequence[Handle[Any]]:
-        """Store calls made by `job.prepare`, streaming them in atomic batches of 1,000."""
-        return send_many(self._core, calls)
+    def enqueue_many(
+        self, calls: Iterable[Call], *, connection: object = None
+    ) -> Sequence[Handle[Any]]:
+        """Store calls made by `job.prepare`, streaming them in atomic batches of 1,000.
+
+        With `connection`, they are all part of that connection's transaction, which you commit.
+        """
+        return send_many(self._core, calls, connection)
 
     async def aenqueue_many(
-        self, calls: Iterable[Call] | AsyncIterable[Call]
+        self, calls: Iterable[Call] | AsyncIterable[Call], *, connection: object = None
     ) -> Sequence[Handle[Any]]:
-        return await asend_many(self._core, calls)
+        return await asend_many(self._core, calls, connection)
 
     def get(self, job_id: str) -> Handle[Any] | None:
         """The handle of a job that the store has a record of."""

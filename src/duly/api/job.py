@@ -46,8 +46,12 @@ class Enqueuer(Generic[P, R]):
         delay: Duration | None = None,
         at: datetime | None = None,
         priority: int | None = None,
+        connection: object = None,
     ) -> "Enqueuer[P, R]":
-        """`priority` runs from -10 to 10, and higher goes first within the job's queue."""
+        """`priority` runs from -10 to 10, and higher goes first within the job's queue.
+
+        With `connection`, the job is part of that connection's transaction, which you commit.
+        """
         options = self._options
         if delay is not None and at is not None:
             raise InvalidArguments("Both delay= and at= say when the job is due. Give only one.")
@@ -61,6 +65,8 @@ class Enqueuer(Generic[P, R]):
                     f"priority={priority!r} must be a whole number from -10 to 10."
                 )
             options = replace(options, priority=int(priority))
+        if connection is not None:
+            options = replace(options, connection=connection)
         return Enqueuer(self._core, self._definition, options)
 
 

@@ -14,6 +14,7 @@ from duly.model.batches import batches
 from duly.model.errors import InvalidArguments, Unavailable
 from duly.model.ids import new_id
 from duly.model.jobs import Trail
+from duly.stores.borrowed import AsyncBorrowed, Borrowed, borrow
 from duly.stores.changes import Insert
 
 BATCH = 1000
@@ -25,6 +26,7 @@ class Options(Struct, frozen=True):
     delay: float = 0
     at: float = 0
     priority: int = 0
+    connection: object = None
 
 
 class Call(Struct, frozen=True):
@@ -41,31 +43,47 @@ class Call(Struct, frozen=True):
         return f"<call to {self._definition.name}>"
 
 
-def send(core: Core, calls: Sequence[Call]) -> list[Insert]:
+def send(core: Core, calls: Sequence[Call], connection: object = None) -> list[Insert]:
     with _through_middleware(core, calls) as inserts:
-        _write(core, inserts)
+        if not (borrowed := _borrow(calls, connection)):
+            _write(core, inserts)
+        elif isinstance(borrowed, Borrowed):
+            borrowed.run(core.store.enlist(borrowed.database, inserts))
+        else:
+            raise InvalidArguments("connection= is async. Await aenqueue or aenqueue_many instead.")
     return inserts
 
 
-async def asend(core: Core, calls: Sequence[Call]) -> list[Insert]:
+async def asend(core: Core, calls: Sequence[Call], connection: object = None) -> list[Insert]:
     import asyncio
 
     with _through_middleware(core, calls) as inserts:
-        await asyncio.to_thread(_write, core, inserts, time.monotonic())
+        if not (borrowed := _borrow(calls, connection)):
+            await asyncio.to_thread(_write, core, inserts, time.monotonic())
+        elif isinstance(borrowed, AsyncBorrowed):
+            await borrowed.run(core.store.enlist(borrowed.database, inserts))
+        else:
+            # On another thread, Django's would be another connection, outside the transaction.
+            raise InvalidArguments(
+                "connection= is not async. Call enqueue or enqueue_many instead, "
+                "on the thread that holds its transaction."
+            )
     return inserts
 
 
-def send_many(core: Core, calls: Iterable[Call]) -> Handles:
+def send_many(core: Core, calls: Iterable[Call], connection: object) -> Handles:
     with _counting(core) as handles:
         for batch in batches(calls, BATCH):
-            handles.add(insert.id for insert in send(core, batch))
+            handles.add(insert.id for insert in send(core, batch, connection))
     return handles
 
 
-async def asend_many(core: Core, calls: Iterable[Call] | AsyncIterable[Call]) -> Handles:
+async def asend_many(
+    core: Core, calls: Iterable[Call] | AsyncIterable[Call], connection: object
+) -> Handles:
     async def send_all(some: Iterable[Call]) -> None:
         for batch in batches(some, BATCH):
-            handles.add(insert.id for insert in await asend(core, batch))
+            handles.add(insert.id for insert in await asend(core, batch, connection))
 
     with _counting(core) as handles:
         if isinstance(calls, AsyncIterable):
@@ -78,6 +96,18 @@ async def asend_many(core: Core, calls: Iterable[Call] | AsyncIterable[Call]) ->
             calls = gathered
         await send_all(calls)
     return handles
+
+
+def _borrow(calls: Sequence[Call], given: object) -> Borrowed | AsyncBorrowed | None:
+    shared = calls[0]._options.connection if given is None else given
+    for call in calls:
+        own = call._options.connection
+        if own is not shared and (own is not None or given is None):
+            raise InvalidArguments(
+                "These calls don't all have the same connection=, so they can't be stored as one. "
+                "Give it to enqueue_many, and not to each call."
+            )
+    return None if shared is None else borrow(shared)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Commands that enqueue, look up and cancel jobs."""
+"""Commands that enqueue, look up, cancel and move jobs."""
 
 import re
 from datetime import datetime
@@ -20,11 +20,16 @@ from duly.cli.common import (
 )
 from duly.cli.output import first_line, local_time, print_json, print_table, say
 from duly.flow import control
+from duly.flow.moving import move_jobs
 from duly.model.errors import Error, InvalidArguments
 from duly.model.jobs import STORED, State
+from duly.stores import open_store, resolve
+from duly.stores.urls import redact
 
 group = typer.Typer(
-    help="Look jobs up, and cancel them.", no_args_is_help=True, rich_markup_mode=None
+    help="Look jobs up, cancel them, or move them to another store.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
 )
 IdArgument = Annotated[str, typer.Argument(metavar="ID")]
 
@@ -129,3 +134,28 @@ def cancel(
         print_json({"id": job.id, "cancelled": True})
     else:
         say(f"{'Told to stop' if job.state is State.RUNNING else 'Cancelled'}: {job.name} {job.id}")
+
+
+@group.command()
+def move(
+    to: Annotated[str, typer.Option(metavar="URL", help="The store to move them to.")],
+    app: AppFlag = None,
+    json: JsonFlag = False,
+) -> None:
+    """Move waiting, scheduled and dead jobs to another store. If it stops, run it again."""
+    from rich.console import Console
+
+    core, url = open_app(app), resolve(to)
+    with Console(stderr=True).status("Moving jobs") as spinner:
+        moved = move_jobs(
+            core.store,
+            open_store(url, core.namespace),
+            lambda count: spinner.update(f"Moved {count:,} jobs"),
+        )
+    if json:
+        print_json({"moved": dict(moved.jobs), "left": moved.left})
+        return
+    parts = ", ".join(f"{count:,} {state}" for state, count in moved.jobs.items())
+    say(f"Moved to {redact(url)}: {parts or 'no jobs'}.")
+    if moved.left:
+        say(f"Left behind: {moved.left:,} running or new. Run this again once the workers stop.")

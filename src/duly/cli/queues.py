@@ -4,11 +4,13 @@ from typing import Annotated
 
 import typer
 
+from duly.api.core import Core
 from duly.cli.common import AppFlag, JsonFlag, known_queue, open_app
 from duly.cli.output import print_json, print_table, say, warn
 from duly.flow import control
 from duly.flow.status import QueueStatus
 from duly.flow.status import status as read_status
+from duly.model.errors import InvalidArguments
 from duly.model.units import spell
 from duly.stores.protocol import FORMAT_VERSION
 from duly.stores.urls import redact
@@ -70,9 +72,18 @@ def resume(queue: QueueArgument, app: AppFlag = None, json: JsonFlag = False) ->
         say(f"Resumed {queue}.")
 
 
-def migrate(app: AppFlag = None, json: JsonFlag = False) -> None:
-    """Set the store up, or upgrade its format. Safe to repeat."""
+def migrate(
+    sql: Annotated[
+        bool, typer.Option("--sql", help="Only print the statements, for your own migration tool.")
+    ] = False,
+    app: AppFlag = None,
+    json: JsonFlag = False,
+) -> None:
+    """Set the store up, or upgrade its format. Safe to repeat, and to run several times at once."""
     core = open_app(app)
+    if sql:
+        _print_migration(core, json)
+        return
     core.store.migrate()
     for warning in core.store.warnings():
         warn(warning)
@@ -82,3 +93,12 @@ def migrate(app: AppFlag = None, json: JsonFlag = False) -> None:
         )
     else:
         say(f"{redact(core.url)} is ready, at format version {FORMAT_VERSION}.")
+
+
+def _print_migration(core: Core, json: bool) -> None:
+    if not (statements := core.store.migration()):
+        raise InvalidArguments(f"{redact(core.url)} is not a SQL database. Leave out --sql.")
+    if json:
+        print_json({"statements": statements})
+    else:
+        print(*(f"{statement.strip()};" for statement in statements), sep="\n\n")

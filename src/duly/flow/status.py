@@ -8,7 +8,7 @@ from duly.model.queues import Catalog, Queue, target_of
 from duly.stores.changes import Put
 from duly.stores.protocol import PAUSED, QueueStats, Stats, Store
 
-_TARGET = "target/"
+TARGET = "target/"
 _UNFINISHED = (State.SCHEDULED, State.BLOCKED, State.READY, State.RUNNING)
 
 
@@ -56,13 +56,13 @@ def remember_targets(store: Store, catalog: Catalog) -> None:
     """A named queue's target decides who drains it once the code no longer says."""
     named = [queue for queue in catalog.queues.values() if target_of(queue.name) is None]
     if named:
-        store.apply([Put(_TARGET + queue.name, str(queue.within or "")) for queue in named])
+        store.apply([Put(TARGET + queue.name, str(queue.within or "")) for queue in named])
 
 
 def departed(store: Store, catalog: Catalog, stats: Stats, *also: State) -> list[Queue]:
     """Queues that the code doesn't declare, and that hold unfinished jobs."""
     return [
-        Queue(name, target_of(name) or float(store.record(_TARGET + name) or 0) or None)
+        Queue(name, target_of(name) or float(store.record(TARGET + name) or 0) or None)
         for name, found in sorted(stats.queues.items())
         if name not in catalog.queues and any(map(found.count, (*_UNFINISHED, *also)))
     ]

@@ -29,7 +29,8 @@ from duly.scaling.sensing import Counted, Sensor, speed_up
 from duly.stores.changes import Drop, Put
 from duly.stores.protocol import Stats
 from duly.worker import timing
-from duly.worker.housekeeping import Gauges, warn_about
+from duly.worker.cautions import Cautions
+from duly.worker.housekeeping import Gauges
 from duly.worker.logs import Outage, log
 from duly.worker.parking import Unparker
 
@@ -76,6 +77,7 @@ class Autoscaler:
         """With `speed`, policies are shown a world whose time runs that much faster."""
         self._core = core
         self._store = core.store
+        self._cautions = Cautions(core.store)
         self._platform = platform
         self._tick = tick
         self._dry_run = dry_run
@@ -105,9 +107,9 @@ class Autoscaler:
     def step(self, deciding: bool = True) -> None:
         if not self._introduced:
             remember_targets(self._store, self._core.catalog)
-            warn_about(self._store)
             self._warn_of_starving()
             self._introduced = True
+        self._cautions.check()
         held = [held for pool in self._pools if (held := self._hold(pool))]
         if deciding := deciding or any(each.wanted is None for each in held):
             history.fold(self._store)

@@ -1,6 +1,5 @@
 """A supervisor's work in the store, on a thread of its own. Every worker does it; none leads."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -16,7 +15,8 @@ from duly.model.queues import Catalog, Queue
 from duly.model.statistics import Minute, minute_of
 from duly.stores.protocol import Stats, Store
 from duly.worker import timing
-from duly.worker.logs import log, logger
+from duly.worker.cautions import Cautions
+from duly.worker.logs import logger
 
 _RETRY = 0.25
 
@@ -56,6 +56,7 @@ class Housekeeping:
         self._served = served
         self._on_inherited = on_inherited
         self._gauges = Gauges()
+        self._cautions = Cautions(store)
         self._introduced = False
         self._errands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         threading.Thread(target=self._work, name="duly-housekeeping", daemon=True).start()
@@ -79,8 +80,8 @@ class Housekeeping:
         store = self._store
         if not self._introduced:
             remember_targets(store, self._catalog)
-            warn_about(store)
             self._introduced = True
+        self._cautions.check()
         stats = store.stats()
         inherited = self._catalog.inherited(self._served, orphans(store, self._catalog, stats))
         self._on_inherited(inherited)
@@ -89,12 +90,6 @@ class Housekeeping:
         # Expired jobs can pile up faster than one batch a round, but errands come first.
         while store.purge() and self._errands.empty():
             pass
-
-
-def warn_about(store: Store) -> None:
-    with suppress(Error):  # A server may refuse to describe itself, and still work.
-        for warning in store.warnings():
-            log(logging.WARNING, warning)
 
 
 def _attempt(work: Callable[[], None]) -> bool:

@@ -6,6 +6,7 @@ HEARTBEAT = 1.0
 # How long a job that must stop has to do so, before its process is replaced.
 STOP_WINDOW = 2.0
 GRACE = 25.0
+CAUTIONS = 60.0  # Between looks at the health of the store's server.
 HOUSEKEEPING = 5.0
 STATISTICS = 1.0
 # How long a job whose arguments don't fit waits for a worker whose code they do fit.
