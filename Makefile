@@ -35,5 +35,5 @@ bench: .venv-bench/.ready
 
 .venv-bench/.ready: pyproject.toml benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install --quiet --editable ".[all]" --requirement benchmarks/peers.txt
+	.venv-bench/bin/pip install --quiet --editable ".[all]" pytest --requirement benchmarks/peers.txt
 	touch $@

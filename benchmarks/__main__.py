@@ -1,13 +1,17 @@
-"""python -m benchmarks [drain] [idle] [recovery] [backlog]"""
+"""python -m benchmarks [PART]... [STORE]..., like: python -m benchmarks drain growth PostgreSQL"""
 
 import sys
 
-from benchmarks import backlog, drain, idle, recovery
-from benchmarks.rig import Rig
+from benchmarks import backlog, drain, enqueue, growth, idle, recovery, snapshot
+from benchmarks.rig import STORES, Rig
 
-PARTS = {"drain": drain, "idle": idle, "recovery": recovery, "backlog": backlog}
+PARTS = {
+    part.__name__.rpartition(".")[2]: part
+    for part in (drain, enqueue, idle, recovery, backlog, growth, snapshot)
+}
 
-for name in sys.argv[1:] or PARTS:
+for name in [word for word in sys.argv[1:] if word not in STORES] or PARTS:
     print(f"\n{PARTS[name].__doc__}", flush=True)
     with Rig() as rig:
+        rig.stores = tuple(store for store in STORES if store in sys.argv) or STORES
         PARTS[name].measure(rig)

@@ -17,7 +17,7 @@ def sample(rig, worker):
 
 
 def measure(rig):
-    for store in ("Redis", "SQLite"):
+    for store in rig.stores:
         rig.fresh(store, JOBS)
         with rig.duly_worker() as worker:
             sample(rig, worker)
@@ -25,6 +25,6 @@ def measure(rig):
             rig.call("with_duly", "book()")
             later_wait, later_memory = sample(rig, worker)
         print(
-            f"  {store:7}memory {later_memory - memory:+.1f} MB, "
+            f"  {store:12}memory {later_memory - memory:+.1f} MB, "
             f"median pick-up {wait:.1f} ms before and {later_wait:.1f} ms after"
         )

@@ -14,7 +14,7 @@ def cpu_seconds(worker):
 
 
 def measure(rig):
-    for store in ("Redis", "SQLite"):
+    for store in rig.stores:
         rig.fresh(store)
         with rig.duly_worker() as worker:
             rig.call("with_duly", "send_pings(1)")
@@ -28,6 +28,6 @@ def measure(rig):
         waits = [1000 * float(wait) for [wait] in rig.ledger()[1:]]
         median, p95 = statistics.median(waits), statistics.quantiles(waits, n=20)[-1]
         print(
-            f"  {store:7}median {median:.2f} ms, p95 {p95:.2f} ms, "
+            f"  {store:12}median {median:.2f} ms, p95 {p95:.2f} ms, "
             f"{share:.2%} of a core, {memory:.0f} MB of its own"
         )

@@ -15,7 +15,7 @@ def restart_time(rig, pid, starts):
 
 
 def measure(rig):
-    for store in ("Redis", "SQLite"):
+    for store in rig.stores:
         times = {}
         for victim in ("child", "worker"):
             rig.fresh(store)
@@ -28,5 +28,5 @@ def measure(rig):
                 with rig.duly_worker():
                     times[victim] = restart_time(rig, worker.pid, 16)
         print(
-            f"  {store:7}a child: {times['child']:.1f} s, a whole worker: {times['worker']:.1f} s"
+            f"  {store:12}a child: {times['child']:.1f} s, a whole worker: {times['worker']:.1f} s"
         )

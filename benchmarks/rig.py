@@ -1,18 +1,28 @@
-"""A scratch folder, a throw-away Redis, and the processes started in them."""
+"""A scratch folder, throw-away servers, and the processes started in them."""
 
 import os
 import shutil
 import signal
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import redis
+
+from duly.stores import open_store
+from tests.support.databases import MysqlServer, PostgresServer
+
+STORES = ("Redis", "SQLite", "PostgreSQL", "MySQL")
+_DATABASES = {
+    "PostgreSQL": lambda: PostgresServer("shared_buffers=512MB", "max_connections=300"),
+    "MySQL": lambda: MysqlServer("innodb-buffer-pool-size=1G", "innodb-log-file-size=512M"),
+}
 
 
 def wait_until(condition, what, timeout=300):
@@ -29,6 +39,23 @@ def family(process):
     return [parent, *parent.children(recursive=True)]
 
 
+def _python(contender, statement):
+    return [sys.executable, "-c", f"from benchmarks.contenders.{contender} import *; {statement}"]
+
+
+def compare(heading, rounds, runs):
+    """Interleaves the runs, and prints each one's rate beside the last one's."""
+    rates = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            rates[name].append(run())
+    base = statistics.median(rates[name])
+    print(f"  {heading}")
+    for name, found in rates.items():
+        median, spread = statistics.median(found), f"{min(found):,.0f} to {max(found):,.0f}"
+        print(f"    {name:28}{median:8,.0f} jobs/s ({spread}), {median / base:.2f}x", flush=True)
+
+
 class Rig(ExitStack):
     def __enter__(self):
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="duly-bench-")))
@@ -36,7 +63,7 @@ class Rig(ExitStack):
             port = probe.getsockname()[1]
         program = shutil.which("redis-server") or shutil.which("valkey-server")
         options = "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", self.folder
-        self.environment = dict(os.environ)
+        self.environment, self.databases = dict(os.environ), {}
         self.enter_context(self.running(program, *options))
         wait_until(lambda: "Ready to accept" in (self.folder / "log").read_text(), "Redis")
         self.redis_url = f"redis://127.0.0.1:{port}/0"
@@ -48,25 +75,38 @@ class Rig(ExitStack):
         self.redis.flushall()
         for path in [*self.folder.glob("jobs.db*"), *self.folder.glob("ledger")]:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-        url = self.redis_url if store == "Redis" else f"sqlite:///{self.folder}/jobs.db"
+        self.url = self.redis_url if store == "Redis" else f"sqlite:///{self.folder}/jobs.db"
         self.environment |= {
-            "BENCH_URL": url,
+            "BENCH_URL": self._new_database(store) if store in _DATABASES else self.url,
             "BENCH_JOBS": str(jobs),
             "BENCH_LEDGER": str(self.folder / "ledger"),
         }
+
+    def _new_database(self, store):
+        if store not in self.databases:
+            self.databases[store] = self.enter_context(_DATABASES[store]())
+        server = self.databases[store]
+        server.sql("DROP DATABASE IF EXISTS bench")
+        server.sql("CREATE DATABASE bench")
+        self.url = f"{server.url.rpartition('/')[0]}/bench"
+        with closing(open_store(self.url, "default")) as empty:
+            empty.migrate()
+        return self.url
 
     def ledger(self):
         path = self.folder / "ledger"
         return [line.split() for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
     def call(self, contender, statement):
-        source = f"from benchmarks.contenders.{contender} import *; {statement}"
-        subprocess.run([sys.executable, "-c", source], env=self.environment, check=True)
+        subprocess.run(_python(contender, statement), env=self.environment, check=True)
 
-    def duly_worker(self, *flags):
+    def calling(self, contender, statement):
+        return self.running(*_python(contender, statement))
+
+    def duly_worker(self, *flags, concurrency=16):
         app = "benchmarks.contenders.with_duly:app"
         return self.running(
-            sys.executable, "-m", "duly", "worker", "--app", app, "-c", "16", *flags
+            sys.executable, "-m", "duly", "worker", "--app", app, "-c", str(concurrency), *flags
         )
 
     @contextmanager

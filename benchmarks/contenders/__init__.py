@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 URL, JOBS = os.environ["BENCH_URL"], int(os.environ["BENCH_JOBS"])
@@ -13,6 +14,13 @@ _seen = set()
 def note(*words):
     with Path(os.environ["BENCH_LEDGER"]).open("a") as ledger:
         ledger.write(" ".join(map(str, words)) + "\n")
+
+
+@contextmanager
+def timed():
+    note("first", time.time())
+    yield
+    note("all", time.time())
 
 
 def count(number):

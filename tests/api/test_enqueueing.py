@@ -83,6 +83,7 @@ def test_an_unknown_id_gives_no_handle(project, job_id):
 
 def test_apps_in_different_namespaces_share_a_store_and_nothing_else(project):
     other = duly.App(project.url, namespace=project.namespace + "-b")
+    other._core.store.migrate()
     job = other.job(within="5s", name="shop.add", keep="1h")(project.shop.add).enqueue(1, 2)
     project.worker()
     assert project.shop.add.enqueue(2, 2).result("30s") == 4

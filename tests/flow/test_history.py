@@ -1,12 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
 
-import duly
 from duly.flow import history
 from duly.model.statistics import Minute, Tally
 
 
-def test_racing_folds_count_every_entry_once(url, namespace):
-    store = duly.App(url, namespace=namespace)._core.store
+def test_racing_folds_count_every_entry_once(project):
+    store = project.store
 
     def report(worker):
         for n in range(60):

@@ -35,23 +35,20 @@ class _Side:
     """A store that this move writes to until a later move takes it over."""
 
     def __init__(self, store: Store) -> None:
-        self.store, self._token = store, new_id()
-        store.apply([Put(_MOVER, self._token)])
-
-    def is_held(self) -> bool:
-        return self.store.record(_MOVER) == self._token
+        self.store, self.token = store, new_id()
+        store.apply([Put(_MOVER, self.token)])
 
     def apply(self, changes: Sequence[Change]) -> list[bool]:
-        held = Put(_MOVER, self._token, expect=self._token)
+        held = Put(_MOVER, self.token, expect=self.token)
         if not changes or self.store.apply([held, *changes]):
             return [True] * len(changes)
         applied = self.store.apply_each([[held, change] for change in changes])
-        if not self.is_held():
+        if self.store.record(_MOVER) != self.token:
             raise Error("Another `duly jobs move` has taken over from this one. Let it finish.")
         return applied
 
     def let_go(self) -> None:
-        self.store.apply([Drop(_MOVER, expect=self._token)])
+        self.store.apply([Drop(_MOVER, expect=self.token)])
 
 
 class _Mover:
@@ -63,7 +60,7 @@ class _Mover:
 
     def run(self) -> Moved:
         source, destination = self._source.store, self._destination.store
-        if not self._source.is_held():
+        if source.record(_MOVER) == self._destination.token:
             self._destination.let_go()
             raise InvalidArguments("--to names the store that the jobs are in now. Give the other.")
         records = source.all_records(PAUSED) | source.all_records(TARGET)

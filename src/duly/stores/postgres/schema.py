@@ -13,7 +13,7 @@ PLANNER = {
     "enable_sort": "off",
     "jit": "off",
 }
-_SETTINGS = PLANNER | {"plan_cache_mode": "force_generic_plan", "lock_timeout": "'2s'"}
+_SETTINGS = PLANNER | {"plan_cache_mode": "force_generic_plan", "lock_timeout": "'500ms'"}
 _WORDS = {
     "$SETTINGS": "\n".join(f"SET {name} = {value}" for name, value in _SETTINGS.items()),
     "$VERSION": str(FORMAT_VERSION),

@@ -121,6 +121,10 @@ DECLARE
   remaining bigint;
   expired text[];
 BEGIN
+  -- Jobs end in any order, and PostgreSQL takes a second to notice a deadlock. So these take turns.
+  IF change->>'op' IN ('CountDown', 'Release') THEN
+    PERFORM $hold('');
+  END IF;
   CASE change->>'op'
   WHEN 'Inserts' THEN
     expired := ARRAY(

@@ -1,0 +1,182 @@
+import itertools
+
+import pytest
+from msgspec.structs import replace
+
+import duly
+from duly.flow import control
+from duly.flow.moving import move_jobs
+from duly.model.jobs import STORED, State
+from duly.stores import open_store
+from duly.stores.changes import Insert, Move
+from duly.stores.memory import MemoryStore, MovableClock
+from duly.stores.protocol import PAUSED, Lease, Wanted
+from tests.support.waiting import wait_until
+
+
+def stock(store, plain=3):
+    """Fills a store with every sort of job that moves, and returns them."""
+    store.apply(
+        [
+            *(Insert(f"plain-{n:03}", "q", "shop.job", b"[%d]" % n) for n in range(plain)),
+            Insert("urgent", "q", "shop.job", b"\0\xff", priority=5, tenant="é", trail='{"a": 1}'),
+            Insert("later", "q", "shop.job", delay=86400),
+            Insert("parked", "other", "shop.gone", lane="parked/other/shop.gone"),
+            Insert("old", "other", "shop.job", enqueued=1_700_000_000),
+            Insert("dead", "other", "shop.job", enqueued=1_700_000_000),
+        ]
+    )
+    store.apply([Move("dead", 1, State.DEAD, trail='{"attempts": 9}', ended=1_700_000_500.25)])
+    return contents(store)
+
+
+def contents(store):
+    return {job.id: replace(job, version=0) for job in control.find(store, STORED)}
+
+
+def move(source, destination):
+    return move_jobs(source, destination, lambda count: None)
+
+
+class Killed(Exception):
+    pass
+
+
+def interrupt(stores, at, event):
+    """Something happens just before these stores' write of this number."""
+    writes = itertools.count()
+    for store in stores:
+
+        def apply_each(groups, real=store.apply_each):
+            if next(writes) == at:
+                event()
+            return real(groups)
+
+        store.apply_each = apply_each
+    return lambda: next(writes) > at
+
+
+def die():
+    raise Killed
+
+
+@pytest.fixture
+def pair():
+    clock = MovableClock(1_800_000_000)
+    return lambda: (MemoryStore(clock), MemoryStore(clock))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("sqlite", "redis"), ("redis", "postgres"), ("postgres", "mysql"), ("mysql", "sqlite")],
+)
+def test_jobs_arrive_as_they_were(project_on, url_of, namespace, first, second):
+    project, destination = project_on(url_of(first)), open_store(url_of(second), namespace)
+    destination.migrate()
+    jobs = stock(project.store, plain=250)
+    control.pause(project.store, "other")
+    assert project.json("jobs", "move", "--to", url_of(second)) == {
+        "moved": {"ready": 252, "scheduled": 1, "blocked": 1, "dead": 1},
+        "left": 0,
+    }
+    assert (contents(destination), contents(project.store)) == (jobs, {})
+    assert destination.records("") == {PAUSED + "other": ""}
+    assert "no jobs" in project.cli("jobs", "move", "--to", url_of(second)).stdout
+    destination.close()
+
+
+@pytest.mark.parametrize("direction", [1, -1], ids=["onward", "back"])
+def test_a_move_cut_short_at_any_write_is_finished_by_the_next(pair, direction):
+    for at in itertools.count():
+        stores = pair()
+        jobs = stock(stores[0])
+        interrupt(stores, at, die)
+        try:
+            move(*stores)
+            break
+        except Killed:
+            free = [job.id for s in stores for job in contents(s).values() if not job.lane]
+        assert len(free) == len(set(free))
+        source, destination = stores[::direction]
+        move(source, destination)
+        assert (contents(destination), contents(source)) == (jobs, {})
+    assert at > 20
+
+
+@pytest.mark.parametrize("direction", [1, -1], ids=["the same way", "the other way"])
+def test_a_second_move_at_any_moment_takes_over_and_nothing_is_lost(pair, direction):
+    for at in itertools.count():
+        stores = pair()
+        jobs = stock(stores[0])
+        happened = interrupt(stores, at, lambda stores=stores: move(*stores[::direction]))
+        try:
+            move(*stores)
+        except duly.Error as error:
+            assert "taken over" in str(error)  # noqa: PT017
+        if not happened():
+            break
+        first, second = map(contents, stores)
+        assert (first | second, len(first) + len(second)) == (jobs, len(jobs))
+    assert at > 20
+
+
+def test_a_job_cancelled_at_any_moment_stays_cancelled_or_was_gone_already(pair):
+    for at in itertools.count():
+        source, destination = stores = pair()
+        stock(source)
+        answers = []
+
+        def cancel(source=source, answers=answers):
+            answers.append(control.cancel(source, "urgent", "no need", False))
+
+        happened = interrupt(stores, at, cancel)
+        move(source, destination)
+        if not happened() or not answers:
+            break
+        states = [job.state if (job := store.job("urgent")) else None for store in stores]
+        assert states == (["cancelled", None] if answers[0] else [None, "ready"])
+    assert at > 20
+
+
+def test_a_running_job_is_left_to_finish_and_counted(pair):
+    source, destination = pair()
+    stock(source)
+    source.heartbeat([Lease("worker", 60, new=True)])
+    source.exchange("worker", 1, [], Wanted(1, [("q", 1)]))
+    assert move(source, destination).left == 1
+    assert (list(contents(source)), destination.job("urgent")) == (["urgent"], None)
+
+
+def test_with_workers_on_both_sides_each_job_runs_once(local, url_of):
+    keys = [str(n) for n in range(3000)]
+    local.deploy("""
+        @app.job(within="5s")
+        def slow(key: str) -> None:
+            time.sleep(0.02 * (not is_open("main")))
+            note("end", key)
+    """)
+    local.app.enqueue_many(map(local.shop.slow.prepare, keys))
+    local.worker("-c", 1)
+    local.wait_for("end")
+    local.connect_to(url_of("redis"))
+    local.worker()
+    local.connect_to(local.url)
+    assert local.json("jobs", "move", "--to", url_of("redis"))["moved"]["ready"] > 0
+    local.open_gate()
+    wait_until(lambda: set(local.keys("end")) == set(keys), "every job")
+    assert len(local.keys("end")) == len(keys)
+
+
+def test_the_same_store_under_another_name_is_refused(project_on, shared_redis):
+    project = project_on(shared_redis.url)
+    jobs = stock(project.store)
+    alias = shared_redis.url.replace("127.0.0.1", "localhost")
+    assert "the store that the jobs are in" in project.refusal("jobs", "move", "--to", alias)
+    assert (contents(project.store), project.store.records("")) == (jobs, {})
+
+
+def test_an_unusable_destination_leaves_the_source_untouched(local, shared_postgres):
+    jobs = stock(local.store)
+    assert "duly migrate" in local.refusal("jobs", "move", "--to", shared_postgres.url, status=1)
+    assert "not a store URL" in local.refusal("jobs", "move", "--to", "elsewhere", status=1)
+    assert (contents(local.store), local.store.records("")) == (jobs, {})
