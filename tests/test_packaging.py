@@ -79,3 +79,9 @@ def test_the_quick_start_works_from_a_clean_install(tmp_path, source):
     assert "Welcome, Ada" in output
     assert "within_5_seconds" in output
     run(tools / "python", "-c", "import duly_shop.demo", cwd=home)
+    run(
+        tools / "python",
+        "-c",
+        "from duly.stores.postgres.schema import *; statements('a')",
+        cwd=home,
+    )

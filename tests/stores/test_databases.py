@@ -13,7 +13,7 @@ import pytest
 import duly
 from duly.model.jobs import State
 from duly.stores import open_store
-from duly.stores.changes import CountDown, Insert, Put
+from duly.stores.changes import CountDown, Insert, Put, Remove
 from duly.stores.protocol import Lease, Wanted
 from tests.support.databases import PASSWORD, MysqlServer, PostgresServer
 from tests.support.load import Load, refusal_in_time
@@ -246,13 +246,33 @@ def test_a_commit_whose_reply_is_lost_is_applied_once(proxy, namespace):
         )
 
 
+def test_a_job_that_ran_before_its_enqueue_was_answered_is_not_added_again(
+    server, proxy, namespace
+):
+    with closing(open_store(proxy.url, namespace)) as store:
+        store.migrate()
+        elsewhere = open_store(server.url, namespace)
+        for n in range(130):  # Quickly and often, so as to take each way that a job is added.
+            job = Insert(f"job-{n}-", "q", "job")
+
+            def run(job=job):
+                wait_until(lambda: elsewhere.apply([Remove(job.id, 1)]), "the commit")
+
+            if n % 16 in (0, 15):
+                marker = job.id.encode() if isinstance(server, PostgresServer) else b"COMMIT"
+                proxy.lose_reply_to(marker, before_cutting=run)
+            assert store.apply([job])
+        assert (proxy.lost, store.stats().queues["q"].count(State.READY)) == (17, 113)
+        elsewhere.close()
+
+
 def test_an_enqueue_that_is_never_answered_gives_the_jobs_id(server, proxy, project_on):
     project = project_on(proxy.url)
-    project.shop.quick.enqueue()
+    project.shop.bulk.enqueue()
     proxy.lose_reply_to(b"COMMIT", times=1000)
     error = refusal_in_time(project.shop.quick.enqueue)
     proxy.lose_reply_to(None)
-    assert (project.app.get(error.job_id).state(), project.queue().ready) == ("ready", 2)
+    assert (project.app.get(error.job_id).state(), project.queue().ready) == ("ready", 1)
 
 
 def test_a_server_that_is_frozen_or_gone_fails_every_caller_in_time(own_server, project_on):

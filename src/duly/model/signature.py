@@ -41,10 +41,10 @@ class Signature:
             for name, parameter in self._parameters.items()
             if parameter.default is _Parameter.empty and parameter.kind not in _VARIADIC
         }
-        self._by_keyword = all(
-            parameter.kind in (_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY)
-            for parameter in self._parameters.values()
-        )
+        kinds = {parameter.kind for parameter in self._parameters.values()}
+        plain = kinds <= {_Parameter.POSITIONAL_OR_KEYWORD}
+        self._positions = len(self._parameters) if plain else None
+        self._by_keyword = kinds <= {_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY}
 
     def pack(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bytes:
         members = {}
@@ -116,6 +116,8 @@ class Signature:
                 ) from None
 
     def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not kwargs and len(args) == self._positions:  # The usual call needs no binding.
+            return dict(zip(self._parameters, args, strict=True))
         try:
             return self._signature.bind(*args, **kwargs).arguments
         except TypeError as error:

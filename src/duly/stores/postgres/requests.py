@@ -74,5 +74,15 @@ class Packer:
         )
 
 
+def lone_job(groups: Sequence[Group]) -> tuple[object, ...] | None:
+    """The arguments of `enqueue`, if these groups are one job that it can add."""
+    if len(groups) != 1 or len(groups[0]) != 1 or not isinstance(new := groups[0][0], Insert):
+        return None
+    if new.tenant or new.lane or new.ending or new.enqueued is not None:
+        return None
+    times = to_milliseconds(new.delay), to_milliseconds(new.at)
+    return new.id, new.queue, new.name, new.payload, new.trail, new.priority, *times
+
+
 def as_json(value: object) -> str:
     return msgspec.json.encode(value).decode()

@@ -6,6 +6,7 @@ from importlib.resources import files
 
 from duly.stores.protocol import FORMAT_VERSION, PAUSED
 
+RECEIPTS = 64  # A writer deletes its old receipts once in this many calls.
 # A queue's size swings faster than its statistics follow, so the planner is left no choices.
 PLANNER = {
     "enable_seqscan": "off",
@@ -17,6 +18,7 @@ _SETTINGS = PLANNER | {"plan_cache_mode": "force_generic_plan", "lock_timeout": 
 _WORDS = {
     "$SETTINGS": "\n".join(f"SET {name} = {value}" for name, value in _SETTINGS.items()),
     "$VERSION": str(FORMAT_VERSION),
+    "$RECEIPTS": str(RECEIPTS),
     "$PAUSED": f"'{PAUSED}'",
 }
 

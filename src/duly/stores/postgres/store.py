@@ -1,9 +1,10 @@
 """The store protocol on PostgreSQL. The functions in sql/ do the writing; this file calls them."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import repeat
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,7 +18,7 @@ from duly.stores.postgres import health, schema
 from duly.stores.postgres.bookmarks import Bookmarks
 from duly.stores.postgres.hints import Listener, Notifier
 from duly.stores.postgres.link import Missing, PostgresLink, Request, read_url
-from duly.stores.postgres.requests import Packer, as_json
+from duly.stores.postgres.requests import Packer, as_json, lone_job
 from duly.stores.postgres.transaction import Read, spelled
 from duly.stores.protocol import (
     Chore,
@@ -72,12 +73,16 @@ class PostgresStore(SqlStore):
         self._identity: tuple[Any, ...] | None = None
 
     def apply_each(self, groups: Sequence[Group]) -> list[bool]:
-        packer = Packer()
-        request = as_json(packer.groups(groups))
+        def tries() -> Iterator[list[Request]]:
+            if not hints and serial % schema.RECEIPTS and (job := lone_job(groups)):
+                yield [self._request("enqueue", sender, serial, *job, self._now())]
+            packer = Packer()
+            values = sender, serial, as_json(packer.groups(groups)), packer.payloads, self._now()
+            yield from repeat([_BEGIN, self._request("apply", *values), _COMMIT])
+
         queues = {change.queue for group in groups for change in group if type(change) is Insert}
-        with self._senders.next() as serial, self._notifier.hints(queues) as hints:
-            reply = self._call("apply", *serial, request, packer.payloads, self._now(), hints=hints)
-        refused = set(msgspec.json.decode(reply))
+        with self._senders.next() as (sender, serial), self._notifier.hints(queues) as hints:
+            refused = set(msgspec.json.decode(self._write(tries(), hints=hints)))
         return [position not in refused for position in range(len(groups))]
 
     def exchange(
@@ -204,16 +209,20 @@ class PostgresStore(SqlStore):
         db.end()
         return result
 
-    def _call(
-        self, function: str, *values: object, meanwhile: Chore = None, hints: Sequence[Request] = ()
-    ) -> bytes:
-        call = spelled(f"SELECT ${function}({marks(values)})", self._namespace), values
+    def _request(self, function: str, *values: object) -> Request:
+        return spelled(f"SELECT ${function}({marks(values)})", self._namespace), values
 
+    def _call(self, function: str, *values: object, meanwhile: Chore = None) -> bytes:
+        return self._write(repeat([_BEGIN, self._request(function, *values), _COMMIT]), meanwhile)
+
+    def _write(
+        self, tries: Iterator[list[Request]], meanwhile: Chore = None, hints: Sequence[Request] = ()
+    ) -> bytes:
         def work(link: PostgresLink) -> bytes:
             if not link.checked:
                 self._read_on(link, lambda db: None)
-            results = link.ask([_BEGIN, call, _COMMIT], meanwhile, hints, writes=True)
-            return results[1].get_value(0, 0) or b""
+            results = link.ask(next(tries), meanwhile, hints, writes=True)
+            return next(result for result in results if result.ntuples).get_value(0, 0) or b""
 
         return self._run(work)
 

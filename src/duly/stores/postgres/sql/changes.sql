@@ -26,7 +26,7 @@ END $$;
 CREATE FUNCTION $add_jobs(batch jsonb, payloads bytea, now bigint) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-  INSERT INTO $jobs (
+  WITH added AS (INSERT INTO $jobs (
     id, queue, name, priority, tenant, lane, ending, trail, payload, enqueued, due, at, state)
   SELECT id, queue, name, coalesce(priority, 0), coalesce(tenant, ''), coalesce(lane, ''), ending,
     coalesce(trail, ''), substring(payloads FROM start FOR size), since, due, due,
@@ -35,7 +35,9 @@ BEGIN
       id text, queue text, name text, start integer, size integer, delay bigint, at bigint,
       priority integer, tenant text, lane text, trail text, ending jsonb, enqueued bigint),
     LATERAL (SELECT coalesce(enqueued, now) AS since) AS born,
-    LATERAL (SELECT greatest(since + coalesce(delay, 0), at) AS due) AS dated;
+    LATERAL (SELECT greatest(since + coalesce(delay, 0), at) AS due) AS dated
+  RETURNING queue, state)
+  INSERT INTO $counts SELECT queue, state, count(*) FROM added GROUP BY queue, state;
 END $$;
 
 CREATE FUNCTION $unblock(ids text[], now bigint) RETURNS void LANGUAGE plpgsql AS $$
@@ -213,8 +215,34 @@ BEGIN
         failed := failed || n;
       END IF;
     END LOOP;
-    WITH previous AS (DELETE FROM $receipts WHERE sender = writer AND number = serial - 1)
     INSERT INTO $receipts VALUES (writer, serial, now + 3600000, failed);
+    IF serial % $RECEIPTS = 0 THEN
+      DELETE FROM $receipts WHERE sender = writer AND number >= serial - $RECEIPTS AND number < serial;
+    END IF;
   END IF;
   RETURN array_to_json(failed);
+END $$;
+
+-- The same for one plain job, with nothing checked beforehand. If the job or the receipt is there
+-- already it fails on a duplicate key, and the caller's next try is `apply`.
+CREATE FUNCTION $enqueue(
+  writer text, serial bigint, id text, queue text, name text, payload bytea, trail text,
+  priority integer, delay bigint, due bigint, now bigint
+) RETURNS text LANGUAGE plpgsql
+SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '500ms'
+AS $$
+DECLARE
+  state text;
+BEGIN
+  now := coalesce(now, $clock());
+  due := greatest(now + delay, due);
+  state := CASE WHEN due > now THEN 'scheduled' ELSE 'ready' END;
+  -- If the writer has moved on, this is a stray copy, and its null receipt fails it.
+  WITH counted AS (INSERT INTO $counts VALUES (queue, state, 1)), receipt AS (
+    INSERT INTO $receipts VALUES (writer, serial, now + 3600000, CASE WHEN NOT EXISTS (
+      SELECT FROM $receipts WHERE sender = writer AND number > serial) THEN '{}'::integer[] END))
+  INSERT INTO $jobs (
+    id, queue, name, payload, trail, priority, enqueued, due, at, state, tenant, lane)
+  VALUES (id, queue, name, payload, trail, priority, now, due, due, state, '', '');
+  RETURN '[]';
 END $$;

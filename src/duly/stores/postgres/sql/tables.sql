@@ -56,11 +56,10 @@ CREATE TABLE $counts (
   queue text COLLATE "C" NOT NULL, state text COLLATE "C" NOT NULL, jobs bigint NOT NULL
 ) WITH (autovacuum_vacuum_cost_delay = 0);
 
+-- Inserts count their own jobs, which is quicker.
 CREATE FUNCTION $count_jobs() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
-  IF TG_OP = 'INSERT' THEN
-    INSERT INTO $counts SELECT queue, state, count(*) FROM came GROUP BY queue, state;
-  ELSIF TG_OP = 'DELETE' THEN
+  IF TG_OP = 'DELETE' THEN
     INSERT INTO $counts SELECT queue, state, -count(*) FROM went GROUP BY queue, state;
   ELSIF TG_OP = 'UPDATE' THEN
     INSERT INTO $counts SELECT queue, state, sum(step) FROM (
@@ -72,8 +71,6 @@ BEGIN
   RETURN NULL;
 END $$;
 
-CREATE TRIGGER on_insert AFTER INSERT ON $jobs REFERENCING NEW TABLE AS came
-  EXECUTE FUNCTION $count_jobs();
 CREATE TRIGGER on_move AFTER UPDATE ON $jobs REFERENCING OLD TABLE AS went NEW TABLE AS came
   EXECUTE FUNCTION $count_jobs();
 CREATE TRIGGER on_delete AFTER DELETE ON $jobs REFERENCING OLD TABLE AS went
