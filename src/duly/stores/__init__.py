@@ -8,7 +8,6 @@ from duly.stores.protocol import Store
 from duly.stores.urls import redact
 
 # A scheme's folder, which is also the name of the extra that installs its driver.
-_BACK_ENDS = {"sqlite": "sqlite", "redis": "redis", "rediss": "redis"}
 _DATABASES = {
     "sqlite": "sqlite",
     "postgres": "postgres",
@@ -17,7 +16,9 @@ _DATABASES = {
     "mysql2": "mysql",
     "mariadb": "mysql",
 }
-_BACK_ENDS |= _DATABASES
+_BACK_ENDS = _DATABASES | dict.fromkeys(
+    ("redis", "rediss", "redis+sentinel", "rediss+sentinel"), "redis"
+)
 
 
 def resolve(url: str) -> str:

@@ -161,6 +161,7 @@ class RedisStore(Store):
         self._run("upkeep", command="migrate")
 
     def erase(self) -> None:
+        self.now()  # SCAN names no key, so a cluster wouldn't say that the slot had moved.
         cursor = None
         while cursor != b"0":
             cursor, keys = self._server.call(

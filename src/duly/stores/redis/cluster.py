@@ -1,0 +1,70 @@
+"""The route for a plain URL, which names a lone server or any node of a cluster.
+
+A namespace is one slot, so all that is needed of a cluster is that slot's primary. The driver's
+cluster client would retry by rules of its own, past the time that a call may take.
+"""
+
+import random
+from typing import Any, NamedTuple
+
+from redis.crc import key_slot
+
+from duly.stores.redis.faults import Fault
+from duly.stores.redis.location import Address, Location
+from duly.stores.redis.node import Node, canvass
+from duly.stores.redis.route import Route
+
+_PEERS_ASKED = 3
+
+
+class _View(NamedTuple):
+    primary: Address
+    peers: set[Address]
+
+
+class ServerOrCluster(Route):
+    def __init__(self, location: Location, key: str) -> None:
+        super().__init__(location, key)
+        self._slot = key_slot(key.encode())
+        self._last: _View | None = None
+
+    def _locate(self, until: float) -> Address:
+        asked, last = set(self._location.hosts), self._last
+        if last and last.peers:
+            asked |= {
+                last.primary,
+                *random.sample([*last.peers], min(len(last.peers), _PEERS_ASKED)),
+            }
+        views = canvass([self._node(address) for address in asked], self._view, until)
+        # The last primary has just failed a call, so a node that names another is likelier to be
+        # up to date. If it isn't, the answer will be MOVED.
+        view = next((view for view in views if last and view.primary != last.primary), views[0])
+        self._last = view
+        return view.primary
+
+    def _view(self, node: Node) -> _View:
+        if b"cluster_enabled:1" not in node.ask(("INFO", "cluster"))[0]:
+            if len(self._location.hosts) > 1:
+                raise Fault(
+                    "is not a cluster. Name one host, or start the URL with redis+sentinel "
+                    "if these are sentinels."
+                )
+            return _View(node.address, set())
+        primary, peers = None, set()
+        for first, last, *members in node.ask(("CLUSTER", "SLOTS"))[0]:
+            addresses = [_address(member, node) for member in members]
+            peers.update(addresses)
+            if first <= self._slot <= last:
+                primary = addresses[0]
+        if not primary:
+            raise Fault(
+                f"has no node for slot {self._slot}, where this namespace lives. "
+                "Check the cluster with `redis-cli --cluster check`.",
+                passing=True,
+            )
+        return _View(primary, peers)
+
+
+def _address(member: list[Any], asked: Node) -> Address:
+    # A node that gives no host means the one by which it was reached.
+    return (member[0] or b"").decode() or asked.address[0], member[1]

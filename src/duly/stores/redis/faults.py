@@ -1,0 +1,86 @@
+"""Why a call failed, whether another try could work, and what the reader should do."""
+
+import re
+
+import redis
+from redis import exceptions
+
+from duly.stores.redis.tls import objection
+
+GRANT = "Give the user the ACL rule in Duly's docs/redis.md."
+
+
+class Fault(Exception):
+    """Its text continues a sentence that starts with the server's name."""
+
+    def __init__(self, text: str, *, passing: bool = False) -> None:
+        super().__init__(text)
+        self.passing = passing
+
+
+def unreachable(reason: str, *, tls: bool) -> Fault:
+    advice = "Check that it is running and that the URL is right."
+    # When only one end speaks TLS, or a client has no certificate, this is all that it sees.
+    if re.search(r"(?i)reset|closed|pipe|EOF|SSL|timeout|timed out", reason):
+        advice += (
+            " If it is, check that the port speaks TLS and whether it wants a client certificate."
+            if tls
+            else " A port that speaks TLS needs rediss://."
+        )
+    return Fault(f"can't be reached ({reason}). {advice}", passing=True)
+
+
+def diagnose(error: redis.RedisError, *, tls: bool, sentinel: bool = False) -> Fault:
+    # An unknown command is echoed with its arguments, which may be a password or a job's.
+    reason = re.split(r" script: |, with args beginning", str(error))[0].rstrip(". ")
+
+    def refused(advice: str, passing: bool = False) -> Fault:
+        return Fault(f"refused the call ({reason}). {advice}", passing=passing)
+
+    def says(code: str) -> bool:
+        # Redis 6 buries the code of an error that a script met in the middle of its own.
+        return bool(re.search(rf"(^|\s-){code} ", reason))
+
+    if certificate := objection(error):
+        return Fault(certificate)
+    if isinstance(error, redis.AuthenticationError) or reason.startswith("AUTH "):
+        names = "sentinel_username and sentinel_password" if sentinel else "user and password"
+        return refused(f"Check the URL's {names}.")
+    if isinstance(error, exceptions.NoPermissionError) or re.search(
+        "ACL failure|user executing the script", reason
+    ):
+        return refused(GRANT)
+    if isinstance(error, exceptions.OutOfMemoryError) or says("OOM"):
+        return refused("It is full: raise its maxmemory, or let workers drain it.")
+    if isinstance(error, exceptions.BusyLoadingError):
+        return refused("Wait for it to finish starting.", passing=True)
+    if isinstance(error, redis.ConnectionError | redis.TimeoutError):
+        return unreachable(reason, tls=tls)
+    if (
+        isinstance(error, redis.ReadOnlyError | exceptions.MasterDownError)
+        or says("READONLY")
+        or says("UNBLOCKED")
+    ):
+        return refused("It is a replica: wait out the failover, or name the primary.", passing=True)
+    if says("NOREPLICAS"):
+        return refused("Bring back as many replicas as its min-replicas-to-write.", passing=True)
+    if isinstance(error, exceptions.ClusterDownError):
+        return refused("Check the cluster with `redis-cli --cluster check`.", passing=True)
+    # ASK is not followed: while a slot moves, neither node has all the keys that a script needs.
+    if isinstance(error, exceptions.AskError | exceptions.TryAgainError):
+        return Fault(
+            "is moving this namespace's slot to another node. "
+            "If that has stalled, finish it with `redis-cli --cluster fix`.",
+            passing=True,
+        )
+    if says("BUSY"):
+        return refused("Wait for that script to end.", passing=True)
+    if re.match("unknown command .SENTINEL", reason):
+        return refused("It is no sentinel: list the sentinels in the URL, not the servers.")
+    if re.match("unknown command .EVAL", reason):
+        return refused("If it is a sentinel, start the URL with redis+sentinel.")
+    if "No such master" in reason:
+        return refused("Check the service's name in the URL.")
+    if "SELECT is not allowed" in reason or "DB index" in reason:
+        return refused("End the URL with /0.")
+    return refused("Check the server's log.")

@@ -1,0 +1,135 @@
+"""What a Redis URL says. The driver's own parser knows neither Sentinel nor several hosts."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from duly.model.errors import Error
+from duly.stores.urls import redact
+
+Address = tuple[str, int]
+
+_URL = re.compile(
+    r"redis(?P<tls>s)?(?P<sentinel>\+sentinel)?://"
+    r"((?P<username>[^:/?#]*)(:(?P<password>[^/?#]*))?@)?(?P<hosts>[^/?#@]+)"
+    r"(?(sentinel)/(?P<service>[^/?#@]+))(/(?P<db>[0-9]*)/?)?(\?(?P<query>[^#@]*))?"
+)
+_LOGIN = ("username", "password", "db", "client_name")
+_SENTINEL = ("sentinel_username", "sentinel_password")
+_TLS = (
+    "ssl_ca_certs",
+    "ssl_certfile",
+    "ssl_keyfile",
+    "ssl_password",
+    "ssl_cert_reqs",
+    "ssl_check_hostname",
+)
+# A URL shared with other code may carry these. Obeying them would break the 5 s promise.
+_IGNORED = (
+    "socket_timeout",
+    "socket_connect_timeout",
+    "socket_keepalive",
+    "retry_on_timeout",
+    "health_check_interval",
+    "max_connections",
+    "decode_responses",
+    "protocol",
+)
+_YES_OR_NO = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Location:
+    """The three dictionaries are arguments for the driver's connections."""
+
+    shown: str
+    hosts: list[Address]
+    service: str  # The name under which sentinels know the primary. Empty without Sentinel.
+    login: dict[str, Any] = field(repr=False)
+    sentinel_login: dict[str, Any] = field(repr=False)
+    tls: dict[str, Any] = field(repr=False)  # Empty without TLS.
+
+
+def parse(url: str) -> Location:
+    parts = _URL.fullmatch(url)
+    hosts = parts and _addresses(parts["hosts"], 26379 if parts["sentinel"] else 6379)
+    if not parts or not hosts:
+        example = (
+            "redis+sentinel://user:password@host1:26379,host2:26379/SERVICE/0"
+            if "+sentinel" in url.partition(":")[0]
+            else "redis://user:password@host:6379/0"
+        )
+        raise Error(
+            f"{redact(url)!r} is not a Redis URL. Write {example}, "
+            "and percent-encode any / ? # & or @ in a password."
+        )
+    pairs = (pair.partition("=") for pair in (parts["query"] or "").split("&") if pair)
+    options = {name: unquote(value) for name, _, value in pairs}
+    options |= {name: unquote(parts[name]) for name in ("username", "password") if parts[name]}
+    try:
+        _check_names(options, tls=bool(parts["tls"]), sentinel=bool(parts["sentinel"]))
+        return Location(
+            shown=redact(url.partition("?")[0]),
+            hosts=hosts,
+            service=unquote(parts["service"] or ""),
+            login=_pick(options, _LOGIN) | {"db": _database(options.get("db") or parts["db"])},
+            sentinel_login={
+                name.removeprefix("sentinel_"): value
+                for name, value in _pick(options, _SENTINEL).items()
+            },
+            tls=_tls(_pick(options, _TLS)) if parts["tls"] else {},
+        )
+    except ValueError as error:
+        raise Error(f"{redact(url)!r} has an option that can't be used: {error}.") from None
+
+
+def _addresses(text: str, default_port: int) -> list[Address]:
+    addresses = []
+    for piece in text.split(","):
+        try:
+            parts = urlsplit(f"//{piece}")
+            if not parts.hostname or parts.port == 0:
+                return []
+            addresses.append((parts.hostname.encode("idna").decode(), parts.port or default_port))
+        except ValueError:
+            return []
+    return addresses
+
+
+def _check_names(options: dict[str, str], *, tls: bool, sentinel: bool) -> None:
+    if not tls and options.keys() & _TLS:
+        raise ValueError("those for TLS need a URL that starts with rediss")
+    if not sentinel and options.keys() & _SENTINEL:
+        raise ValueError("those for Sentinel need a URL that starts with redis+sentinel")
+    # The stray name isn't repeated: it may be the second half of a password that holds an &.
+    if options.keys() - {*_LOGIN, *_SENTINEL, *_TLS, *_IGNORED}:
+        raise ValueError(f"the options are {', '.join((*_TLS, *_SENTINEL, *_LOGIN))}")
+
+
+def _pick(options: dict[str, str], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: options[name] for name in names if options.get(name)}
+
+
+def _database(number: str | None) -> int:
+    if number and not number.isdecimal():
+        raise ValueError("db is a number")
+    return int(number or 0)
+
+
+def _tls(options: dict[str, Any]) -> dict[str, Any]:
+    verify = options.get("ssl_cert_reqs", "required").lower().removeprefix("cert_")
+    if verify not in ("required", "none"):
+        raise ValueError("ssl_cert_reqs is required or none")
+    check_name = _YES_OR_NO.get(options.get("ssl_check_hostname", "true").lower())
+    if check_name is None:
+        raise ValueError("ssl_check_hostname is true or false")
+    if "ssl_keyfile" in options and "ssl_certfile" not in options:
+        raise ValueError("ssl_keyfile needs ssl_certfile beside it")
+    return options | {
+        "ssl_cert_reqs": verify,
+        # Always stated, because older drivers check no name unless they are told to.
+        "ssl_check_hostname": check_name and verify == "required",
+        # With none at all, OpenSSL would prompt on the terminal for a locked key's password.
+        "ssl_password": options.get("ssl_password", ""),
+    }

@@ -1,0 +1,28 @@
+"""The Lua scripts, put together from their parts in lua/."""
+
+import hashlib
+import re
+from functools import cache
+from importlib.resources import files
+
+_PARTS = {
+    "apply": ("common", "changes", "apply"),
+    "exchange": ("common", "changes", "exchange"),
+    "upkeep": ("common", "changes", "upkeep"),
+    "reads": ("common", "reads"),
+    "permissions": ("permissions",),
+}
+
+
+@cache
+def script(name: str) -> tuple[bytes, str]:
+    """Its source, and the digest by which a server remembers it."""
+    folder = files("duly.stores.redis") / "lua"
+    source = b"".join((folder / f"{part}.lua").read_bytes() for part in _PARTS[name])
+    return source, hashlib.sha1(source, usedforsecurity=False).hexdigest()
+
+
+@cache
+def commands_in_scripts() -> list[bytes]:
+    source = b"".join(script(name)[0] for name in _PARTS)
+    return sorted(set(re.findall(rb"\b(?:call|once)\('([A-Z]+)'", source)))

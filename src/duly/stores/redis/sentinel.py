@@ -1,0 +1,98 @@
+"""The route through Sentinel.
+
+A primary that has been replaced goes on taking writes until a sentinel tells it, some ten seconds
+later, and then throws them away. But it sees at once that the promoted replica has left. So every
+call also asks for its replicas, and when one has gone, the call counts only if the sentinels say
+that no failover is the cause. The driver's Sentinel client makes no such check.
+"""
+
+import time
+from typing import Any, NamedTuple
+
+from duly.stores.redis.faults import Fault
+from duly.stores.redis.location import Address, Location
+from duly.stores.redis.node import STRAGGLERS, Node, canvass
+from duly.stores.redis.route import Route
+
+# A primary that is cut off doesn't see its replicas leave, so the sentinels are asked regularly.
+_TRUST_FOR = 2.0
+
+
+class _View(NamedTuple):
+    epoch: int  # Goes up with each failover, so the highest view is the newest.
+    promoting: bool
+    primary: Address
+
+
+class _Trust(NamedTuple):
+    node: Node
+    replicas: set[tuple[bytes, bytes]]
+    until: float
+
+
+class Sentinels(Route):
+    checks = (("ROLE",),)
+
+    def __init__(self, location: Location, key: str) -> None:
+        super().__init__(location, key)
+        self._sentinels = [
+            Node(address, location.sentinel_login, location.tls, None) for address in location.hosts
+        ]
+        self._trust: _Trust | None = None
+
+    def confirm(self, node: Node, replies: list[Any], until: float) -> None:
+        role, trust = replies[0], self._trust
+        if role[0] != b"master":
+            raise _failing_over()
+        replicas = {(host, port) for host, port, _ in role[2]}
+        if trust and trust.node is node and trust.replicas == replicas:
+            if time.monotonic() < trust.until:
+                return
+            replaced = self._is_known_replaced(node, until)
+        else:
+            view = self._ask(until)
+            replaced = view.promoting or view.primary != node.address
+        if replaced:
+            self._trust = None
+            raise _failing_over()
+        self._trust = _Trust(node, replicas, time.monotonic() + _TRUST_FOR)
+
+    def close(self) -> None:
+        super().close()
+        for sentinel in self._sentinels:
+            sentinel.close()
+
+    def _locate(self, until: float) -> Address:
+        return self._ask(until).primary
+
+    def _is_known_replaced(self, node: Node, until: float) -> bool:
+        until = min(until, time.monotonic() + STRAGGLERS)
+        try:
+            return self._ask(until, len(self._sentinels) // 2 + 1).primary != node.address
+        except Fault:
+            return False  # Losing the sentinels is no reason to leave a healthy primary.
+
+    def _ask(self, until: float, enough: int = 0) -> _View:
+        try:
+            return max(canvass(self._sentinels, self._view, until, enough))
+        except Fault as fault:
+            raise Fault(f"can't be found, as its sentinel {fault}", passing=fault.passing) from None
+
+    def _view(self, sentinel: Node) -> _View:
+        service = self._location.service
+        flat, named = sentinel.ask(
+            ("SENTINEL", "MASTER", service), ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", service)
+        )
+        state = dict(zip(flat[::2], flat[1::2], strict=True))
+        # The second reply names the new primary as soon as it is promoted, and the first only
+        # when the other replicas have followed.
+        unchanged = named == [state[b"ip"], state[b"port"]]
+        return _View(
+            int(state[b"config-epoch"]),
+            unchanged and b"failover_in_progress" in state[b"flags"],
+            (named[0].decode(), int(named[1])),
+        )
+
+
+def _failing_over() -> Fault:
+    return Fault("is failing over. Try again in a few seconds.", passing=True)

@@ -1,0 +1,27 @@
+"""The store protocol's promises, on a cluster and as a user with the documented ACL rule."""
+
+import pytest
+
+from duly.stores.memory import MovableClock
+from duly.stores.redis.store import RedisStore
+from tests.contract.test_promises import *  # noqa: F403
+from tests.support.redis_shapes import Cluster, Rack
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with Rack(tmp_path_factory) as rack:
+        yield Cluster(rack, "shop")
+
+
+@pytest.fixture
+def clock():
+    return MovableClock(1_800_000_000)
+
+
+@pytest.fixture
+def store(cluster, clock):
+    store = RedisStore(cluster.url(cluster.other), "shop", clock)
+    yield store
+    store.close()
+    cluster.home.do("FLUSHALL")

@@ -1,0 +1,70 @@
+"""A lone Redis that restarts, changes role or can't be found."""
+
+import socket
+import threading
+
+import pytest
+
+import duly
+from tests.support.redis_load import Load, refusal_in_time
+from tests.support.redis_shapes import Rack
+from tests.support.waiting import wait_until
+
+DURABLE = "appendonly yes", "appendfsync always"
+
+
+@pytest.fixture
+def rack(tmp_path_factory):
+    with Rack(tmp_path_factory) as rack:
+        yield rack
+
+
+@pytest.mark.parametrize("kills", [1, pytest.param(5, marks=pytest.mark.slow)])
+def test_killing_a_durable_server_under_load_loses_no_job_and_restarts_no_worker(
+    rack, project_on, kills
+):
+    server = rack.start(*DURABLE)
+    project = project_on(f"redis://{server.address}")
+    long = project.shop.gated.enqueue("long")
+    with Load(project) as load:
+        for n in range(kills):
+            load.flow()
+            server.stop()
+            if n % 2:  # Every other outage outlasts a call.
+                seen = len(load.refused)
+                wait_until(lambda seen=seen: len(load.refused) > seen, "an enqueue to be refused")
+            assert server.start()
+        load.flow()
+    project.open_gate()
+    long.result("30s")
+    load.check()
+    assert (load.repeats(), project.keys("start")) == (0, ["long"])
+    assert load.kept_its_processes()
+
+
+def test_a_primary_turned_replica_refuses_jobs_until_it_is_promoted_again(rack, project_on):
+    server, successor = rack.start(), rack.start()
+    project = project_on(f"redis://{server.address}")
+    project.worker()
+    server.do("REPLICAOF", "127.0.0.1", successor.port)
+    server.catch_up_with(successor)
+    error = refusal_in_time(project.shop.quick.enqueue)
+    assert ("It is a replica" in str(error), error.job_id) == (True, None)
+    server.do("REPLICAOF", "NO", "ONE")
+    server.do("SCRIPT", "FLUSH")
+    assert project.shop.add.enqueue(1, 2).result("30s") == 3
+
+
+def test_a_primary_short_of_replicas_refuses_jobs_and_says_why(rack, project_on):
+    project = project_on(f"redis://{rack.start('min-replicas-to-write 1').address}")
+    error = refusal_in_time(project.shop.quick.enqueue)
+    assert ("min-replicas-to-write" in str(error), error.job_id) == (True, None)
+
+
+def test_a_name_lookup_that_hangs_fails_the_call_in_time(rack, monkeypatch):
+    app, answered = duly.App(f"redis://{rack.start().address}"), threading.Event()
+    look_up = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *args: answered.wait(60) and look_up(*args))
+    assert "can't be reached" in str(refusal_in_time(lambda: app.get("id")))
+    answered.set()
+    assert app.get("id") is None
