@@ -22,6 +22,7 @@ keys = st.sampled_from(["count/1", "count/2", PAUSED + "b", "quiet"])
 values = st.sampled_from(["1", "2", "3"])
 spans = st.sampled_from([0.001, 1, 5])
 trails = st.sampled_from(["", '{"note": "ü \\" /"}'])
+moments = st.sampled_from([None, None, 1_700_000_000.25, 1_799_999_998, 1_800_000_002])
 conditions = st.sampled_from([UNSET, UNSET, None, "1", "2"])
 
 plain_changes = st.one_of(
@@ -44,6 +45,7 @@ inserts = st.builds(
     lane=st.sampled_from(["", "", "", *LANES]),
     trail=trails,
     ending=endings,
+    enqueued=moments,
 )
 
 
@@ -84,6 +86,7 @@ class SameAnswers(RuleBasedStateMachine):
             trail=draw(st.none() | trails),
             keep=draw(st.none() | spans) if to in ENDED else None,
             ending=draw(st.none() | endings),
+            ended=draw(moments) if to in ENDED else None,
         )
 
     def groups(self, draw):

@@ -1,7 +1,5 @@
 """The store protocol on Redis. The scripts in lua/ do the work; this file speaks to them."""
 
-import itertools
-import os
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -11,7 +9,6 @@ import msgspec
 from msgspec import Struct
 
 from duly.model.errors import LeaseLost
-from duly.model.ids import new_id
 from duly.model.jobs import State, StoredJob
 from duly.stores.changes import Change, Group, Insert
 from duly.stores.protocol import (
@@ -32,6 +29,7 @@ from duly.stores.protocol import (
     to_milliseconds,
 )
 from duly.stores.redis.server import Server
+from duly.stores.senders import Senders
 
 _LONGEST_WAIT = 1.0  # Shorter than the socket's time-out.
 
@@ -61,19 +59,11 @@ class RedisStore(Store):
         self._prefix = f"duly:{{{namespace}}}:"
         self._server = Server(url, [self._prefix + "format", self._prefix + "absent"])
         self._clock = clock
-        self._senders: dict[int, list[tuple[str, Iterator[int]]]] = {}
+        self._senders = Senders()
 
     def apply_each(self, groups: Sequence[Group]) -> list[bool]:
-        # A sender makes one call at a time, and a forked child must not speak as its parent.
-        idle = self._senders.setdefault(os.getpid(), [])
-        try:
-            sender, numbers = idle.pop()
-        except IndexError:
-            sender, numbers = new_id(), itertools.count(1)
-        try:
-            refused = set(self._change("apply", groups, sender=sender, number=next(numbers)))
-        finally:
-            idle.append((sender, numbers))
+        with self._senders.next() as (sender, number):
+            refused = set(self._change("apply", groups, sender=sender, number=number))
         return [position not in refused for position in range(len(groups))]
 
     def exchange(

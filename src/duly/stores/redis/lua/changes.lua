@@ -126,10 +126,11 @@ function write.Insert(new)
   if new.job then
     unindex(new.job) -- One that expired and awaits its purge.
   end
-  local due = math.max(now + milliseconds(new.delay or 0), milliseconds(new.at or 0))
+  local enqueued = new.enqueued and milliseconds(new.enqueued) or now
+  local due = math.max(enqueued + milliseconds(new.delay or 0), milliseconds(new.at or 0))
   save({
     id = new.id, version = 1, state = new.lane and 'blocked' or 'ready', queue = new.queue,
-    name = new.name, enqueued = now, due = due, at = due, owner = '', lane = new.lane or '',
+    name = new.name, enqueued = enqueued, due = due, at = due, owner = '', lane = new.lane or '',
     priority = new.priority or 0, tenant = new.tenant or '', trail = new.trail or '',
     ending = filled(new.ending), payload = new.payload,
   })
@@ -143,7 +144,7 @@ function write.Move(move)
   if move.to == 'ready' or move.to == 'blocked' then
     job.at = job.due
   elseif move.to ~= 'running' or job.state ~= 'running' then
-    job.at = now
+    job.at = move.ended and milliseconds(move.ended) or now
   end
   job.version, job.state = job.version + 1, move.to
   job.lane, job.owner, job.trail = move.lane or '', move.owner or '', move.trail or job.trail
