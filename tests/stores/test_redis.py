@@ -6,6 +6,7 @@ import time
 import pytest
 
 import duly
+from duly.stores.protocol import Lease, Wanted
 from tests.support.project import LEASE
 from tests.support.proxy import Proxy
 from tests.support.servers import free_port
@@ -62,6 +63,21 @@ def test_a_crowd_of_async_enqueues_fails_together_instead_of_in_turns(project_on
         )
 
     assert {type(outcome) for outcome in asyncio.run(crowd())} == {duly.Unavailable}
+
+
+def test_an_enqueue_and_an_exchange_are_one_round_trip_each(project_on, own_redis):
+    server = own_redis()
+    project, client = project_on(server.url), server.client()
+    project.store.heartbeat([Lease("owner", 600, new=True)])
+
+    def requests_read_during(turn):
+        before = client.info("stats")["total_reads_processed"]
+        project.shop.quick.enqueue()
+        assert project.store.exchange("owner", turn, [], Wanted(1, [("within_5_seconds", 1)])).jobs
+        return client.info("stats")["total_reads_processed"] - before - 1
+
+    requests_read_during(1)  # Loads the scripts.
+    assert requests_read_during(2) == 2
 
 
 def test_a_wrong_password_is_named_as_the_cause(project_on, own_redis):

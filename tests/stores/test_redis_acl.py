@@ -57,7 +57,7 @@ def test_any_permission_missing_from_the_rule_is_named_before_anything_is_writte
     project, server, namespace
 ):
     commands = [word[1:] for word in documented_rule(namespace) if word.startswith("+")]
-    assert commands
+    commands.remove("info")  # Duly does without it, with a warning.
     for command in commands:
         server.do("ACL", "SETUSER", "duly", f"-{command}")
         error = refusal_in_time(project.deploy().quick.enqueue)
@@ -76,6 +76,15 @@ def test_a_worker_that_lacks_a_permission_says_so_and_starts_once_it_is_granted(
     server.do("ACL", "SETUSER", "duly", "+zremrangebyrank")
     assert job.result("30s") == 3
     assert PASSWORD not in worker.log.read_text()
+
+
+def test_a_user_denied_dangerous_commands_works_and_is_warned_of_what_went_unchecked(
+    project, server
+):
+    server.do("ACL", "SETUSER", "duly", "+@all", "-@dangerous")
+    assert "Check that maxmemory-policy is noeviction" in project.cli("migrate").stderr
+    project.worker()
+    assert project.shop.add.enqueue(1, 2).result("30s") == 3
 
 
 def test_the_rule_keeps_a_user_out_of_other_namespaces(url):

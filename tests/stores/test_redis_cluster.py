@@ -1,11 +1,10 @@
 """Redis Cluster, with real nodes."""
 
-import time
-
 import pytest
 
 import duly
-from duly.stores.changes import Put
+from duly.model.jobs import State
+from duly.stores.changes import Put, Revoke
 from duly.stores.protocol import Lease, Wanted
 from tests.support.redis_load import Load, refusal_in_time
 from tests.support.redis_shapes import Cluster, Rack
@@ -32,7 +31,7 @@ def test_jobs_run_through_any_node_and_a_namespace_is_one_slot(rack, project_on,
 def test_one_live_node_in_the_url_is_enough_and_mistakes_in_it_are_named(rack, namespace):
     cluster = Cluster(rack, namespace)
     for node in cluster.nodes:
-        node.add_user(namespace, "A database other than 0")
+        node.add_user(namespace, "Cluster", "A database other than 0")
     lone, gone = rack.start(), rack.start()
     gone.stop()
     assert duly.App(cluster.url(gone, cluster.other), namespace=namespace).get("id") is None
@@ -75,9 +74,19 @@ def test_no_script_runs_on_either_half_of_a_slot_that_is_moving(
     assert (cluster.keys_on(source), sorted(cluster.keys_on(target))) == ([], sorted(keys))
 
     cluster.finish_move(source, target)
-    assert project.queue().ready == 3
+    assert store.stats().queues["within_5_seconds"].counts == {State.READY: 3}
+    store.apply([Revoke("owner", force=True)])
     project.worker()
     assert [job.result("30s") for job in jobs] == [0, 2, 4]
+
+
+def test_a_user_who_may_not_run_info_still_finds_the_slot(rack, namespace):
+    cluster = Cluster(rack, namespace)
+    cluster.other.do("ACL", "SETUSER", "duly", "-info")
+    assert duly.App(cluster.url(cluster.other), namespace=namespace).get("id") is None
+    cluster.other.do("ACL", "SETUSER", "duly", "-cluster")
+    app = duly.App(cluster.url(cluster.other), namespace=namespace)
+    assert "CLUSTER SLOTS" in str(refusal_in_time(lambda: app.get("id")))
 
 
 def test_erasing_follows_a_slot_that_has_moved(rack, namespace):
@@ -141,9 +150,7 @@ def test_workers_and_producers_follow_a_failover_of_the_only_node_they_were_give
             old.stop() if fault == "killed" else old.freeze()
         after_fault = load.sending + 1
         wait_until(cluster.replica.is_primary, "a promotion", 60)
-        promoted_at = time.monotonic()
-        load.flow(10)
-        assert time.monotonic() - promoted_at < 10
+        load.resume()
         load.flow()
     project.open_gate()
     long.result("30s")

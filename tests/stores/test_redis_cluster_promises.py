@@ -11,7 +11,9 @@ from tests.support.redis_shapes import Cluster, Rack
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with Rack(tmp_path_factory) as rack:
-        yield Cluster(rack, "shop")
+        cluster = Cluster(rack, "shop")
+        cluster.home.add_user("shop", "Cluster", "duly replay")  # For the promise about erasing.
+        yield cluster
 
 
 @pytest.fixture
@@ -25,3 +27,8 @@ def store(cluster, clock):
     yield store
     store.close()
     cluster.home.do("FLUSHALL")
+
+
+@pytest.fixture
+def make_store(store):
+    return lambda clock: store

@@ -7,7 +7,7 @@ import pytest
 
 import duly
 from tests.support.redis_load import Load, refusal_in_time
-from tests.support.redis_shapes import Rack
+from tests.support.redis_shapes import PASSWORD, Rack
 from tests.support.waiting import wait_until
 
 DURABLE = "appendonly yes", "appendfsync always"
@@ -34,12 +34,40 @@ def test_killing_a_durable_server_under_load_loses_no_job_and_restarts_no_worker
                 seen = len(load.refused)
                 wait_until(lambda seen=seen: len(load.refused) > seen, "an enqueue to be refused")
             assert server.start()
+            load.resume()
         load.flow()
     project.open_gate()
     long.result("30s")
     load.check()
     assert (load.repeats(), project.keys("start")) == (0, ["long"])
     assert load.kept_its_processes()
+
+
+def test_work_resumes_after_a_burst_of_cut_connections(rack, project_on):
+    server = rack.start()
+    project = project_on(f"redis://{server.address}")
+    long = project.shop.gated.enqueue("long")
+    with Load(project) as load:
+        for _ in range(5):
+            load.resume()
+            assert server.do("CLIENT", "KILL", "TYPE", "normal")
+        load.resume()
+    project.open_gate()
+    long.result("30s")
+    load.check()
+    assert (load.repeats(), project.keys("start"), load.errors) == (0, ["long"], [])
+    assert load.kept_its_processes()
+
+
+@pytest.mark.parametrize("fault", ["stop", "freeze"])
+def test_a_server_that_is_down_or_silent_fails_a_call_in_time(rack, project_on, fault):
+    server = rack.start(password=PASSWORD)
+    quick = project_on(f"redis://:{PASSWORD}@{server.address}").shop.quick
+    quick.enqueue()
+    getattr(server, fault)()
+    # Only a call that was sent is in doubt, and the second never gets a connection.
+    assert bool(refusal_in_time(quick.enqueue).job_id) == (fault == "freeze")
+    assert refusal_in_time(quick.enqueue).job_id is None
 
 
 def test_a_primary_turned_replica_refuses_jobs_until_it_is_promoted_again(rack, project_on):

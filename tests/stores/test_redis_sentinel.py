@@ -1,7 +1,6 @@
 """Redis behind real sentinels."""
 
 import re
-import time
 
 import pytest
 
@@ -60,6 +59,16 @@ def test_each_mistake_in_the_url_is_named(rack, namespace):
     }.items():
         app = duly.App(url, namespace=namespace)
         assert advice in str(refusal_in_time(lambda app=app: app.get("id")))
+
+
+def test_a_job_stored_by_a_user_who_may_not_ask_for_the_role_is_reported_as_in_doubt(
+    rack, project_on, namespace
+):
+    watched = Watched(rack, namespace, replicas=0)
+    watched.primary.do("ACL", "SETUSER", "duly", "-role")
+    error = refusal_in_time(project_on(watched.url).shop.quick.enqueue)
+    assert "'role'" in str(error)
+    assert jobs_on(watched.primary, namespace).get(error.job_id)
 
 
 def test_silent_sentinels_stop_only_those_who_have_yet_to_find_the_primary(
@@ -143,9 +152,8 @@ def test_workers_and_producers_follow_a_failover_under_load(rack, project_on, na
         else:
             old.stop() if fault == "killed" else old.freeze()
         watched.promoted()
-        promoted_at, after_promotion = time.monotonic(), load.sending + 1
-        load.flow(10)
-        assert time.monotonic() - promoted_at < 10
+        after_promotion = load.sending + 1
+        load.resume()
 
         if fault != "ordered":  # It comes back believing that it is still the primary.
             old.start() if fault == "killed" else old.thaw()

@@ -109,7 +109,11 @@ class Instance(RedisServer):
             return client.execute_command(*command)
 
     def is_primary(self):
-        return self.do("ROLE")[0] == b"master"
+        def role():
+            with contextlib.suppress(redis.ConnectionError):  # A change of role cuts clients off.
+                return self.do("ROLE")[0]
+
+        return wait_until(role, "Redis to give its role") == b"master"
 
     def add_user(self, namespace, *uses):
         self.do("ACL", "SETUSER", *documented_rule(namespace, *uses))

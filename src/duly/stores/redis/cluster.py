@@ -5,8 +5,10 @@ cluster client would retry by rules of its own, past the time that a call may ta
 """
 
 import random
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from redis import ResponseError
 from redis.crc import key_slot
 
 from duly.stores.redis.faults import Fault
@@ -43,7 +45,7 @@ class ServerOrCluster(Route):
         return view.primary
 
     def _view(self, node: Node) -> _View:
-        if b"cluster_enabled:1" not in node.ask(("INFO", "cluster"))[0]:
+        if (slots := _slots(node)) is None:
             if len(self._location.hosts) > 1:
                 raise Fault(
                     "is not a cluster. Name one host, or start the URL with redis+sentinel "
@@ -51,7 +53,7 @@ class ServerOrCluster(Route):
                 )
             return _View(node.address, set())
         primary, peers = None, set()
-        for first, last, *members in node.ask(("CLUSTER", "SLOTS"))[0]:
+        for first, last, *members in slots:
             addresses = [_address(member, node) for member in members]
             peers.update(addresses)
             if first <= self._slot <= last:
@@ -63,6 +65,18 @@ class ServerOrCluster(Route):
                 passing=True,
             )
         return _View(primary, peers)
+
+
+def _slots(node: Node) -> Any:
+    """Which nodes hold which slots, or None from a lone server."""
+    try:
+        clustered = b"cluster_enabled:1" in node.ask(("INFO", "cluster"))[0]
+    except ResponseError:
+        # The usual ACL rule, -@dangerous, denies INFO. A lone server refuses this too.
+        with suppress(ResponseError):
+            return node.ask(("CLUSTER", "SLOTS"))[0]
+        return None
+    return node.ask(("CLUSTER", "SLOTS"))[0] if clustered else None
 
 
 def _address(member: list[Any], asked: Node) -> Address:

@@ -30,6 +30,15 @@ def unreachable(reason: str, *, tls: bool) -> Fault:
     return Fault(f"can't be reached ({reason}). {advice}", passing=True)
 
 
+def spares_the_route(error: redis.RedisError) -> bool:
+    """Whether the right server gave this answer, so that connecting afresh would only load it."""
+    return type(error) in (
+        exceptions.OutOfMemoryError,
+        exceptions.AskError,
+        exceptions.TryAgainError,
+    )
+
+
 def diagnose(error: redis.RedisError, *, tls: bool, sentinel: bool = False) -> Fault:
     # An unknown command is echoed with its arguments, which may be a password or a job's.
     reason = re.split(r" script: |, with args beginning", str(error))[0].rstrip(". ")
@@ -66,6 +75,12 @@ def diagnose(error: redis.RedisError, *, tls: bool, sentinel: bool = False) -> F
         return refused("Bring back as many replicas as its min-replicas-to-write.", passing=True)
     if isinstance(error, exceptions.ClusterDownError):
         return refused("Check the cluster with `redis-cli --cluster check`.", passing=True)
+    if isinstance(error, exceptions.MovedError):
+        return refused(
+            "Another node of its cluster holds this namespace. "
+            "If that lasts, check that the user may run INFO and CLUSTER SLOTS.",
+            passing=True,
+        )
     # ASK is not followed: while a slot moves, neither node has all the keys that a script needs.
     if isinstance(error, exceptions.AskError | exceptions.TryAgainError):
         return Fault(

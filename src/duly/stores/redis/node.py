@@ -53,7 +53,7 @@ class Node:
     ) -> list[Any]:
         """Send the commands together and read their replies. This gives the connection back."""
         replies: list[Any] = []
-        refusal = None
+        refusal: Exception | None = None
         try:
             if len(commands) == 1:
                 connection.send_command(*commands[0])
@@ -65,7 +65,8 @@ class Node:
                 try:
                     replies.append(connection.read_response())
                 except redis.ResponseError as error:
-                    refusal = refusal or error
+                    # Once an earlier command has run, this must not read as "nothing happened".
+                    refusal = refusal or (self.explain(error) if replies else error)
         except BaseException:
             # Interrupted halfway, the connection would give its next user this call's reply.
             connection.disconnect()
@@ -126,7 +127,8 @@ class Node:
 def _check_permissions(connection: Any, key: str) -> None:
     # A script can't roll back, so one that was denied a command halfway could lose a job.
     needed = [*commands_in_scripts(), b"BZPOPMIN"]
-    connection.send_command("EVAL", script("permissions")[0], 0, key, *needed)
+    # As one argument, since a server that wants a password hangs up on a longer call.
+    connection.send_command("EVAL", script("permissions")[0], 0, key, b" ".join(needed))
     if denied := connection.read_response():
         # TIME alone takes no key.
         no_keys = set(denied) >= set(needed) - {b"TIME"}

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import redis
-from redis.exceptions import BusyLoadingError, NoScriptError, OutOfMemoryError
+from redis.exceptions import BusyLoadingError, NoScriptError
 
 from duly.model.errors import Unavailable
 from duly.stores.protocol import Chore, check_format
 from duly.stores.redis.cluster import ServerOrCluster
-from duly.stores.redis.faults import Fault
+from duly.stores.redis.faults import Fault, spares_the_route
 from duly.stores.redis.location import parse
 from duly.stores.redis.node import STRAGGLERS, TIMEOUT, Command
 from duly.stores.redis.route import Route
@@ -66,8 +66,8 @@ class Server:
                 # A server that answers with an error has not acted on the call.
                 answered = isinstance(error, redis.ResponseError | BusyLoadingError)
                 uncertain = uncertain or not answered
-                if isinstance(error, OutOfMemoryError):
-                    node = None  # Its connections are sound, and busy producers need them.
+                if spares_the_route(error):
+                    node = None
             if node:
                 node.close()  # Its name may lead to another machine by now.
                 route.doubt(node)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from duly.model.errors import LeaseLost
+from duly.model.errors import LeaseLost, Unavailable
 from duly.model.jobs import State, StoredJob
 from duly.stores.changes import Change, Group, Insert
 from duly.stores.protocol import (
@@ -161,8 +161,12 @@ class RedisStore(Store):
                 self._server.call("UNLINK", *keys)
 
     def warnings(self) -> list[str]:
-        # Hosted services block CONFIG, and INFO says the same.
-        policy = re.search(rb"maxmemory_policy:(\S+)", self._server.call("INFO", "memory"))
+        self.now()  # So that a server that is down raises, and is not taken for a secretive one.
+        try:
+            memory = self._server.call("INFO", "memory")  # Hosted services block CONFIG.
+        except Unavailable as error:
+            return [f"Check that maxmemory-policy is noeviction, since Duly can't. {error}"]
+        policy = re.search(rb"maxmemory_policy:(\S+)", memory)
         if not policy or policy[1] == b"noeviction":
             return []
         return [
