@@ -22,16 +22,31 @@ end
 -- Bounds both the time that one call takes and what is passed to `unpack`.
 local BATCH = 1000
 
+-- A job whose array stops at its due time has no priority and no tenant.
+local SHORT = '^%[%d+,"ready","[^"]*","[^"]*",%d+,%d+%]\n'
+
+-- A great many jobs can fall due at once, so such ones move together, without being decoded.
 local function promote(queue)
-  local scheduled = P .. 'scheduled:' .. queue
-  local ids = call('ZRANGEBYSCORE', scheduled, 0, now, 'LIMIT', 0, BATCH)
-  for _, id in ipairs(ids) do
-    local job = load(id)
-    if job then
+  local scheduled, plain = P .. 'scheduled:' .. queue, {}
+  local due = call('ZRANGEBYSCORE', scheduled, 0, now, 'WITHSCORES', 'LIMIT', 0, BATCH)
+  for n = 1, #due, 2 do
+    local id = due[n]
+    local raw = call('HGET', JOBS, id)
+    if raw and string.find(raw, SHORT) then
+      plain[#plain + 1] = due[n + 1]
+      plain[#plain + 1] = id
+    elseif raw then
+      local job = parse(id, raw)
       job.queue = queue
       index_ready(job)
     end
-    call('ZREM', scheduled, id)
+  end
+  if #plain > 0 then
+    call('ZADD', ready_key(queue, 0, ''), unpack(plain))
+    once('ZADD', P .. 'priorities:' .. queue, 0, 0)
+  end
+  if #due > 0 then
+    call('ZREMRANGEBYRANK', scheduled, 0, #due / 2 - 1)
   end
 end
 
