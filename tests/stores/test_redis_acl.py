@@ -27,8 +27,7 @@ def url(server):
 
 @pytest.fixture
 def checks_permissions(server):
-    if server.do("INFO", "server")["redis_version"].startswith("6."):
-        pytest.skip("Redis 6 can't check a permission without using it")
+    server.skip_on_redis_6("can't check a permission without using it")
 
 
 def denials(server):
@@ -100,6 +99,13 @@ def test_the_addition_for_replays_lets_one_erase_its_namespace(server, url, name
     assert server.do("DBSIZE") == 1
     store.erase()
     assert server.do("DBSIZE") == 0
+
+
+def test_the_addition_for_a_client_name_lets_connections_carry_it(server, url, namespace):
+    server.add_user(namespace, "client_name=")
+    app = duly.App(f"{url}?client_name=shop", namespace=namespace)
+    assert app.get("id") is None
+    assert b" name=shop " in server.do("CLIENT", "LIST")
 
 
 @pytest.mark.parametrize("login", [f"duly:{PASSWORD}x@", f"nobody:{PASSWORD}@", ""])

@@ -28,6 +28,7 @@ def test_jobs_run_through_any_node_and_a_namespace_is_one_slot(rack, project_on,
     assert [node.do("DBSIZE") > 0 for node in cluster.nodes] == [True, False, False]
 
 
+@pytest.mark.slow
 def test_one_live_node_in_the_url_is_enough_and_mistakes_in_it_are_named(rack, namespace):
     cluster = Cluster(rack, namespace)
     for node in cluster.nodes:
@@ -80,6 +81,7 @@ def test_no_script_runs_on_either_half_of_a_slot_that_is_moving(
     assert [job.result("30s") for job in jobs] == [0, 2, 4]
 
 
+@pytest.mark.slow
 def test_a_user_who_may_not_run_info_still_finds_the_slot(rack, namespace):
     cluster = Cluster(rack, namespace)
     cluster.other.do("ACL", "SETUSER", "duly", "-info")
@@ -89,6 +91,7 @@ def test_a_user_who_may_not_run_info_still_finds_the_slot(rack, namespace):
     assert "CLUSTER SLOTS" in str(refusal_in_time(lambda: app.get("id")))
 
 
+@pytest.mark.slow
 def test_erasing_follows_a_slot_that_has_moved(rack, namespace):
     cluster = Cluster(rack, namespace)
     store = duly.App(f"redis://{cluster.home.address}", namespace=namespace)._core.store
@@ -100,6 +103,7 @@ def test_erasing_follows_a_slot_that_has_moved(rack, namespace):
     assert cluster.keys_on(cluster.other) == []
 
 
+@pytest.mark.slow
 def test_a_silent_cluster_fails_a_call_in_time(rack, project_on, namespace):
     cluster = Cluster(rack, namespace)
     quick = project_on(cluster.url(cluster.other)).shop.quick

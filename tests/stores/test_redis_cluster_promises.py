@@ -7,6 +7,8 @@ from duly.stores.redis.store import RedisStore
 from tests.contract.test_promises import *  # noqa: F403
 from tests.support.redis_shapes import Cluster, Rack
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):

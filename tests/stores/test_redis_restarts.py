@@ -43,6 +43,7 @@ def test_killing_a_durable_server_under_load_loses_no_job_and_restarts_no_worker
     assert load.kept_its_processes()
 
 
+@pytest.mark.slow
 def test_work_resumes_after_a_burst_of_cut_connections(rack, project_on):
     server = rack.start()
     project = project_on(f"redis://{server.address}")
@@ -59,6 +60,7 @@ def test_work_resumes_after_a_burst_of_cut_connections(rack, project_on):
     assert load.kept_its_processes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["stop", "freeze"])
 def test_a_server_that_is_down_or_silent_fails_a_call_in_time(rack, project_on, fault):
     server = rack.start(password=PASSWORD)
@@ -70,6 +72,7 @@ def test_a_server_that_is_down_or_silent_fails_a_call_in_time(rack, project_on, 
     assert refusal_in_time(quick.enqueue).job_id is None
 
 
+@pytest.mark.slow
 def test_a_primary_turned_replica_refuses_jobs_until_it_is_promoted_again(rack, project_on):
     server, successor = rack.start(), rack.start()
     project = project_on(f"redis://{server.address}")
@@ -83,12 +86,16 @@ def test_a_primary_turned_replica_refuses_jobs_until_it_is_promoted_again(rack, 
     assert project.shop.add.enqueue(1, 2).result("30s") == 3
 
 
+@pytest.mark.slow
 def test_a_primary_short_of_replicas_refuses_jobs_and_says_why(rack, project_on):
-    project = project_on(f"redis://{rack.start('min-replicas-to-write 1').address}")
+    server = rack.start("min-replicas-to-write 1")
+    server.skip_on_redis_6("lets a script write without its replicas")
+    project = project_on(f"redis://{server.address}")
     error = refusal_in_time(project.shop.quick.enqueue)
     assert ("min-replicas-to-write" in str(error), error.job_id) == (True, None)
 
 
+@pytest.mark.slow
 def test_a_name_lookup_that_hangs_fails_the_call_in_time(rack, monkeypatch):
     app, answered = duly.App(f"redis://{rack.start().address}"), threading.Event()
     look_up = socket.getaddrinfo

@@ -71,6 +71,7 @@ def test_a_job_stored_by_a_user_who_may_not_ask_for_the_role_is_reported_as_in_d
     assert jobs_on(watched.primary, namespace).get(error.job_id)
 
 
+@pytest.mark.slow
 def test_silent_sentinels_stop_only_those_who_have_yet_to_find_the_primary(
     rack, project_on, namespace, monkeypatch
 ):
@@ -87,6 +88,7 @@ def test_silent_sentinels_stop_only_those_who_have_yet_to_find_the_primary(
     assert ("sentinel can't be reached" in str(error), error.job_id) == (True, None)
 
 
+@pytest.mark.slow
 def test_a_silent_primary_fails_a_call_in_time(rack, project_on, namespace):
     watched = Watched(rack, namespace)
     quick = project_on(watched.url).shop.quick
@@ -102,6 +104,45 @@ def test_losing_a_replica_stops_nothing(rack, project_on, namespace):
     watched.replicas[0].stop()
     wait_until(lambda: not watched.primary.do("ROLE")[2], "the primary to notice")
     assert quick.enqueue().state() == "ready"
+
+
+@pytest.mark.slow
+def test_a_primary_cut_off_from_its_replica_and_the_sentinels_is_given_no_more_jobs(
+    rack, project_on, namespace
+):
+    watched = Watched(rack, namespace)
+    quick = project_on(watched.url).shop.quick
+    quick.enqueue()
+    for process in (*watched.sentinels, *watched.replicas):
+        process.stop()
+    wait_until(lambda: not watched.primary.do("ROLE")[2], "the primary to notice")
+    assert "sentinel can't be reached" in str(refusal_in_time(quick.enqueue))
+
+
+@pytest.mark.slow
+def test_a_failover_loses_the_writes_that_the_replica_missed_and_no_others(
+    rack, project_on, namespace
+):
+    watched = Watched(rack, namespace, down_after=3)
+    watched.wait_until_acquainted()
+    project, old = project_on(watched.url), watched.primary
+    project.worker()
+    running = project.shop.gated.enqueue("outcome missed")
+    project.wait_for("start")
+    copied = project.shop.add.with_options(delay="1h").enqueue(1, 1)
+    watched.replicas[0].catch_up_with(old)
+
+    old.do("ACL", "SETUSER", "default", "-psync", "-sync")
+    old.do("CLIENT", "KILL", "TYPE", "replica")
+    missed = project.shop.add.with_options(delay="1h").enqueue(2, 2)
+    project.open_gate()
+    running.result("30s")
+    old.stop()
+    watched.promoted()
+
+    project.wait_for("end", "outcome missed", count=2)
+    project.wait_state(running, "done")
+    assert (copied.state(), missed.state()) == ("scheduled", "unknown")
 
 
 def test_a_job_is_not_left_on_a_primary_that_has_yet_to_learn_that_it_was_replaced(

@@ -83,6 +83,7 @@ def test_a_missing_file_is_named(rack, tmp_path, option):
         duly.App(url_of(rack.start(), f"{option}={tmp_path}/nowhere.pem")).get("id")
 
 
+@pytest.mark.slow
 def test_the_wrong_scheme_for_a_port_gets_a_hint(rack):
     plain = duly.App(f"redis://{rack.start(tls=rack.certificates()).address}")
     assert "needs rediss://" in str(refusal_in_time(lambda: plain.get("id")))
@@ -90,6 +91,7 @@ def test_the_wrong_scheme_for_a_port_gets_a_hint(rack):
     assert "the port speaks TLS" in str(refusal_in_time(lambda: secure.get("id")))
 
 
+@pytest.mark.slow
 def test_a_silent_server_fails_a_call_in_time_and_serves_the_next_once_it_wakes(rack, project_on):
     tls = rack.certificates()
     server = rack.start(OPEN_TO_ALL, tls=tls, password=PASSWORD)

@@ -115,6 +115,10 @@ class Instance(RedisServer):
 
         return wait_until(role, "Redis to give its role") == b"master"
 
+    def skip_on_redis_6(self, lack):
+        if self.do("INFO", "server")["redis_version"].startswith("6."):
+            pytest.skip(f"Redis 6 {lack}")
+
     def add_user(self, namespace, *uses):
         self.do("ACL", "SETUSER", *documented_rule(namespace, *uses))
 
