@@ -9,6 +9,17 @@ from duly.stores.redis.tls import objection
 
 GRANT = "Give the user the ACL rule in Duly's docs/redis.md."
 
+# Older drivers leave these codes at the start of a plain error. Newer ones swap them for a class.
+_CODES: dict[type, str] = {
+    exceptions.MovedError: "MOVED",
+    exceptions.AskError: "ASK",
+    exceptions.TryAgainError: "TRYAGAIN",
+    exceptions.ClusterDownError: "CLUSTERDOWN",
+    exceptions.MasterDownError: "MASTERDOWN",
+    exceptions.OutOfMemoryError: "OOM",
+    exceptions.ReadOnlyError: "READONLY",
+}
+
 
 class Fault(Exception):
     """Its text continues a sentence that starts with the server's name."""
@@ -32,23 +43,25 @@ def unreachable(reason: str, *, tls: bool) -> Fault:
 
 def spares_the_route(error: redis.RedisError) -> bool:
     """Whether the right server gave this answer, so that connecting afresh would only load it."""
-    return type(error) in (
-        exceptions.OutOfMemoryError,
-        exceptions.AskError,
-        exceptions.TryAgainError,
-    )
+    return _has_code(error, "OOM", "ASK", "TRYAGAIN")
+
+
+def _has_code(error: redis.RedisError, *codes: str) -> bool:
+    # Redis 6 buries the code of an error that a script met in the middle of its own.
+    pattern = rf"(^|\s-)({'|'.join(codes)}) "
+    return _CODES.get(type(error)) in codes or bool(re.search(pattern, _reason(error)))
+
+
+def _reason(error: redis.RedisError) -> str:
+    # An unknown command is echoed with its arguments, which may be a password or a job's.
+    return re.split(r" script: |, with args beginning", str(error))[0].rstrip(". ")
 
 
 def diagnose(error: redis.RedisError, *, tls: bool, sentinel: bool = False) -> Fault:
-    # An unknown command is echoed with its arguments, which may be a password or a job's.
-    reason = re.split(r" script: |, with args beginning", str(error))[0].rstrip(". ")
+    reason = _reason(error)
 
     def refused(advice: str, passing: bool = False) -> Fault:
         return Fault(f"refused the call ({reason}). {advice}", passing=passing)
-
-    def says(code: str) -> bool:
-        # Redis 6 buries the code of an error that a script met in the middle of its own.
-        return bool(re.search(rf"(^|\s-){code} ", reason))
 
     if certificate := objection(error):
         return Fault(certificate)
@@ -59,36 +72,32 @@ def diagnose(error: redis.RedisError, *, tls: bool, sentinel: bool = False) -> F
         "ACL failure|user executing the script", reason
     ):
         return refused(GRANT)
-    if isinstance(error, exceptions.OutOfMemoryError) or says("OOM"):
+    if _has_code(error, "OOM"):
         return refused("It is full: raise its maxmemory, or let workers drain it.")
     if isinstance(error, exceptions.BusyLoadingError):
         return refused("Wait for it to finish starting.", passing=True)
     if isinstance(error, redis.ConnectionError | redis.TimeoutError):
         return unreachable(reason, tls=tls)
-    if (
-        isinstance(error, redis.ReadOnlyError | exceptions.MasterDownError)
-        or says("READONLY")
-        or says("UNBLOCKED")
-    ):
+    if _has_code(error, "READONLY", "MASTERDOWN", "UNBLOCKED"):
         return refused("It is a replica: wait out the failover, or name the primary.", passing=True)
-    if says("NOREPLICAS"):
+    if _has_code(error, "NOREPLICAS"):
         return refused("Bring back as many replicas as its min-replicas-to-write.", passing=True)
-    if isinstance(error, exceptions.ClusterDownError):
+    if _has_code(error, "CLUSTERDOWN"):
         return refused("Check the cluster with `redis-cli --cluster check`.", passing=True)
-    if isinstance(error, exceptions.MovedError):
+    if _has_code(error, "MOVED"):
         return refused(
             "Another node of its cluster holds this namespace. "
             "If that lasts, check that the user may run INFO and CLUSTER SLOTS.",
             passing=True,
         )
     # ASK is not followed: while a slot moves, neither node has all the keys that a script needs.
-    if isinstance(error, exceptions.AskError | exceptions.TryAgainError):
+    if _has_code(error, "ASK", "TRYAGAIN"):
         return Fault(
             "is moving this namespace's slot to another node. "
             "If that has stalled, finish it with `redis-cli --cluster fix`.",
             passing=True,
         )
-    if says("BUSY"):
+    if _has_code(error, "BUSY"):
         return refused("Wait for that script to end.", passing=True)
     if re.match("unknown command .SENTINEL", reason):
         return refused("It is no sentinel: list the sentinels in the URL, not the servers.")
