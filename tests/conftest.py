@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.databases import MysqlServer, PostgresServer
 from tests.support.project import Project
+from tests.support.redis_shapes import Rack
 from tests.support.servers import RedisServer
 
 
@@ -38,6 +39,12 @@ def shared_postgres():
 def shared_mysql():
     with MysqlServer() as server:
         yield server
+
+
+@pytest.fixture
+def rack(tmp_path_factory):
+    with Rack(tmp_path_factory) as rack:
+        yield rack
 
 
 @pytest.fixture

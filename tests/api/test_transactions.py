@@ -15,7 +15,8 @@ from duly.model.jobs import State
 from duly.stores.changes import Remove, Revoke
 from duly.stores.protocol import Lease, Wanted
 from tests.support.connections import Caller, django_settings
-from tests.support.databases import PASSWORD, MysqlServer, PostgresServer
+from tests.support.databases import MysqlServer, PostgresServer
+from tests.support.servers import PASSWORD
 
 DRIVERS = {"sqlite": "sqlite3", "postgres": "psycopg", "mysql": "pymysql"}
 KINDS = [

@@ -15,10 +15,10 @@ from duly.model.jobs import State
 from duly.stores import open_store
 from duly.stores.changes import CountDown, Insert, Put, Remove
 from duly.stores.protocol import Lease, Wanted
-from tests.support.databases import PASSWORD, MysqlServer, PostgresServer
+from tests.support.databases import MysqlServer, PostgresServer
 from tests.support.load import Load, refusal_in_time
 from tests.support.proxy import Proxy
-from tests.support.servers import free_port
+from tests.support.servers import PASSWORD, free_port
 from tests.support.waiting import wait_until
 
 KINDS = {"postgres": PostgresServer, "mysql": MysqlServer}

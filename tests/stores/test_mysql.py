@@ -9,9 +9,10 @@ import trustme
 import duly
 from duly.stores import open_store
 from duly.stores.changes import Insert, Put
-from tests.support.databases import PASSWORD, MysqlServer
+from tests.support.databases import MysqlServer
 from tests.support.load import refusal_in_time
 from tests.support.manual import statements_in
+from tests.support.servers import PASSWORD
 from tests.support.waiting import wait_until
 
 

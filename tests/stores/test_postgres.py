@@ -13,9 +13,10 @@ from duly.stores.postgres.hints import Listener
 from duly.stores.postgres.link import PostgresLink, read_url
 from duly.stores.protocol import Lease, Wanted
 from tests.support.connections import Caller
-from tests.support.databases import PASSWORD, Pgbouncer, PostgresServer
+from tests.support.databases import Pgbouncer, PostgresServer
 from tests.support.load import Load, refusal_in_time
 from tests.support.manual import statements_in
+from tests.support.servers import PASSWORD
 from tests.support.waiting import wait_until
 
 LISTENERS = "SELECT pid FROM pg_stat_activity WHERE strpos(query, %s) = 1"

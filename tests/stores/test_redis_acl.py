@@ -3,14 +3,9 @@
 import pytest
 
 import duly
-from tests.support.redis_load import refusal_in_time
-from tests.support.redis_shapes import PASSWORD, Rack, documented_rule
-
-
-@pytest.fixture
-def rack(tmp_path_factory):
-    with Rack(tmp_path_factory) as rack:
-        yield rack
+from tests.support.load import refusal_in_time
+from tests.support.redis_shapes import documented_rule
+from tests.support.servers import PASSWORD
 
 
 @pytest.fixture

@@ -6,15 +6,9 @@ import duly
 from duly.model.jobs import State
 from duly.stores.changes import Put, Revoke
 from duly.stores.protocol import Lease, Wanted
-from tests.support.redis_load import Load, refusal_in_time
-from tests.support.redis_shapes import Cluster, Rack
+from tests.support.load import Load, refusal_in_time
+from tests.support.redis_shapes import Cluster
 from tests.support.waiting import wait_until
-
-
-@pytest.fixture
-def rack(tmp_path_factory):
-    with Rack(tmp_path_factory) as rack:
-        yield rack
 
 
 def test_jobs_run_through_any_node_and_a_namespace_is_one_slot(rack, project_on, namespace):

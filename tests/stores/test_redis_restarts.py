@@ -6,17 +6,11 @@ import threading
 import pytest
 
 import duly
-from tests.support.redis_load import Load, refusal_in_time
-from tests.support.redis_shapes import PASSWORD, Rack
+from tests.support.load import Load, refusal_in_time
+from tests.support.servers import PASSWORD
 from tests.support.waiting import wait_until
 
 DURABLE = "appendonly yes", "appendfsync always"
-
-
-@pytest.fixture
-def rack(tmp_path_factory):
-    with Rack(tmp_path_factory) as rack:
-        yield rack
 
 
 @pytest.mark.parametrize("kills", [1, pytest.param(5, marks=pytest.mark.slow)])

@@ -5,15 +5,9 @@ import re
 import pytest
 
 import duly
-from tests.support.redis_load import Load, refusal_in_time
-from tests.support.redis_shapes import GUIDE, PASSWORD, SERVICE, Rack, Watched
+from tests.support.load import Load, refusal_in_time
+from tests.support.redis_shapes import GUIDE, PASSWORD, SERVICE, Watched
 from tests.support.waiting import wait_until
-
-
-@pytest.fixture
-def rack(tmp_path_factory):
-    with Rack(tmp_path_factory) as rack:
-        yield rack
 
 
 def jobs_on(server, namespace):

@@ -6,16 +6,10 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 
 import duly
-from tests.support.redis_load import refusal_in_time
-from tests.support.redis_shapes import PASSWORD, Rack
+from tests.support.load import refusal_in_time
+from tests.support.servers import PASSWORD
 
 OPEN_TO_ALL = "tls-auth-clients no"
-
-
-@pytest.fixture
-def rack(tmp_path_factory):
-    with Rack(tmp_path_factory) as rack:
-        yield rack
 
 
 def url_of(server, *options):

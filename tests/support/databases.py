@@ -13,10 +13,9 @@ import psycopg
 import pymysql
 import pytest
 
-from tests.support.servers import find_program, free_port
+from tests.support.servers import PASSWORD, find_program, free_port
 from tests.support.waiting import wait_until
 
-PASSWORD = "s3cret-word"
 # These servers refuse to run as root.
 ACCOUNT = "nobody" if os.getuid() == 0 else None
 # Debian keeps them off an ordinary user's PATH.

@@ -8,7 +8,7 @@ import pytest
 
 import duly
 from duly.model.jobs import State
-from tests.support.databases import PASSWORD
+from tests.support.servers import PASSWORD
 from tests.support.waiting import wait_until
 
 PROMISED = 5.0
@@ -48,10 +48,16 @@ class Load:
         first = self.sending + 1
         wait_until(lambda: sum(n >= first for n in self._ran()) >= count, "jobs to flow", 60)
 
+    def resume(self):
+        """Wait for jobs to flow again, which must take under 10 s from now."""
+        started = time.monotonic()
+        self.flow(10)
+        assert time.monotonic() - started < 10
+
     def check(self, may_lose=()):
         """Every accepted job runs, no refused one does, and no process had to be replaced."""
         owed = set(self.accepted) - set(may_lose)
-        wait_until(self._is_drained, "the queues to drain", 60)
+        wait_until(self._drained, "the queues to drain", 60)
         assert not owed - self._ran()
         assert not self._ran() & set(self.refused)
         assert self.slowest < PROMISED
@@ -65,9 +71,9 @@ class Load:
     def repeats(self):
         return len(self._project.keys("end")) - len(set(self._project.keys("end")))
 
-    def _is_drained(self):
+    def _drained(self):
         queues = self._project.store.stats().queues.values()
-        return all(set(queue.counts) == {State.DONE} for queue in queues)
+        return all(queue.counts.keys() == {State.DONE} for queue in queues)
 
     def _ran(self):
         return {int(key) for key in self._project.keys("end") if key.isdigit()}

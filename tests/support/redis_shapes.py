@@ -14,11 +14,10 @@ from redis.backoff import NoBackoff
 from redis.crc import key_slot
 from redis.retry import Retry
 
-from tests.support.servers import RedisServer, find_program
+from tests.support.servers import PASSWORD, RedisServer, find_program
 from tests.support.waiting import wait_until
 
 GUIDE = (Path(__file__).parents[2] / "docs" / "redis.md").read_text()
-PASSWORD = "hunter2"
 SERVICE = "jobs"
 BUS = 10000  # A cluster's nodes talk to each other this far above their ports.
 

@@ -11,6 +11,8 @@ import redis
 
 from tests.support.waiting import wait_until
 
+PASSWORD = "s3cret-word"
+
 
 def free_port():
     with socket.socket() as probe:
