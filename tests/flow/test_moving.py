@@ -77,11 +77,14 @@ def test_jobs_arrive_as_they_were(project_on, url_of, namespace, first, second):
     control.pause(project.store, "other")
     assert project.json("jobs", "move", "--to", url_of(second)) == {
         "moved": {"ready": 252, "scheduled": 1, "blocked": 1, "dead": 1},
+        "paused": ["other"],
         "left": 0,
     }
     assert (contents(destination), contents(project.store)) == (jobs, {})
-    assert destination.records("") == {PAUSED + "other": ""}
+    assert list(destination.records("")) == [PAUSED + "other", "store-id"]
+    control.resume(destination, "other")
     assert "no jobs" in project.cli("jobs", "move", "--to", url_of(second)).stdout
+    assert not destination.records(PAUSED)
     destination.close()
 
 
@@ -138,6 +141,33 @@ def test_a_job_cancelled_at_any_moment_stays_cancelled_or_was_gone_already(pair)
     assert at > 20
 
 
+@pytest.mark.parametrize("route", ["into the destination", "out of the destination"])
+def test_a_move_with_a_third_store_leaves_a_stopped_moves_copies_alone(pair, route):
+    for at in itertools.count():
+        (source, destination), (third, _) = pair(), pair()
+        jobs = stock(source)
+        interrupt([source, destination], at, die)
+        try:
+            move(source, destination)
+            break
+        except Killed:
+            move(*[third, destination][:: 1 if route.startswith("into") else -1])
+        landed = {j.id for s in (destination, third) for j in contents(s).values() if not j.lane}
+        assert not landed & set(contents(source))
+        move(source, destination)
+        assert (contents(destination) | contents(third), contents(source)) == (jobs, {})
+    assert at > 20
+
+
+def test_the_jobs_of_a_killed_worker_move_once_its_lease_lapses(local, url_of):
+    local.shop.gated.enqueue("cut short")
+    worker = local.worker()
+    local.wait_for("start")
+    worker.kill()
+    wait_until(lambda: local.store.heartbeat([]).lapsed, "its lease to lapse")
+    assert local.json("jobs", "move", "--to", url_of("redis"))["moved"] == {"ready": 1}
+
+
 def test_a_running_job_is_left_to_finish_and_counted(pair):
     source, destination = pair()
     stock(source)
@@ -172,7 +202,7 @@ def test_the_same_store_under_another_name_is_refused(project_on, shared_redis):
     jobs = stock(project.store)
     alias = shared_redis.url.replace("127.0.0.1", "localhost")
     assert "the store that the jobs are in" in project.refusal("jobs", "move", "--to", alias)
-    assert (contents(project.store), project.store.records("")) == (jobs, {})
+    assert contents(project.store) == jobs
 
 
 def test_an_unusable_destination_leaves_the_source_untouched(local, shared_postgres):

@@ -1,5 +1,6 @@
 """What holds on both PostgreSQL and MySQL."""
 
+import random
 import re
 import subprocess
 import sys
@@ -306,6 +307,37 @@ def test_restarts_under_load_lose_no_job_and_restart_no_worker(own_server, proje
     assert load.kept_its_processes()
 
 
+@pytest.mark.slow
+def test_a_batch_and_a_claim_of_very_large_jobs_both_get_through(server, project_on):
+    project = project_on(server.url)
+    project.deploy("""
+        @app.job(within="5s", keep="1h")
+        def echo(text: str) -> str:
+            return text
+    """)
+    text = random.Random(1).randbytes(480_000).hex()
+    handles = project.app.enqueue_many([project.shop.echo.prepare(text)] * 250)
+    project.set_timing(LEASE=10)
+    project.worker("-c", 250)
+    assert all(handle.result("120s") == text for handle in handles)
+
+
+def test_a_deadlock_is_tried_again_unseen(server, kind, project_on):
+    project = project_on(server.url)
+    project.store.apply([Put(key, "old") for key in "abcdefgh"])
+    records = table(kind, project.namespace, "records")
+    with closing(server.connect()) as rival, ThreadPoolExecutor(1) as thread:
+        # It has written more, so MySQL will choose the other as the victim.
+        rival.cursor().execute(f"UPDATE {records} SET value = 'rival' WHERE name > 'a'")
+        written = thread.submit(project.store.apply, [Put("a", "new"), Put("b", "new")])
+        free = f"SELECT name FROM {records} WHERE name = 'a' FOR UPDATE SKIP LOCKED"
+        wait_until(lambda: not server.sql(free), "the first lock to be taken")
+        rival.cursor().execute(f"UPDATE {records} SET value = 'rival' WHERE name = 'a'")
+        rival.commit()
+        assert written.result()
+    assert list(project.store.records("").values())[:3] == ["new", "new", "rival"]
+
+
 CROWD = """
 import json, sys
 from shop import app
@@ -317,7 +349,7 @@ store.heartbeat([Lease(me, 600, new=True)])
 for turn in range(1, 10**6):
     if turn <= 20:
         jobs = [Insert(f"{me}-{turn}-{n}", "q", "job", delay=0.05 * (n % 2)) for n in range(4)]
-        # Half of the processes take these two locks in the other order, and so deadlock.
+        # Half of the processes take these locks in the other order.
         counts = [CountDown("left", "none"), CountDown("right", "none")][:: int(me) % 2 or -1]
         assert store.apply(counts + jobs)
     answer = store.exchange(me, turn, outcomes, Wanted(3, [("q", 3)]))

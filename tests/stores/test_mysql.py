@@ -73,12 +73,12 @@ def test_an_unusual_server_changes_nothing_and_unsynced_commits_are_named(projec
         "transaction-isolation=SERIALIZABLE",
         "character-set-server=latin1",
         "default-time-zone=+09:00",
-        "autocommit=0",
         "log-bin=changes",
         "server-id=1",
         "innodb-flush-log-at-trx-commit=2",
     ]
     with MysqlServer(*settings) as server:
+        server.sql("SET GLOBAL autocommit = 0")
         project, key = project_on(server.url), "it's \\' 100% 😀"
         failing = project.shop.fail.enqueue(key)
         worker = project.worker()

@@ -79,6 +79,7 @@ class Caller:
                 password=parts.password,
                 database=parts.path[1:],
                 charset="latin1",
+                use_unicode=False,
                 cursorclass=pymysql.cursors.DictCursor,
             )
         )

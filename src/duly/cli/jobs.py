@@ -25,6 +25,7 @@ from duly.model.errors import Error, InvalidArguments
 from duly.model.jobs import STORED, State
 from duly.stores import open_store, resolve
 from duly.stores.urls import redact
+from duly.worker.recovery import VANISHED, recover
 
 group = typer.Typer(
     help="Look jobs up, cancel them, or move them to another store.",
@@ -146,6 +147,8 @@ def move(
     from rich.console import Console
 
     core, url = open_app(app), resolve(to)
+    for owner in core.store.heartbeat([]).lapsed:  # No old worker may be left to do this.
+        recover(core.store, owner, known_dead=False, crash=VANISHED)
     with Console(stderr=True).status("Moving jobs") as spinner:
         moved = move_jobs(
             core.store,
@@ -153,9 +156,11 @@ def move(
             lambda count: spinner.update(f"Moved {count:,} jobs"),
         )
     if json:
-        print_json({"moved": dict(moved.jobs), "left": moved.left})
+        print_json({"moved": dict(moved.jobs), "paused": moved.paused, "left": moved.left})
         return
     parts = ", ".join(f"{count:,} {state}" for state, count in moved.jobs.items())
     say(f"Moved to {redact(url)}: {parts or 'no jobs'}.")
+    if moved.paused:
+        say(f"Paused there, as here: {', '.join(moved.paused)}.")
     if moved.left:
         say(f"Left behind: {moved.left:,} running or new. Run this again once the workers stop.")

@@ -5,6 +5,7 @@ are. A library is looked at only if it is loaded already, since the connection c
 """
 
 import itertools
+import os
 import re
 import sys
 from collections.abc import Awaitable, Callable, Generator, Sequence
@@ -34,7 +35,7 @@ class Borrowed:
             step = next(script)
             while True:
                 try:
-                    answer = step() if callable(step) else self.execute(step)
+                    answer = step() if callable(step) else _as_text(self.execute(step))
                 except Exception as error:
                     step = script.throw(error)
                 else:
@@ -53,8 +54,10 @@ class AsyncBorrowed:
             step = next(script)
             while True:
                 try:
-                    reply = asyncio.to_thread(step) if callable(step) else self.execute(step)
-                    answer = await reply
+                    if callable(step):
+                        answer = await asyncio.to_thread(step)
+                    else:
+                        answer = _as_text(await self.execute(step))
                 except Exception as error:
                     step = script.throw(error)
                 else:
@@ -148,6 +151,11 @@ def _behind_sqlalchemy(holder: Any) -> str:
             "Duly's database, like session.connection(bind_arguments={'mapper': Order})."
         ) from None
     return _DATABASES.get(name, name)
+
+
+def _as_text(rows: Rows) -> Rows:
+    """A connection may be set to return text as bytes."""
+    return [tuple(os.fsdecode(v) if isinstance(v, bytes) else v for v in row) for row in rows]
 
 
 def _fetch(cursor: Any, sql: str, values: Sequence[object]) -> Rows:

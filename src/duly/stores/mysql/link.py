@@ -71,6 +71,7 @@ class MysqlLink(Link):
         """Runs several statements in one round trip, and returns the last one's rows."""
         rested, self.rested = self.rested, False
         cursor = self._connection.cursor()
+        self.allow_for(len(sql))
         try:
             self._set_time_limit()
             cursor.execute(sql)

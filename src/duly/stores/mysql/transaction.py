@@ -34,6 +34,7 @@ class MysqlTransaction(Writer):
         self._writes = mode != "read"
         self._held = [f"SET wait_timeout = {_STALL}", "BEGIN" if self._writes else _READ]
         self._held_size = 0
+        self._has_turn = False
         self._counts: Counter[tuple[str, str]] = Counter()
         link.rested = False
         self.now, self.version = self.row(f"SELECT {CLOCK}, max(version) FROM $format")
@@ -62,6 +63,12 @@ class MysqlTransaction(Writer):
             self._counts[queue, was] -= 1
         if state:
             self._counts[queue, state] += 1
+
+    def take_turn(self) -> None:
+        if not self._has_turn:
+            self._has_turn = True
+            sql = "INSERT INTO $receipts (sender, expires) VALUES ('', ?)"
+            self.write(f"{sql} ON DUPLICATE KEY UPDATE number = 0", 2**62)
 
     def fold_counts(self, limit: int) -> int:
         sql = f"SELECT id, queue, state, jobs FROM $counts LIMIT ? {self.LOCK_FREE}"

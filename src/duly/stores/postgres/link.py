@@ -95,11 +95,10 @@ class PostgresLink(Link):
         results: list[PGresult] = []
         try:
             for sql, values in (*requests, *hints):
-                self._wire.send_query_params(
-                    sql,
-                    [v if v is None or type(v) is bytes else str(v).encode() for v in values],
-                    param_formats=[int(type(v) is bytes) for v in values],
-                )
+                sent = [v if v is None or type(v) is bytes else str(v).encode() for v in values]
+                formats = [int(type(v) is bytes) for v in values]
+                self._wire.send_query_params(sql, sent, param_formats=formats)
+                self.allow_for(sum(map(len, filter(None, sent))))
             self._wire.pipeline_sync()
             while self._wire.flush():
                 self._await(select.POLLIN | select.POLLOUT)

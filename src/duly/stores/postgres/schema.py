@@ -19,6 +19,7 @@ _WORDS = {
     "$SETTINGS": "\n".join(f"SET {name} = {value}" for name, value in _SETTINGS.items()),
     "$VERSION": str(FORMAT_VERSION),
     "$RECEIPTS": str(RECEIPTS),
+    "$LOAD": str(4 * 2**20),  # A claim stops at this many bytes, so that its answer comes in time.
     "$PAUSED": f"'{PAUSED}'",
 }
 

@@ -177,6 +177,8 @@ def _record(db: Writer, key: str) -> str | None:
 
 
 def _write(db: Writer, change: Ending | Revoke) -> None:
+    if isinstance(change, CountDown | Release):
+        db.take_turn()
     match change:
         case Put(expect=None) | Drop(expect=None):
             db.write("DELETE FROM $records WHERE name = ? AND expires <= ?", change.key, db.now)

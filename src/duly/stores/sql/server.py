@@ -19,6 +19,7 @@ CONNECTIONS = 3
 _PATIENCE = 4.4
 _LAST_TRY = 0.5  # With less time left than this, another try could only end in doubt.
 _LEAST_WAIT = 0.25
+_SLOWEST_WRITE = 8e6  # Bytes a second.
 _IDLE_LIFE = 60  # Shorter than any firewall's memory of a quiet connection.
 CHECK_THE_URL = "Check that it is running and that the URL is right."
 
@@ -61,6 +62,9 @@ class Link(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def allow_for(self, size: int) -> None:
+        self.deadline += size / _SLOWEST_WRITE
 
     def time_left(self) -> float:
         # Never nothing: the time may have gone to a job that held the GIL, and not to the server.

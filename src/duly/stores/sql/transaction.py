@@ -75,6 +75,9 @@ class Writer(Transaction):
     def count(self, queue: str, was: str | None, state: str | None) -> None:
         """Called for each job that appears, changes state or goes."""
 
+    def take_turn(self) -> None:
+        """Called before changes that jobs make in any order as they end, which would deadlock."""
+
     def wake(self, queue: str) -> None:
         """Called for each job that an idle worker may want, once this is committed."""
 

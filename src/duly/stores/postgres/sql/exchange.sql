@@ -27,10 +27,13 @@ BEGIN
   WITH taken AS (
     UPDATE $jobs AS job SET state = 'running', version = version + 1, owner = claimant, at = now
     WHERE ctid = ANY (ARRAY(
-      SELECT ctid FROM $jobs
-      WHERE state || '' = 'ready' AND queue = source AND priority = level
-        AND (tenant, at, id) > (from_tenant, from_at, from_id)
-      ORDER BY tenant, at, id LIMIT most FOR UPDATE SKIP LOCKED))
+      SELECT place FROM (
+        SELECT place, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS ahead FROM (
+          SELECT ctid AS place, octet_length(payload) + octet_length(trail) AS size FROM $jobs
+          WHERE state || '' = 'ready' AND queue = source AND priority = level
+            AND (tenant, at, id) > (from_tenant, from_at, from_id)
+          ORDER BY tenant, at, id LIMIT most FOR UPDATE SKIP LOCKED) AS found
+      ) AS summed WHERE ahead < $LOAD))
     RETURNING id, due, tenant, $shown(job) AS whole)
   SELECT array_agg(id ORDER BY due, id), array_agg(whole ORDER BY due, id), max(tenant)
   INTO ids, shown, last_tenant FROM taken;
@@ -55,7 +58,7 @@ BEGIN
       SELECT ctid FROM $jobs WHERE queue = source AND state = 'scheduled' AND at <= now
       ORDER BY at, id LIMIT 1000 FOR UPDATE SKIP LOCKED));
   END IF;
-  WHILE cardinality(ids) < goal LOOP
+  WHILE cardinality(ids) < goal AND pg_column_size(shown) < $LOAD LOOP
     most := goal - cardinality(ids);
     IF floor IS NOT NULL AND NOT EXISTS (SELECT FROM (
       SELECT FROM $jobs WHERE state || '' = 'ready' AND queue = source
