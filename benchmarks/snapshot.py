@@ -11,7 +11,7 @@ from duly.stores import open_store
 
 RATE = 500
 HELD = 600
-AFTERWARDS = 240
+AFTERWARDS = 180
 BURST = 20_000
 _SIZE = """SELECT sum(pg_total_relation_size(oid)) FROM pg_class
     WHERE relkind = 'r' AND relnamespace = 'duly_default'::regnamespace"""
