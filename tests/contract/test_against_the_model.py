@@ -28,7 +28,9 @@ conditions = st.sampled_from([UNSET, UNSET, None, "1", "2"])
 plain_changes = st.one_of(
     st.builds(Put, keys, values, st.none() | spans),
     st.builds(Drop, keys),
-    st.builds(CountDown, keys, ids),
+    st.builds(Put, keys, values, expect=conditions, optional=st.just(True)),
+    st.builds(Drop, keys, conditions, optional=st.just(True)),
+    st.builds(CountDown, keys, st.tuples(st.builds(Release, lanes), st.builds(Put, keys, values))),
     st.builds(Release, lanes, st.integers(0, 3)),
 )
 endings = st.lists(plain_changes, max_size=2).map(tuple)

@@ -238,7 +238,7 @@ def test_a_commit_whose_reply_is_lost_is_applied_once(proxy, namespace):
         store.apply([Put("count", "5"), Insert("a", "q", "job"), Insert("b", "q", "job")])
         store.heartbeat([Lease("worker", 60, new=True)])
         proxy.lose_reply_to(b"COMMIT")
-        assert store.apply([Insert("c", "q", "job"), CountDown("count", "none")])
+        assert store.apply([Insert("c", "q", "job"), CountDown("count")])
         proxy.lose_reply_to(b"COMMIT")
         claimed = store.exchange("worker", 1, [], Wanted(2, [("q", 2)])).jobs
         assert (proxy.lost, store.record("count")) == (2, "4")
@@ -350,7 +350,7 @@ for turn in range(1, 10**6):
     if turn <= 20:
         jobs = [Insert(f"{me}-{turn}-{n}", "q", "job", delay=0.05 * (n % 2)) for n in range(4)]
         # Half of the processes take these locks in the other order.
-        counts = [CountDown("left", "none"), CountDown("right", "none")][:: int(me) % 2 or -1]
+        counts = [CountDown("left"), CountDown("right")][:: int(me) % 2 or -1]
         assert store.apply(counts + jobs)
     answer = store.exchange(me, turn, outcomes, Wanted(3, [("q", 3)]))
     assert not answer.refused

@@ -9,19 +9,21 @@ import os
 import re
 import sys
 from collections.abc import Awaitable, Callable, Generator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from duly.model.errors import InvalidArguments
 
+T = TypeVar("T")
 Statement = tuple[str, Sequence[object]]  # With a question mark for each value.
 Rows = Sequence[Sequence[Any]]
 # A script yields a statement and is sent its rows, or yields a blocking call and is sent its
 # result. That lets one script serve plain and async connections.
-Script = Generator[Statement | Callable[[], object], Any, None]
+Script = Generator[Statement | Callable[[], object], Any, T]
 
+_IN_TRANSACTION = 1  # A bit of a MySQL server's status.
 _DATABASES = {"postgresql": "PostgreSQL", "mysql": "MySQL", "mariadb": "MySQL", "sqlite": "SQLite"}
 
 
@@ -29,9 +31,10 @@ _DATABASES = {"postgresql": "PostgreSQL", "mysql": "MySQL", "mariadb": "MySQL", 
 class Borrowed:
     database: str
     execute: Callable[[Statement], Rows]
+    autocommits: bool = False  # It is known to be in no transaction, and to begin none.
 
-    def run(self, script: Script) -> None:
-        with suppress(StopIteration):
+    def run(self, script: Script[T]) -> T:
+        try:
             step = next(script)
             while True:
                 try:
@@ -40,17 +43,20 @@ class Borrowed:
                     step = script.throw(error)
                 else:
                     step = script.send(answer)
+        except StopIteration as end:
+            return cast(T, end.value)
 
 
 @dataclass(frozen=True)
 class AsyncBorrowed:
     database: str
     execute: Callable[[Statement], Awaitable[Rows]]
+    autocommits: bool = False
 
-    async def run(self, script: Script) -> None:
+    async def run(self, script: Script[T]) -> T:
         import asyncio
 
-        with suppress(StopIteration):
+        try:
             step = next(script)
             while True:
                 try:
@@ -62,6 +68,8 @@ class AsyncBorrowed:
                     step = script.throw(error)
                 else:
                     step = script.send(answer)
+        except StopIteration as end:
+            return cast(T, end.value)
 
 
 def borrow(connection: Any) -> Borrowed | AsyncBorrowed:
@@ -70,13 +78,16 @@ def borrow(connection: Any) -> Borrowed | AsyncBorrowed:
         return bool(library) and any(isinstance(connection, getattr(library, n)) for n in names)
 
     if is_a("sqlite3", "Connection"):
-        return Borrowed("SQLite", partial(_on_sqlite, connection))
-    if is_a("psycopg", "Connection"):
-        return Borrowed("PostgreSQL", partial(_on_psycopg, connection))
-    if is_a("psycopg", "AsyncConnection"):
-        return AsyncBorrowed("PostgreSQL", partial(_on_async_psycopg, connection))
+        loose = connection.isolation_level is None and not connection.in_transaction
+        return Borrowed("SQLite", partial(_on_sqlite, connection), loose)
+    if is_a("psycopg", "Connection", "AsyncConnection"):
+        loose = connection.autocommit and connection.info.transaction_status.name == "IDLE"
+        if is_a("psycopg", "Connection"):
+            return Borrowed("PostgreSQL", partial(_on_psycopg, connection), loose)
+        return AsyncBorrowed("PostgreSQL", partial(_on_async_psycopg, connection), loose)
     if is_a("pymysql.connections", "Connection"):
-        return Borrowed("MySQL", partial(_on_pymysql, connection))
+        loose = connection.get_autocommit() and not connection.server_status & _IN_TRANSACTION
+        return Borrowed("MySQL", partial(_on_pymysql, connection), loose)
     if is_a("sqlalchemy.orm", "scoped_session") or is_a(
         "sqlalchemy.ext.asyncio", "async_scoped_session"
     ):
@@ -91,7 +102,7 @@ def borrow(connection: Any) -> Borrowed | AsyncBorrowed:
         "django.db.backends.base.base", "BaseDatabaseWrapper"
     ):
         database = _DATABASES.get(connection.vendor, connection.vendor)
-        return Borrowed(database, partial(_on_django, connection))
+        return Borrowed(database, partial(_on_django, connection), connection.get_autocommit())
     kind = type(connection)  # Its repr could show a password.
     raise InvalidArguments(
         f"connection= can't be a {kind.__module__}.{kind.__qualname__}. Pass the one that holds "

@@ -16,12 +16,16 @@ class _Change(Struct, tag=True, tag_field="op", omit_defaults=True, gc=False):
 
 
 class Put(_Change):
-    """Write a record. `expect` is the value that it must have now, or None if it must be absent."""
+    """Write a record. `expect` is the value that it must have now, or None if it must be absent.
+
+    If it is `optional`, that is checked as its turn comes, and a failure skips only this change.
+    """
 
     key: str
     value: str
     ttl: float | None = None
     expect: str | UnsetType | None = UNSET
+    optional: bool = False
 
 
 class Drop(_Change):
@@ -29,23 +33,25 @@ class Drop(_Change):
 
     key: str
     expect: str | UnsetType | None = UNSET
+    optional: bool = False
 
 
 class CountDown(_Change):
-    """Take one from a record that holds a number. At zero, drop it and unblock the job."""
+    """Take one from a record that holds a number. At zero, drop it and apply `then`."""
 
     key: str
-    job: str
+    then: "tuple[Put | Release, ...]" = ()
 
 
 class Release(_Change):
     """Unblock the first jobs of a lane. Each is due now, unless it was due later."""
 
     lane: str
-    count: int
+    count: int = 2**31 - 1
 
 
-# What a job carries for the store to apply, once and unconditionally, however the job ends.
+# What a job carries for the store to apply, once, however the job ends. Only an optional change
+# may have a condition.
 Ending = Put | Drop | CountDown | Release
 
 

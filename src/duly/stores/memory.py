@@ -141,10 +141,10 @@ class MemoryStore(Store):
             live = [(key, value) for key in keys if (value := self._value(key)) is not None]
             return dict(live[:limit])
 
-    def lanes(self, prefix: str) -> dict[str, int]:
+    def lanes(self, prefix: str) -> dict[str, float]:
         with self._changed:
-            names = [job.lane for job in self._jobs.values() if job.state is State.BLOCKED]
-            return dict(Counter(name for name in names if name.startswith(prefix)))
+            jobs = sorted(self._jobs.values(), key=lambda job: -job.at)
+            return {job.lane: job.at for job in jobs if job.lane and job.lane.startswith(prefix)}
 
     def held_by(self, owner: str) -> list[StoredJob]:
         with self._changed:
@@ -261,10 +261,13 @@ class MemoryStore(Store):
                     return False
                 return owner is None or job.owner in ("", owner)
             case Put() | Drop():
-                return change.expect is UNSET or change.expect == self._value(change.key)
+                return change.optional or self._is_as_expected(change)
             case Revoke():
                 return change.force or not self._alive(change.owner)
         return True
+
+    def _is_as_expected(self, change: Put | Drop) -> bool:
+        return change.expect is UNSET or change.expect == self._value(change.key)
 
     def _write(self, change: Change) -> tuple[Ending, ...]:
         """Returns the ending of a job that this change ended."""
@@ -278,6 +281,8 @@ class MemoryStore(Store):
                 del self._jobs[change.id]
                 self._kept_until.pop(change.id, None)
                 return self._endings.pop(change.id, ())
+            case Put() | Drop() if change.optional and not self._is_as_expected(change):
+                pass
             case Put():
                 expires = None if change.ttl is None else self._in(change.ttl)
                 self._records[change.key] = change.value, expires
@@ -287,7 +292,8 @@ class MemoryStore(Store):
                 self._records[change.key] = str(int(value) - 1), self._records[change.key][1]
                 if int(value) <= 1:
                     del self._records[change.key]
-                    self._unblock(self.read([change.job]))
+                    for step in change.then:
+                        self._write(step)
             case Release():
                 self._unblock(self._select(change.lane)[: change.count])
             case Revoke() if change.owner in self._owners:
@@ -330,6 +336,5 @@ class MemoryStore(Store):
 
     def _unblock(self, jobs: list[StoredJob]) -> None:
         for job in jobs:
-            if job.state is State.BLOCKED:
-                delay = 0 if job.due < self._in(0) else None
-                self._move(Move(job.id, job.version, State.READY, delay))
+            delay = 0 if job.due < self._in(0) else None
+            self._move(Move(job.id, job.version, State.READY, delay))

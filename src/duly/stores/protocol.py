@@ -11,8 +11,8 @@ from msgspec import Struct
 
 from duly.model.errors import Error, InvalidArguments
 from duly.model.jobs import State, StoredJob
-from duly.stores.borrowed import Script
-from duly.stores.changes import Group, Insert
+from duly.stores.changes import Group
+from duly.stores.enlistment import Enlistment
 
 FORMAT_VERSION = 1
 PAUSED = "paused/"  # A queue gives up no jobs while the record PAUSED + its name exists.
@@ -137,8 +137,8 @@ class Store(ABC):
         """Records whose keys have this prefix, in order of key."""
 
     @abstractmethod
-    def lanes(self, prefix: str) -> dict[str, int]:
-        """How many jobs wait in each blocked lane whose name has this prefix."""
+    def lanes(self, prefix: str) -> dict[str, float]:
+        """When the first job is due in each blocked lane whose name has this prefix."""
 
     @abstractmethod
     def held_by(self, owner: str) -> list[StoredJob]:
@@ -170,8 +170,8 @@ class Store(ABC):
         """The statements that `migrate` runs on an empty store, if it is a SQL database."""
         return []
 
-    def enlist(self, database: str, inserts: Sequence[Insert]) -> Script:
-        """What a caller's connection to this kind of database runs to add jobs with new ids."""
+    def enlist(self, database: str) -> Enlistment:
+        """For a caller's connection to this kind of database."""
         raise InvalidArguments(
             f"connection= is a {database} connection, and this app's store is not a SQL database, "
             "so the job can't share its transaction. Enqueue after the commit, without connection=."

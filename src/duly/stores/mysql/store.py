@@ -11,6 +11,7 @@ import msgspec
 from duly.stores.borrowed import Script
 from duly.stores.changes import Group, Insert
 from duly.stores.mysql import schema
+from duly.stores.mysql.enlistment import IDENTITY, Home, MysqlEnlistment
 from duly.stores.mysql.link import Missing, MysqlLink
 from duly.stores.mysql.options import read_url
 from duly.stores.mysql.transaction import MysqlTransaction, counting
@@ -28,8 +29,6 @@ T = TypeVar("T")
 _RECEIPTS_KEPT = 3600
 _FOLDED_AT_ONCE = 20_000
 _MIGRATION_PATIENCE = 60
-# As hex, a value reads the same whatever the caller's driver, character set and SQL mode.
-_BORROWED_ROW = "UNHEX(?)," * 4 + "?," * 4 + "UNHEX(?)," * 4 + "UNHEX(?)"
 
 
 class MysqlStore(StepwiseStore):
@@ -42,7 +41,7 @@ class MysqlStore(StepwiseStore):
         self._namespace = namespace
         self._clock = clock
         self._senders = Senders()
-        self._identity: tuple[str, int] | None = None
+        self._home = Home(self._server.name, lambda: self._read(lambda db: db.row(IDENTITY)))
 
     def apply_each(self, groups: Sequence[Group]) -> list[bool]:
         def work(db: MysqlTransaction) -> list[bool]:
@@ -102,29 +101,8 @@ class MysqlStore(StepwiseStore):
             if time.monotonic() > stop:
                 break
 
-    def _enlist(self, inserts: Sequence[Insert]) -> Script:
-        def identify() -> tuple[str, int]:
-            sql = "SELECT DATABASE(), min(created) FROM $format"
-            self._identity = database, created = self._read(lambda db: db.row(sql))
-            return database, created
-
-        [(database,)] = yield "SELECT DATABASE()", ()
-        ours = self._identity or (yield identify)
-        if database != ours[0]:
-            found = f"the database {database!r}" if database else "no database"
-            raise elsewhere(found, self._server.name)
-        # A plain read would fix the moment that the rest of the caller's transaction sees.
-        sql = f"SELECT version, created, {schema.CLOCK} FROM $format LOCK IN SHARE MODE"
-        [(version, created, now)] = yield self._spelled(sql), ()
-        check_format(version, self._server.name)
-        if created != ours[1] and created != (yield identify)[1]:
-            raise elsewhere("another server", self._server.name)
-        for rows in changes.new_rows(inserts, self._now() or int(now)):
-            # Counted first: outside a transaction, a count without its jobs does the lesser harm.
-            sql, values = counting(Counter((queue, state) for _, state, queue, *_ in rows))
-            yield self._spelled(sql), values
-            sql, values = changes.insertion(rows, _BORROWED_ROW)
-            yield self._spelled(sql), [_as_hex(value) for value in values]
+    def _enlist(self) -> MysqlEnlistment:
+        return MysqlEnlistment(self, self._home, self._namespace, self._now())
 
     def _spelled(self, sql: str) -> str:
         return schema.for_namespace(sql, self._namespace)
@@ -148,9 +126,3 @@ class MysqlStore(StepwiseStore):
             return result
 
         return self._server.run(attempt)
-
-
-def _as_hex(value: object) -> object:
-    if isinstance(value, str):
-        value = value.encode()
-    return value.hex() if isinstance(value, bytes) else value

@@ -70,6 +70,11 @@ class MysqlTransaction(Writer):
             sql = "INSERT INTO $receipts (sender, expires) VALUES ('', ?)"
             self.write(f"{sql} ON DUPLICATE KEY UPDATE number = 0", 2**62)
 
+    def lane_heads(self, least: str, beyond: str) -> Sequence[Any]:
+        # MySQL hops by itself, and limits recursion.
+        sql = "SELECT lane, min(at) FROM $jobs/by_lane WHERE lane >= ? AND lane < ? GROUP BY lane"
+        return self.rows(sql, least or "\1", beyond)
+
     def fold_counts(self, limit: int) -> int:
         sql = f"SELECT id, queue, state, jobs FROM $counts LIMIT ? {self.LOCK_FREE}"
         found = self.rows(sql, limit)

@@ -16,6 +16,7 @@ from duly.stores.borrowed import Script
 from duly.stores.changes import Group, Insert
 from duly.stores.postgres import health, schema
 from duly.stores.postgres.bookmarks import Bookmarks
+from duly.stores.postgres.enlistment import IDENTITY, Home, PostgresEnlistment
 from duly.stores.postgres.hints import Listener, Notifier
 from duly.stores.postgres.link import Missing, PostgresLink, Request, read_url
 from duly.stores.postgres.requests import Packer, as_json, lone_job
@@ -40,9 +41,6 @@ T = TypeVar("T")
 
 _BEGIN: Request = b"BEGIN ISOLATION LEVEL READ COMMITTED", ()
 _COMMIT: Request = b"COMMIT", ()
-# Which server, and which of its databases. A copy of the database would differ in one of them.
-_IDENTITY = """SELECT current_database()::text,
-    floor(date_part('epoch', pg_postmaster_start_time()) * 1000)::bigint"""
 _MIGRATION_PATIENCE = 60
 
 
@@ -70,7 +68,7 @@ class PostgresStore(SqlStore):
         self._notifier = Notifier(schema.name_of(namespace))
         self._senders = Senders()
         self._bookmarks = Bookmarks()
-        self._identity: tuple[Any, ...] | None = None
+        self._home = Home(name, lambda: self._read(lambda db: db.row(IDENTITY)))
 
     def apply_each(self, groups: Sequence[Group]) -> list[bool]:
         def tries() -> Iterator[list[Request]]:
@@ -177,18 +175,8 @@ class PostgresStore(SqlStore):
     def _listening(self, queues: Sequence[str]) -> AbstractContextManager[Doze]:
         return self._listener.listening(queues)
 
-    def _enlist(self, inserts: Sequence[Insert]) -> Script:
-        [theirs] = yield _IDENTITY, ()
-        if tuple(theirs) != self._identity:  # Not yet known, or the server has restarted since.
-            self._identity = yield lambda: self._read(lambda db: db.row(_IDENTITY))
-            if tuple(theirs) != self._identity:
-                same_name = self._identity and theirs[0] == self._identity[0]
-                found = "another server" if same_name else f"the database {theirs[0]!r}"
-                raise elsewhere(found, self._server.name)
-        packer = Packer()
-        jobs = as_json([packer.job(insert) for insert in inserts])
-        sql = "SELECT $add_jobs(CAST(? AS text)::jsonb, ?, coalesce(?, $clock()))::text"
-        yield schema.for_namespace(sql, self._namespace), (jobs, packer.payloads, self._now())
+    def _enlist(self) -> PostgresEnlistment:
+        return PostgresEnlistment(self._home, self._namespace, self._now())
 
     def _now(self) -> int | None:
         return to_milliseconds(self._clock()) if self._clock else None

@@ -116,9 +116,9 @@ class RedisStore(Store):
         reply = self._run("reads", command="records", prefix=prefix, start=start, limit=limit)
         return {key.decode(): value.decode() for key, value in _pairs(reply)}
 
-    def lanes(self, prefix: str) -> dict[str, int]:
+    def lanes(self, prefix: str) -> dict[str, float]:
         reply = self._run("reads", command="lanes", prefix=prefix)
-        return {lane.decode(): count for lane, count in reply}
+        return {lane.decode(): at / 1000 for lane, at in reply}
 
     def held_by(self, owner: str) -> list[StoredJob]:
         jobs = _jobs(*self._run("reads", command="held_by", owner=owner))

@@ -156,10 +156,14 @@ def _holds(db: Writer, change: Change, found: dict[str, _Job], owner: str | None
                 and (not owner or job.owner in ("", owner))
             )
         case Put() | Drop():
-            return change.expect is UNSET or change.expect == _record(db, change.key)
+            return change.optional or _is_as_expected(db, change)
         case Revoke():
             return (_lease_ends(db, change.owner) or 0) <= db.now or change.force
     return True
+
+
+def _is_as_expected(db: Writer, change: Put | Drop) -> bool:
+    return change.expect is UNSET or change.expect == _record(db, change.key)
 
 
 def _lease_ends(db: Writer, owner: str) -> int | None:
@@ -180,6 +184,8 @@ def _write(db: Writer, change: Ending | Revoke) -> None:
     if isinstance(change, CountDown | Release):
         db.take_turn()
     match change:
+        case Put() | Drop() if change.optional and not _is_as_expected(db, change):
+            pass
         case Put(expect=None) | Drop(expect=None):
             db.write("DELETE FROM $records WHERE name = ? AND expires <= ?", change.key, db.now)
             if isinstance(change, Put):
@@ -192,8 +198,8 @@ def _write(db: Writer, change: Ending | Revoke) -> None:
             if (left := int(value) - 1) > 0:
                 db.write("UPDATE $records SET value = ? WHERE name = ?", str(left), change.key)
             else:
-                _write(db, Drop(change.key))
-                _unblock(db, db.rows(f"{_JOB} $jobs WHERE id = ? {db.LOCK}", change.job))
+                for step in (Drop(change.key), *change.then):
+                    _write(db, step)
         case Release():
             sql = f"{_JOB} {OF_LANE} ORDER BY at, id LIMIT ? {db.LOCK}"
             _unblock(db, db.rows(sql, change.lane, change.count))
@@ -224,9 +230,18 @@ def _remove(db: Writer, job: _Job) -> Sequence[Ending]:
 
 
 def _unblock(db: Writer, rows: Sequence[Any]) -> None:
+    overdue = []
     for job in map(_Job._make, rows):
-        if job.state == "blocked":
-            _move(db, job, Move(job.id, job.version, State.READY, 0 if job.due < db.now else None))
+        if job.due > db.now:
+            _move(db, job, Move(job.id, job.version, State.READY))
+        else:
+            overdue.append(job.id)
+            db.count(job.queue, "blocked", "ready")
+            db.wake(job.queue)
+    for some in batches(overdue, LISTED):
+        sql = f"""UPDATE $jobs/by_id SET version = version + 1, state = 'ready', lane = '',
+            due = ?, at = ? WHERE id IN ({marks(some)})"""
+        db.write(sql, db.now, db.now, *some)
 
 
 def _move(db: Writer, job: _Job, move: Move) -> Sequence[Ending]:

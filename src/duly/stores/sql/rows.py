@@ -53,10 +53,8 @@ def scan(
     return sorted(jobs, key=lambda job: (job.at, job.id))[:limit]
 
 
-def lanes(db: Transaction, prefix: str) -> dict[str, int]:
-    sql = """SELECT lane, count(*) FROM $jobs/by_lane WHERE lane <> '' AND lane >= ? AND lane < ?
-        GROUP BY lane"""
-    return dict(db.rows(sql, prefix, prefix + _LAST_CHARACTER))
+def lanes(db: Transaction, prefix: str) -> dict[str, float]:
+    return {lane: at / 1000 for lane, at in db.lane_heads(prefix, prefix + _LAST_CHARACTER)}
 
 
 def records(db: Transaction, prefix: str, after: str, limit: int) -> dict[str, str]:

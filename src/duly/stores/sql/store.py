@@ -8,8 +8,7 @@ from typing import TypeVar
 
 from duly.model.errors import InvalidArguments, Unavailable
 from duly.model.jobs import State, StoredJob
-from duly.stores.borrowed import Script
-from duly.stores.changes import Insert
+from duly.stores.enlistment import Enlistment
 from duly.stores.protocol import PAGE, Cursor, Lease, Pulse, Stats, Store, Wanted
 from duly.stores.sql import claims, rows, stats
 from duly.stores.sql.transaction import Transaction
@@ -33,7 +32,7 @@ class SqlStore(Store):
     def _renew(self, leases: Sequence[Lease]) -> None: ...
 
     @abstractmethod
-    def _enlist(self, inserts: Sequence[Insert]) -> Script: ...
+    def _enlist(self) -> Enlistment: ...
 
     def _fold_counts(self) -> None:
         """Where writers add rows to the counts, so as to share none, sum those rows up."""
@@ -44,13 +43,13 @@ class SqlStore(Store):
     def _any_claimable(self, wanted: Wanted) -> bool:
         return self._read(lambda db: claims.any_claimable(db, wanted))
 
-    def enlist(self, database: str, inserts: Sequence[Insert]) -> Script:
+    def enlist(self, database: str) -> Enlistment:
         if database != self.DATABASE:
             raise InvalidArguments(
                 f"connection= is a {database} connection, and this app keeps its jobs in "
                 f"{self.DATABASE}. Pass a connection to the database that the app's URL names."
             )
-        return self._enlist(inserts)
+        return self._enlist()
 
     def heartbeat(self, leases: Sequence[Lease]) -> Pulse:
         if leases:  # On its own, so that a slow read can't cost a lease.
@@ -71,7 +70,7 @@ class SqlStore(Store):
     def records(self, prefix: str, after: str = "", limit: int = PAGE) -> dict[str, str]:
         return self._read(lambda db: rows.records(db, prefix, after, limit))
 
-    def lanes(self, prefix: str) -> dict[str, int]:
+    def lanes(self, prefix: str) -> dict[str, float]:
         return self._read(lambda db: rows.lanes(db, prefix))
 
     def held_by(self, owner: str) -> list[StoredJob]:

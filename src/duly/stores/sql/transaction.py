@@ -48,6 +48,19 @@ class Transaction(ABC):
         times = enqueued / 1000, due / 1000, at / 1000
         return StoredJob(job_id, version, _STATES[state], queue, name, payload, *times, *rest)
 
+    def lane_heads(self, least: str, beyond: str) -> Sequence[Any]:
+        """Each lane in this range and its first `at`, hopping from one to the next."""
+        jobs = "FROM $jobs/by_lane WHERE lane <> '' AND lane"
+        first = "AND lane < ? ORDER BY lane LIMIT 1"
+        return self.rows(
+            f"""WITH RECURSIVE hops (found) AS (
+                SELECT (SELECT lane {jobs} >= ? {first})
+                UNION ALL SELECT (SELECT lane {jobs} > found {first}) FROM hops WHERE found <> '')
+            SELECT found, (SELECT at {jobs} = found ORDER BY at LIMIT 1)
+            FROM hops WHERE found <> ''""",
+            *(least, beyond, beyond),
+        )
+
     def dates(self, span: Span, ranks: Sequence[int]) -> list[int]:
         """The `at` of a span's jobs at these rising ranks, as far as there are any."""
         return sorted(

@@ -16,6 +16,7 @@ from duly.stores.sql.store import Doze, elsewhere
 from duly.stores.sql.transaction import Mode, Writer
 from duly.stores.sqlite import schema
 from duly.stores.sqlite.database import Database
+from duly.stores.sqlite.enlistment import SqliteEnlistment
 
 T = TypeVar("T")
 
@@ -52,22 +53,5 @@ class SqliteStore(StepwiseStore):
         with ExitStack() as stack:
             yield self._database.bells.listen(queues, stack)
 
-    def _enlist(self, inserts: Sequence[Insert]) -> Script:
-        # The store's own connection stays out of it: the caller may hold the file's one lock.
-        [(_, _, file), *_] = yield "PRAGMA database_list", ()
-        if not file or Path(os.fsdecode(file)).resolve() != Path(self._path).resolve():
-            raise elsewhere(file or "a database in memory", self._path)
-        # A write comes first, since a transaction that has read can't wait for that lock.
-        touch = "UPDATE $format SET version = version RETURNING version"
-        try:
-            [(version,)] = yield schema.for_namespace(touch, self._namespace), ()
-        except Exception as error:
-            if "no such table" not in str(error):
-                raise
-            for statement in self.migration():
-                yield statement, ()
-        else:
-            check_format(version, self._path)
-        for rows in changes.new_rows(inserts, to_milliseconds(self._clock())):
-            sql, values = changes.insertion(rows)
-            yield schema.for_namespace(sql, self._namespace), values
+    def _enlist(self) -> SqliteEnlistment:
+        return SqliteEnlistment(self._path, self._namespace, self._clock)

@@ -40,11 +40,24 @@ BEGIN
   INSERT INTO $counts SELECT queue, state, count(*) FROM added GROUP BY queue, state;
 END $$;
 
-CREATE FUNCTION $unblock(ids text[], now bigint) RETURNS void LANGUAGE plpgsql AS $$
+-- For a caller's transaction, so it locks no record that it leaves as it is, and fails on no key.
+CREATE FUNCTION $reserve(key text, ours text, lapses bigint, expected text, now bigint)
+RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+  kept $records;
 BEGIN
-  UPDATE $jobs SET version = version + 1, lane = '', due = greatest(due, now),
-    at = greatest(due, now), state = CASE WHEN due > now THEN 'scheduled' ELSE 'ready' END
-  WHERE id = ANY (ids) AND length(lane) > 0;
+  LOOP
+    SELECT * INTO kept FROM $records WHERE name = key;
+    IF NOT FOUND THEN
+      INSERT INTO $records VALUES (key, lapses, ours) ON CONFLICT DO NOTHING;
+    ELSIF kept.expires <= now OR kept.value = expected THEN
+      UPDATE $records SET expires = lapses, value = ours WHERE name = key AND value = kept.value;
+    ELSE
+      RETURN kept.value;
+    END IF;
+    EXIT WHEN FOUND;
+  END LOOP;
+  RETURN ours;
 END $$;
 
 CREATE FUNCTION $holds(change jsonb, claimant text, now bigint) RETURNS boolean
@@ -74,7 +87,7 @@ BEGIN
       AND (seen.expires IS NULL OR seen.expires > now)
       AND (claimant IS NULL OR seen.owner IN ('', claimant));
   WHEN 'Put', 'Drop' THEN
-    IF change->'expect' IS NOT NULL THEN
+    IF change->'expect' IS NOT NULL AND change->'optional' IS NULL THEN
       RETURN change->>'expect' IS NOT DISTINCT FROM $record(change->>'key', now);
     END IF;
   WHEN 'Revoke' THEN
@@ -141,7 +154,9 @@ BEGIN
   WHEN 'Remove' THEN
     DELETE FROM $jobs WHERE id = change->>'id' RETURNING ending INTO carried;
   WHEN 'Put', 'Drop' THEN
-    IF change->'expect' = 'null' THEN
+    IF change->'optional' IS NOT NULL AND NOT $holds(change - 'optional', NULL, now) THEN
+      NULL;
+    ELSIF change->'expect' = 'null' THEN
       DELETE FROM $records WHERE name = key AND expires - now <= 0 IS TRUE;
       INSERT INTO $records SELECT key, now + $milliseconds(change->'ttl'), change->>'value'
       WHERE change->>'op' = 'Put';
@@ -157,12 +172,14 @@ BEGIN
       UPDATE $records SET value = remaining::text WHERE name = key;
     ELSIF remaining IS NOT NULL THEN
       DELETE FROM $records WHERE name = key;
-      PERFORM $unblock(ARRAY[change->>'job'], now);
+      PERFORM $write(step, payloads, now) FROM jsonb_array_elements(change->'then') AS step;
     END IF;
   WHEN 'Release' THEN
-    PERFORM $unblock(ARRAY(
+    UPDATE $jobs SET version = version + 1, lane = '', due = greatest(due, now),
+      at = greatest(due, now), state = CASE WHEN due > now THEN 'scheduled' ELSE 'ready' END
+    WHERE id = ANY (ARRAY(
       SELECT id FROM $jobs WHERE lane <> '' AND lane = change->>'lane'
-      ORDER BY at, id LIMIT (change->'count')::integer FOR UPDATE), now);
+      ORDER BY at, id LIMIT (change->'count')::integer FOR UPDATE));
   WHEN 'Revoke' THEN
     IF EXISTS (SELECT FROM $jobs WHERE owner <> '' AND owner = change->>'owner') THEN
       UPDATE $owners SET revoked = true WHERE id = change->>'owner';

@@ -112,8 +112,12 @@ function holds.Move(change, owner)
   return holds.Remove(change, owner) and (change.to ~= 'running' or lease(change.owner or ''))
 end
 
-function holds.Put(change)
+local function as_expected(change)
   return change.expect == nil or change.expect == (record(change.key) or cjson.null)
+end
+
+function holds.Put(change)
+  return change.optional or as_expected(change)
 end
 
 holds.Drop = holds.Put
@@ -162,6 +166,9 @@ function write.Remove(change)
 end
 
 function write.Put(put)
+  if put.optional and not as_expected(put) then
+    return
+  end
   call('HSET', RECORDS, put.key, put.value)
   call('ZADD', P .. 'record-keys', 0, put.key)
   if put.ttl then
@@ -172,6 +179,9 @@ function write.Put(put)
 end
 
 function write.Drop(drop)
+  if drop.optional and not as_expected(drop) then
+    return
+  end
   call('HDEL', RECORDS, drop.key)
   call('ZREM', P .. 'record-keys', drop.key)
   call('ZREM', P .. 'record-expiry', drop.key)
@@ -180,12 +190,14 @@ end
 function write.CountDown(change)
   if record(change.key) and call('HINCRBY', RECORDS, change.key, -1) <= 0 then
     write.Drop(change)
-    unblock(load(change.job))
+    for _, step in ipairs(change['then'] or {}) do
+      write[step.op](step)
+    end
   end
 end
 
 function write.Release(change)
-  for _, id in ipairs(call('ZRANGEBYSCORE', P .. 'lane:' .. change.lane, 0, '+inf', 'LIMIT', 0, change.count)) do
+  for _, id in ipairs(call('ZRANGEBYSCORE', P .. 'lane:' .. change.lane, 0, '+inf', 'LIMIT', 0, change.count or -1)) do
     leave_lane(change.lane, id)
     unblock(load(id))
   end

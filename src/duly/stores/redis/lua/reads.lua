@@ -93,7 +93,7 @@ end
 function commands.lanes()
   local reply, prefix = {}, request.prefix
   for n, lane in ipairs(call('ZRANGEBYLEX', P .. 'lanes', '[' .. prefix, '(' .. prefix .. '\255')) do
-    reply[n] = { lane, call('ZCARD', P .. 'lane:' .. lane) }
+    reply[n] = { lane, tonumber(call('ZRANGE', P .. 'lane:' .. lane, 0, 0, 'WITHSCORES')[2] or 0) }
   end
   return reply
 end

@@ -1,0 +1,94 @@
+"""Enqueueing on a caller's connection.
+
+A plain read there would fix the moment that the rest of its transaction sees, and a locking one
+could hold up a worker. So what is committed is read through the store's own connection.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from duly.stores.borrowed import Script, Statement
+from duly.stores.changes import Insert, Put
+from duly.stores.enlistment import Enlistment, Glimpse
+from duly.stores.mysql import schema
+from duly.stores.mysql.transaction import counting
+from duly.stores.protocol import Store, check_format, to_milliseconds
+from duly.stores.sql import changes
+from duly.stores.sql.store import elsewhere
+
+IDENTITY = "SELECT DATABASE(), min(created) FROM $format"
+# As hex, a value reads the same whatever the caller's driver, character set and SQL mode.
+_ROW = "UNHEX(?)," * 4 + "?," * 4 + "UNHEX(?)," * 4 + "UNHEX(?)"
+_RESERVE = """INSERT INTO $records (name, expires, value) VALUES (UNHEX(?), ?, UNHEX(?))
+    ON DUPLICATE KEY UPDATE
+    expires = IF(expires <= ? OR HEX(value) = ?, -1, expires),
+    value = IF(expires = -1, UNHEX(?), value), expires = IF(expires = -1, ?, expires)"""
+
+
+class Home:
+    """The store's own database, as its own connection last saw it."""
+
+    def __init__(self, name: str, identify: Callable[[], tuple[str, int]]) -> None:
+        self.name = name
+        self.identify = identify
+        self.identity: tuple[str, int] | None = None
+
+
+class MysqlEnlistment(Enlistment):
+    def __init__(self, store: Store, home: Home, namespace: str, now: int | None) -> None:
+        self._store = store
+        self._home = home
+        self._namespace = namespace
+        self.now = now or 0
+
+    def begin(self) -> Script[None]:
+        home = self._home
+        [(database,)] = yield "SELECT DATABASE()", ()
+        home.identity = ours = home.identity or (yield home.identify)
+        if database != ours[0]:
+            raise elsewhere(f"the database {database!r}" if database else "no database", home.name)
+        sql = f"SELECT version, created, {schema.CLOCK} FROM $format LOCK IN SHARE MODE"
+        [(version, created, now)] = yield self._sql(sql)
+        check_format(version, home.name)
+        if created != ours[1]:  # Perhaps the tables were made afresh.
+            home.identity = ours = yield home.identify
+        if created != ours[1]:
+            raise elsewhere("another server", home.name)
+        self.now = self.now or int(now)
+
+    def add(self, inserts: Sequence[Insert]) -> Script[None]:
+        for rows in changes.new_rows(inserts, self.now):
+            # Counted first: outside a transaction, a count without its jobs does the lesser harm.
+            sql, counts = counting(Counter((queue, state) for _, state, queue, *_ in rows))
+            yield schema.for_namespace(sql, self._namespace), counts
+            sql, values = changes.insertion(rows, _ROW)
+            yield self._sql(sql, *values)
+
+    def reserve(self, put: Put) -> Script[str]:
+        if (held := (yield lambda: self._store.record(put.key))) not in (None, put.expect):
+            return str(held)
+        expires = None if put.ttl is None else self.now + to_milliseconds(put.ttl)
+        condition = self.now, put.expect or None
+        yield self._sql(_RESERVE, put.key, expires, put.value, *condition, put.value, expires)
+        sql = "SELECT HEX(value) FROM $records WHERE name = UNHEX(?) FOR UPDATE"
+        [(value,)] = yield self._sql(sql, put.key)
+        return bytes.fromhex(value).decode()
+
+    def glimpse(self, job_id: str, pin: bool) -> Script[Glimpse | None]:
+        job = yield lambda: self._store.job(job_id)
+        if job and (job.owner or not pin):
+            return Glimpse(bool(job.owner), job.enqueued, job.trail)
+        sql = """SELECT owner <> '', enqueued, HEX(trail) FROM $jobs WHERE id = UNHEX(?)
+            LOCK IN SHARE MODE"""
+        for running, enqueued, trail in (yield self._sql(sql, job_id)):
+            return Glimpse(bool(running), enqueued / 1000, bytes.fromhex(trail).decode())
+        return None
+
+    def _sql(self, sql: str, *values: object) -> Statement:
+        return schema.for_namespace(sql, self._namespace), [_as_hex(value) for value in values]
+
+
+def _as_hex(value: object) -> object:
+    if isinstance(value, str):
+        value = value.encode()
+    return value.hex().upper() if isinstance(value, bytes) else value

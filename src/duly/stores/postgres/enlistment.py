@@ -1,0 +1,66 @@
+"""Enqueueing on a caller's connection."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from duly.stores.borrowed import Script, Statement
+from duly.stores.changes import Insert, Put
+from duly.stores.enlistment import Enlistment, Glimpse
+from duly.stores.postgres import schema
+from duly.stores.postgres.requests import Packer, as_json
+from duly.stores.protocol import to_milliseconds
+from duly.stores.sql.store import elsewhere
+
+# Which server, and which of its databases. A copy of the database would differ in one of them.
+IDENTITY = """SELECT current_database()::text,
+    floor(date_part('epoch', pg_postmaster_start_time()) * 1000)::bigint"""
+_WITH_CLOCK = f"{IDENTITY}, floor(date_part('epoch', clock_timestamp()) * 1000)::bigint"
+_GLIMPSE = "SELECT owner <> '', enqueued, trail FROM $jobs WHERE id = ?"
+
+
+class Home:
+    """The store's own database, as its own connection last saw it."""
+
+    def __init__(self, name: str, identify: Callable[[], tuple[Any, ...]]) -> None:
+        self.name = name
+        self.identify = identify
+        self.identity: tuple[Any, ...] = ()
+
+
+class PostgresEnlistment(Enlistment):
+    def __init__(self, home: Home, namespace: str, now: int | None) -> None:
+        self._home = home
+        self._namespace = namespace
+        self.now = now or 0
+
+    def begin(self) -> Script[None]:
+        home = self._home
+        [(database, started, now)] = yield _WITH_CLOCK, ()
+        if (database, started) != home.identity:  # Not yet known, or the server has restarted.
+            home.identity = yield home.identify
+        if database != home.identity[0]:
+            raise elsewhere(f"the database {database!r}", home.name)
+        if started != home.identity[1]:
+            raise elsewhere("another server", home.name)
+        self.now = self.now or now
+
+    def add(self, inserts: Sequence[Insert]) -> Script[None]:
+        packer = Packer()
+        jobs = as_json([packer.job(insert) for insert in inserts])
+        sql = "SELECT $add_jobs(CAST(? AS text)::jsonb, ?, ?)::text"
+        yield self._sql(sql, jobs, packer.payloads, self.now)
+
+    def reserve(self, put: Put) -> Script[str]:
+        expires = None if put.ttl is None else self.now + to_milliseconds(put.ttl)
+        values = put.key, put.value, expires, put.expect or None, self.now
+        [(value,)] = yield self._sql("SELECT $reserve(?, ?, ?, ?, ?)", *values)
+        return str(value)
+
+    def glimpse(self, job_id: str, pin: bool) -> Script[Glimpse | None]:
+        rows = (yield self._sql(f"{_GLIMPSE} AND owner = '' FOR SHARE", job_id)) if pin else None
+        for running, enqueued, trail in rows or (yield self._sql(_GLIMPSE, job_id)):
+            return Glimpse(running or (pin and not rows), enqueued / 1000, trail)
+        return None
+
+    def _sql(self, sql: str, *values: object) -> Statement:
+        return schema.for_namespace(sql, self._namespace), values
