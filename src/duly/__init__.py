@@ -6,6 +6,9 @@ from duly.api.handle import Handle
 from duly.api.job import Job
 from duly.api.run import Run, current
 from duly.api.sending import Call
+from duly.api.workflow import Failed, Workflow, WorkflowHandle
+from duly.model.controls import Concurrency, Rate, Unique
+from duly.model.cron import Cron
 from duly.model.errors import Error, InvalidArguments, InvalidJob, JobFailed, Timeout, Unavailable
 from duly.model.jobs import Progress, State
 from duly.model.policies import Deadline, Depth, Fixed, Latency
@@ -35,5 +38,6 @@ __all__ = [
     "State",
     "Timeout",
     "Unavailable",
+    "Concurrency", "Cron", "Failed", "Rate", "Unique", "Workflow", "WorkflowHandle",
     "current",
 ]

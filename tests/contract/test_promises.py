@@ -128,7 +128,7 @@ def test_a_lapsed_lease_can_be_renewed_until_it_is_revoked_and_never_after(store
 
 @pytest.mark.parametrize("to", [State.DONE, State.DEAD, State.CANCELLED, None])
 def test_an_ending_is_applied_once_however_the_job_ends(store, owner, to):
-    ending = Drop("unique"), CountDown("join", "child"), Release("permits", 1)
+    ending = Drop("unique"), CountDown("join"), Release("permits", 1)
     store.apply([insert("a", ending=ending), Put("unique", "a"), Put("join", "2")])
     store.apply([insert(name, lane="permits") for name in ("x", "y")])
     owner.claim(1)
@@ -141,13 +141,20 @@ def test_an_ending_is_applied_once_however_the_job_ends(store, owner, to):
     assert [job.state for job in store.read(["x", "y"])] == ["ready", "blocked"]
 
 
-def test_a_countdown_unblocks_its_job_at_zero_and_it_is_due_from_then(store, clock):
+def test_a_countdown_releases_its_lane_at_zero_and_the_jobs_are_due_from_then(store, clock):
     store.apply([insert("join", lane="flow"), Put("left", "2")])
-    store.apply([CountDown("left", "join")])
-    assert store.lanes("") == {"flow": 1}
+    store.apply([CountDown("left", (Release("flow"),))])
+    assert store.lanes("") == {"flow": clock()}
     clock.advance(60)
-    store.apply([CountDown("left", "join")])
+    store.apply([CountDown("left", (Release("flow"),))])
     assert (store.job("join").due, store.lanes(""), store.records("")) == (clock(), {}, {})
+
+
+def test_an_optional_change_that_fails_is_skipped_alone(store):
+    store.apply([Put("a", "theirs"), Put("b", "ours")])
+    changes = [Drop("a", "ours", True), Drop("b", "ours", True), Put("c", "", None, None, True)]
+    assert store.apply(changes)
+    assert store.records("") == {"a": "theirs", "c": ""}
 
 
 def test_what_has_expired_is_unseen_at_once_and_then_purged(store, clock):

@@ -6,12 +6,18 @@ import re
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, cast, get_args, overload
 
-from duly.api import declare
-from duly.api.core import Core, Definition
+from duly.api import declare, rules
+from duly.api.workflow import Workflow, WorkflowHandle
+from duly.flow import schedules
+from duly.flow.workflows import FLOW
+from duly.model.controls import Concurrency, Key, Rate, Unique, argument_names
+from duly.model.cron import Cron
+from duly.api.core import Core
+from duly.model.definition import Definition
 from duly.api.extensions import Middleware, Moment
 from duly.api.handle import Handle
 from duly.api.job import Job
-from duly.api.sending import Call, asend_many, send_many
+from duly.api.sending import Call, asend_many, check_call, send_many
 from duly.model.errors import Error, InvalidJob
 from duly.model.jobs import storable
 from duly.model.retry import Retry
@@ -76,10 +82,16 @@ class App:
         timeout: Duration | None = "1h",
         keep: Duration | None = None,
         retry: Retry = _DEFAULT_RETRY,
+        cron: Cron | str | None = None,
+        unique: Unique | Key | bool = False,
+        limits: Rate | Concurrency | Sequence[Rate | Concurrency] = (),
+        fair_by: Key = (),
+        expires: Duration | None = None,
     ) -> _Decorator:
         """Make a function a job that starts `within` a time of being due, or on a named `queue`.
 
         `aliases` are its old names. With `keep`, the finished job and its result stay that long.
+        `fair_by` names the argument whose values take turns.
         """
         core = self._core
         if _bare is not None:
@@ -108,7 +120,14 @@ class App:
                 timeout=limit,
                 keep=kept,
                 retry=retry,
+                aliases=tuple(names[1:]),
+                cron=None if cron is None else rules.cron_of(cron),
+                unique=rules.unique_of(unique),
+                limits=rules.limits_of(limits),
+                fair_by=argument_names(fair_by, "fair_by"),
+                expires=None if expires is None else positive_seconds(expires, "expires", InvalidJob),
             )
+            rules.check(definition, core.definitions.values())
             core.definitions.update(dict.fromkeys(names, definition))
             return Job(core, definition)
 
@@ -170,6 +189,26 @@ class App:
         self, calls: Iterable[Call] | AsyncIterable[Call], *, connection: object = None
     ) -> Sequence[Handle[Any]]:
         return await asend_many(self._core, calls, connection)
+
+    def workflow(self, name: str = "", *, keep: Duration = "1d") -> Workflow:
+        """Begin a graph of jobs. Once it is over, it and its steps stay for `keep`."""
+        return Workflow(self._core, storable(str(name), 200), positive_seconds(keep, "keep"))
+
+    def get_workflow(self, flow_id: str) -> WorkflowHandle | None:
+        """The handle of a workflow that the store has a record of."""
+        known = self._core.store.record(FLOW + storable(str(flow_id), 100))
+        return WorkflowHandle(self._core, str(flow_id)) if known else None
+
+    def schedule(self, name: str, call: Call, cron: Cron | str) -> None:
+        """Store a schedule for a call made by `job.prepare`, replacing any of that name."""
+        core, cron = self._core, rules.cron_of(cron)
+        check_call(core, call)
+        rules.check_schedule(core.definitions, declare.check_job_name(name), cron, call._options)
+        schedules.add(core.store, name, call._definition, call._payload, call._options, cron)
+
+    def unschedule(self, name: str) -> bool:
+        """Remove what `schedule` stored. Returns False if there was none."""
+        return schedules.remove(self._core.store, storable(str(name), 200))
 
     def get(self, job_id: str) -> Handle[Any] | None:
         """The handle of a job that the store has a record of."""

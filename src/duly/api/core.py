@@ -7,24 +7,13 @@ from functools import cached_property
 from typing import Any
 
 from duly.api.extensions import Middleware
+from duly.model.definition import Definition
 from duly.model.errors import InvalidJob, suggestion
 from duly.model.queues import Catalog
 from duly.model.retry import Retry
 from duly.model.signature import Signature
 from duly.stores import open_store
 from duly.stores.protocol import Store
-
-
-@dataclass(frozen=True, slots=True)
-class Definition:
-    name: str
-    function: Callable[..., Any]
-    is_async: bool
-    signature: Signature
-    queue: str
-    timeout: float | None
-    keep: float | None
-    retry: Retry
 
 
 class Core:

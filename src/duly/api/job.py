@@ -7,11 +7,14 @@ from typing import Generic, ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
-from duly.api.core import Core, Definition
+from duly.api.core import Core
+from duly.model.definition import Definition
 from duly.api.handle import Handle
-from duly.api.sending import Call, Options, asend, send
+from duly.api.sending import Call, asend, send
+from duly.flow.entries import Options
 from duly.model.errors import InvalidArguments
-from duly.model.units import LONGEST, Duration, seconds
+from duly.model.units import LONGEST, Duration, positive_seconds, seconds
+from duly.model.jobs import storable
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -28,12 +31,12 @@ class Enqueuer(Generic[P, R]):
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R]:
         """Store the job, or raise within 5 seconds."""
-        [insert] = send(self._core, [self.prepare(*args, **kwargs)])
-        return Handle(self._core, insert.id)
+        [entry] = send(self._core, [self.prepare(*args, **kwargs)])
+        return Handle(self._core, entry.id)
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R]:
-        [insert] = await asend(self._core, [self.prepare(*args, **kwargs)])
-        return Handle(self._core, insert.id)
+        [entry] = await asend(self._core, [self.prepare(*args, **kwargs)])
+        return Handle(self._core, entry.id)
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Call:
         """Check the arguments now, for `app.enqueue_many` to store."""
@@ -46,10 +49,15 @@ class Enqueuer(Generic[P, R]):
         delay: Duration | None = None,
         at: datetime | None = None,
         priority: int | None = None,
+        expires: Duration | datetime | None = None,
+        idempotency_key: str | None = None,
+        idempotency_ttl: Duration | None = None,
         connection: object = None,
     ) -> "Enqueuer[P, R]":
         """`priority` runs from -10 to 10, and higher goes first within the job's queue.
 
+        A job that has not started `expires` after its enqueue is cancelled. An `idempotency_key`
+        that was used within `idempotency_ttl`, a day by default, returns the first job's handle.
         With `connection`, the job is part of that connection's transaction, which you commit.
         """
         options = self._options
@@ -58,13 +66,22 @@ class Enqueuer(Generic[P, R]):
         if delay is not None:
             options = replace(options, delay=seconds(delay, "delay"), at=0)
         if at is not None:
-            options = replace(options, delay=0, at=_moment(at))
+            options = replace(options, delay=0, at=_moment(at, "at"))
         if priority is not None:
             if not isinstance(priority, int) or isinstance(priority, bool) or abs(priority) > 10:
                 raise InvalidArguments(
                     f"priority={priority!r} must be a whole number from -10 to 10."
                 )
             options = replace(options, priority=int(priority))
+        if isinstance(expires, datetime):
+            options = replace(options, expires=None, expires_at=_moment(expires, "expires"))
+        elif expires is not None:
+            options = replace(options, expires=positive_seconds(expires, "expires"), expires_at=None)
+        if idempotency_key is not None:
+            options = replace(options, idempotency_key=_idempotency_key(idempotency_key))
+        if idempotency_ttl is not None:
+            ttl = positive_seconds(idempotency_ttl, "idempotency_ttl")
+            options = replace(options, idempotency_ttl=ttl)
         if connection is not None:
             options = replace(options, connection=connection)
         return Enqueuer(self._core, self._definition, options)
@@ -87,12 +104,20 @@ class Job(Enqueuer[P, R], Generic[P, R, Returned]):
         return f"<job {self.name} on {self.queue}>"
 
 
-def _moment(at: datetime) -> float:
+def _moment(at: datetime, what: str) -> float:
     if not isinstance(at, datetime) or at.utcoffset() is None:
         raise InvalidArguments(
-            f"at={at!r} needs to be a datetime with a time zone, since a naive one could mean "
-            "any hour. Add one, like tzinfo=datetime.UTC, or use delay=."
+            f"{what}={at!r} needs to be a datetime with a time zone, since a naive one could mean "
+            "any hour. Add one, like tzinfo=datetime.UTC, or use a duration, like delay='1h'."
         )
     if at.timestamp() > time.time() + LONGEST:
-        raise InvalidArguments(f"at={at.isoformat()} is over 100 years away. Check the year.")
+        raise InvalidArguments(f"{what}={at.isoformat()} is over 100 years away. Check the year.")
     return max(at.timestamp(), 0)
+
+
+def _idempotency_key(key: object) -> str:
+    if not isinstance(key, str) or not key or storable(key, 1000) != key:
+        raise InvalidArguments(
+            f"idempotency_key={key!r:.60} must be text of 1 to 1,000 characters, like 'order-7'."
+        )
+    return key

@@ -2,12 +2,12 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 from duly.model.errors import Error, InvalidArguments
-from duly.model.jobs import Progress, storable
+from duly.model.jobs import Progress, Trail, storable
 
 
 class Signals:
@@ -25,26 +25,27 @@ class Signals:
 class Run:
     """One attempt at a job."""
 
-    __slots__ = ("_signals", "attempt", "headers", "id", "job", "queue")
+    __slots__ = ("_inputs", "_signals", "_trail", "attempt", "headers", "id", "job", "queue")
 
-    inputs: Sequence[Any] = ()
-    """The results of the jobs that this one waited for."""
-
-    def __init__(
-        self,
-        job_id: str,
-        job: str,
-        queue: str,
-        attempt: int,
-        headers: Mapping[str, str],
-        signals: Signals,
-    ) -> None:
+    def __init__(self, job_id: str, job: str, queue: str, trail: Trail, signals: Signals) -> None:
         self.id = job_id
         self.job = job
         self.queue = queue
-        self.attempt = attempt
-        self.headers = headers
+        self.attempt = trail.attempts + 1
+        self.headers: Mapping[str, str] = trail.headers
+        self._trail = trail
         self._signals = signals
+        self._inputs: Callable[[], Sequence[Any]] = tuple
+
+    @property
+    def inputs(self) -> Sequence[Any]:
+        """The results of the steps that this one came after, in order. Read at first use."""
+        return self._inputs()
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same in every attempt: the key that the job was enqueued with, or else its id."""
+        return self._trail.idempotency_key or self.id
 
     @property
     def stopping(self) -> bool:

@@ -7,26 +7,24 @@ from typing import Any
 
 from msgspec import Struct
 
-from duly.api.core import Core, Definition
+from duly.api.core import Core
+from duly.model.definition import Definition
 from duly.api.extensions import Outgoing
 from duly.api.handle import Handles
 from duly.model.batches import batches
 from duly.model.errors import InvalidArguments, Unavailable
 from duly.model.ids import new_id
-from duly.model.jobs import Trail
-from duly.stores.borrowed import AsyncBorrowed, Borrowed, borrow
-from duly.stores.changes import Insert
+from duly.model.jobs import read_trail
+from duly.flow.entries import Entry, Options, enter
+from duly.flow.keys import enlist_entries, has_keys, store_entries
+from functools import partial
+from msgspec.structs import replace
+from duly.stores.borrowed import AsyncBorrowed, Borrowed, Script, borrow
+from duly.stores.changes import Put
 
 BATCH = 1000
 MAX_BATCH_BYTES = 256 * 2**20
 MAX_HEADER_BYTES = 16 * 2**10
-
-
-class Options(Struct, frozen=True):
-    delay: float = 0
-    at: float = 0
-    priority: int = 0
-    connection: object = None
 
 
 class Call(Struct, frozen=True):
@@ -43,38 +41,55 @@ class Call(Struct, frozen=True):
         return f"<call to {self._definition.name}>"
 
 
-def send(core: Core, calls: Sequence[Call], connection: object = None) -> list[Insert]:
-    with _through_middleware(core, calls) as inserts:
-        if not (borrowed := _borrow(calls, connection)):
-            _write(core, inserts)
-        elif isinstance(borrowed, Borrowed):
-            borrowed.run(core.store.enlist(borrowed.database, inserts))
+class Parcel(Struct, gc=False):
+    """What is stored as one."""
+
+    calls: Sequence[Call]
+    entries: Sequence[Entry]
+    connection: object
+    records: Sequence[Put] = ()
+
+
+def send(core: Core, calls: Sequence[Call], connection: object = None) -> Sequence[Entry]:
+    deliver(core, parcel := _wrap(core, calls, connection))
+    return parcel.entries
+
+
+async def asend(core: Core, calls: Sequence[Call], connection: object = None) -> Sequence[Entry]:
+    await adeliver(core, parcel := _wrap(core, calls, connection))
+    return parcel.entries
+
+
+def deliver(core: Core, parcel: Parcel) -> None:
+    with _through_middleware(core, parcel):
+        if parcel.connection is None:
+            _write(core, parcel)
+        elif isinstance(borrowed := borrow(parcel.connection), Borrowed):
+            borrowed.run(_enlist(core, parcel, borrowed))
         else:
             raise InvalidArguments("connection= is async. Await aenqueue or aenqueue_many instead.")
-    return inserts
 
 
-async def asend(core: Core, calls: Sequence[Call], connection: object = None) -> list[Insert]:
+async def adeliver(core: Core, parcel: Parcel) -> None:
     import asyncio
 
-    with _through_middleware(core, calls) as inserts:
-        if not (borrowed := _borrow(calls, connection)):
-            await asyncio.to_thread(_write, core, inserts, time.monotonic())
-        elif isinstance(borrowed, AsyncBorrowed):
-            await borrowed.run(core.store.enlist(borrowed.database, inserts))
+    with _through_middleware(core, parcel):
+        if parcel.connection is None:
+            await asyncio.to_thread(_write, core, parcel, time.monotonic())
+        elif isinstance(borrowed := borrow(parcel.connection), AsyncBorrowed):
+            await borrowed.run(_enlist(core, parcel, borrowed))
         else:
             # On another thread, Django's would be another connection, outside the transaction.
             raise InvalidArguments(
                 "connection= is not async. Call enqueue or enqueue_many instead, "
                 "on the thread that holds its transaction."
             )
-    return inserts
 
 
 def send_many(core: Core, calls: Iterable[Call], connection: object) -> Handles:
     with _counting(core) as handles:
         for batch in batches(calls, BATCH):
-            handles.add(insert.id for insert in send(core, batch, connection))
+            handles.add(entry.id for entry in send(core, batch, connection))
     return handles
 
 
@@ -83,7 +98,7 @@ async def asend_many(
 ) -> Handles:
     async def send_all(some: Iterable[Call]) -> None:
         for batch in batches(some, BATCH):
-            handles.add(insert.id for insert in await asend(core, batch, connection))
+            handles.add(entry.id for entry in await asend(core, batch, connection))
 
     with _counting(core) as handles:
         if isinstance(calls, AsyncIterable):
@@ -98,7 +113,19 @@ async def asend_many(
     return handles
 
 
-def _borrow(calls: Sequence[Call], given: object) -> Borrowed | AsyncBorrowed | None:
+def check_call(core: Core, call: Call) -> None:
+    if not isinstance(call, Call) or call._core is not core:
+        raise InvalidArguments(
+            f"{call!r:.60} is not a call to one of this app's jobs. "
+            "Make each with job.prepare(...)."
+        )
+
+
+def _wrap(core: Core, calls: Sequence[Call], given: object) -> Parcel:
+    entries = []
+    for call in calls:
+        check_call(core, call)
+        entries.append(enter(new_id(), call._definition, call._payload, call._options))
     shared = calls[0]._options.connection if given is None else given
     for call in calls:
         own = call._options.connection
@@ -107,7 +134,7 @@ def _borrow(calls: Sequence[Call], given: object) -> Borrowed | AsyncBorrowed | 
                 "These calls don't all have the same connection=, so they can't be stored as one. "
                 "Give it to enqueue_many, and not to each call."
             )
-    return None if shared is None else borrow(shared)
+    return Parcel(calls, entries, shared)
 
 
 @contextmanager
@@ -121,28 +148,28 @@ def _counting(core: Core) -> Iterator[Handles]:
 
 
 @contextmanager
-def _through_middleware(core: Core, calls: Sequence[Call]) -> Iterator[list[Insert]]:
-    inserts = [_insert(core, call) for call in calls]
+def _through_middleware(core: Core, parcel: Parcel) -> Iterator[None]:
+    inserts = [entry.insert for entry in parcel.entries]
     if (size := sum([len(insert.payload) for insert in inserts])) > MAX_BATCH_BYTES:
         raise InvalidArguments(
             f"These {len(inserts):,} jobs were not enqueued: they take {size:,} bytes, and one "
             f"batch may take {MAX_BATCH_BYTES:,}. Enqueue fewer at a time."
         )
     if not core.middleware:
-        yield inserts
+        yield
         return
     # Middleware sees a failure but can't swallow it, which would fake an enqueue.
     failure = None
     with ExitStack() as stack:
         try:
-            for call, insert in zip(calls, inserts, strict=True):
+            for call, insert in zip(parcel.calls, inserts, strict=True):
                 outgoing = Outgoing(
                     insert.id, insert.name, insert.queue, call._args, call._kwargs, {}
                 )
                 for middleware in core.middleware:
                     stack.enter_context(middleware.enqueue(outgoing))
-                insert.trail = _trail(outgoing)
-            yield inserts
+                insert.trail = _with_headers(insert.trail, outgoing)
+            yield
         except BaseException as error:
             failure = error
             raise
@@ -150,46 +177,47 @@ def _through_middleware(core: Core, calls: Sequence[Call]) -> Iterator[list[Inse
         raise failure
 
 
-def _insert(core: Core, call: Call) -> Insert:
-    if not isinstance(call, Call) or call._core is not core:
-        raise InvalidArguments(
-            f"{call!r:.60} is not a call to one of this app's jobs. "
-            "Make each with job.prepare(...)."
-        )
-    job, options = call._definition, call._options
-    return Insert(
-        new_id(), job.queue, job.name, call._payload, options.delay, options.at, options.priority
-    )
-
-
-def _trail(outgoing: Outgoing) -> str:
+def _with_headers(trail: str, outgoing: Outgoing) -> str:
     texts = [*outgoing.headers, *outgoing.headers.values()]
     if not all(isinstance(text, str) for text in texts) or sum(map(len, texts)) > MAX_HEADER_BYTES:
         raise InvalidArguments(
             f"{outgoing.job} was not enqueued: middleware may add only strings to its headers, "
             f"and {MAX_HEADER_BYTES:,} characters in all."
         )
-    return Trail(headers=outgoing.headers).dump()
+    return replace(read_trail(trail), headers=outgoing.headers).dump()
 
 
-def _write(core: Core, inserts: list[Insert], queued_at: float | None = None) -> None:
+def _enlist(core: Core, parcel: Parcel, borrowed: Borrowed | AsyncBorrowed) -> Script[None]:
+    enlistment = core.store.enlist(borrowed.database)
+    yield from enlistment.begin()
+    if borrowed.autocommits and (parcel.records or has_keys(parcel.entries)):
+        # There is no transaction to join, and a crash between statements would leave half.
+        yield partial(_write, core, parcel)
+        return
+    for put in parcel.records:
+        yield from enlistment.reserve(put)
+    yield from enlist_entries(enlistment, parcel.entries)
+
+
+def _write(core: Core, parcel: Parcel, queued_at: float | None = None) -> None:
+    entries = parcel.entries
     failed_at, failure = core.last_outage
     # Async callers queue for a few threads. Taking turns to time out would take minutes.
     if queued_at is not None and failed_at > queued_at:
-        raise Unavailable(f"{_label(inserts)} not enqueued. {failure}")
+        raise Unavailable(f"{_label(entries)} not enqueued. {failure}")
     try:
-        core.store.apply(inserts)
+        store_entries(core.store, entries, parcel.records)
     except Unavailable as error:
         core.last_outage = time.monotonic(), str(error)
         if not error.uncertain:
-            raise Unavailable(f"{_label(inserts)} not enqueued. {error}") from None
+            raise Unavailable(f"{_label(entries)} not enqueued. {error}") from None
         doubt = Unavailable(
-            f"{_label(inserts)} sent, but may or may not be stored (id {inserts[0].id}). {error}",
+            f"{_label(entries)} sent, but may or may not be stored (id {entries[0].id}). {error}",
             uncertain=True,
         )
-        doubt.job_ids = tuple(insert.id for insert in inserts)
+        doubt.job_ids = tuple(entry.id for entry in entries)
         raise doubt from None
 
 
-def _label(inserts: list[Insert]) -> str:
-    return f"{inserts[0].name} was" if len(inserts) == 1 else f"{len(inserts):,} jobs were"
+def _label(entries: Sequence[Entry]) -> str:
+    return f"{entries[0].insert.name} was" if len(entries) == 1 else f"{len(entries):,} jobs were"

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from duly.cli import autoscale, dead, fleet, jobs, logs, plan, policy, queues
+from duly.cli import autoscale, cron, dead, fleet, flows, jobs, logs, plan, policy, queues
 from duly.cli.common import root_options
 from duly.model.errors import Error, InvalidArguments, InvalidJob
 
@@ -35,6 +35,8 @@ for command in (
     cli.command()(command)
 cli.add_typer(jobs.group, name="jobs")
 cli.add_typer(dead.group, name="dead")
+cli.add_typer(cron.group, name="cron")
+cli.add_typer(flows.group, name="flows")
 cli.add_typer(policy.group, name="policy")
 
 

@@ -45,6 +45,7 @@ def _remarks(queue: QueueStatus) -> str:
         "paused": queue.paused,
         "late": queue.within is not None and queue.latency > queue.within,
         "no workers": queue.ready and not queue.workers,
+        f"retries held for {' and '.join(queue.held)}": queue.held,
         "not in the code": not queue.declared,
     }
     return ", ".join(remark for remark, applies in remarks.items() if applies)

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
+from msgspec.structs import replace
 
+from duly.flow.endings import FLOW_CHANGED, cancelled, ending_of, retake_keys
 from duly.model.batches import batches
 from duly.model.jobs import (
     ENDED,
@@ -15,10 +17,9 @@ from duly.model.jobs import (
     storable,
     trail_of,
 )
-from duly.stores.changes import Change, Drop, Move, Put, Remove
+from duly.stores.changes import Drop, Group, Move, Put, Remove
 from duly.stores.protocol import PAUSED, Store
 
-CANCELLED_KEPT = 86400
 PROGRESS = "progress/"
 
 
@@ -37,10 +38,6 @@ def cancel(store: Store, job_id: str, reason: str, force: bool) -> bool:
         if store.apply([cancelled(job, trail), Drop(PROGRESS + job.id)]):
             return True
     return False
-
-
-def cancelled(job: StoredJob, trail: Trail) -> Move:
-    return Move(job.id, job.version, State.CANCELLED, trail=trail.dump(), keep=CANCELLED_KEPT)
 
 
 def progress_of(store: Store, job_id: str) -> Progress | None:
@@ -73,20 +70,34 @@ def find(
 def retry_dead(store: Store, jobs: Iterable[StoredJob]) -> int:
     """Each starts afresh with all its attempts, and keeps its history."""
 
-    def revive(job: StoredJob) -> Move:
+    def revive(job: StoredJob) -> Group:
         old = trail_of(job)
-        trail = Trail(failures=old.failures, headers=old.headers)
-        return Move(job.id, job.version, State.READY, delay=0, trail=trail.dump())
+        trail = Trail(
+            failures=old.failures,
+            headers=old.headers,
+            expires=old.expires,
+            idempotency_key=old.idempotency_key,
+            keys=old.keys,
+            step=old.step and replace(old.step, counted=True),
+            lane=old.lane,
+        )
+        state, ending = State.BLOCKED if trail.lane else State.READY, ending_of(job.id, trail)
+        move = Move(job.id, job.version, state, 0, trail.lane, trail=trail.dump(), ending=ending)
+        return [move, *retake_keys(job.id, trail)]
 
     return _change_dead(store, jobs, revive)
 
 
 def purge_dead(store: Store, jobs: Iterable[StoredJob]) -> int:
-    return _change_dead(store, jobs, lambda job: Remove(job.id, job.version))
+    def purge(job: StoredJob) -> Group:
+        step = trail_of(job).step
+        return [Remove(job.id, job.version), *([Put(FLOW_CHANGED + step.flow, "")] if step else [])]
+
+    return _change_dead(store, jobs, purge)
 
 
 def _change_dead(
-    store: Store, jobs: Iterable[StoredJob], change: Callable[[StoredJob], Change]
+    store: Store, jobs: Iterable[StoredJob], changes: Callable[[StoredJob], Group]
 ) -> int:
-    groups = ([change(job)] for job in jobs if job.state is State.DEAD)
+    groups = (changes(job) for job in jobs if job.state is State.DEAD)
     return sum(sum(store.apply_each(batch)) for batch in batches(groups, 500))

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from duly.flow.fleet import live_workers
+from duly.flow.storms import holds
 from duly.model.jobs import State
 from duly.model.queues import Catalog, Queue, target_of
 from duly.stores.changes import Put
@@ -24,12 +25,14 @@ class QueueStatus(Struct):
     workers: int
     paused: bool
     declared: bool
+    held: list[str]  # The jobs whose retries are held.
 
 
 def status(store: Store, catalog: Catalog) -> list[QueueStatus]:
     stats = store.stats()
     workers = live_workers(stats).values()
     paused = store.all_records(PAUSED)
+    held = holds(store)
     queues = [*catalog.queues.values(), *departed(store, catalog, stats, State.DEAD)]
     rows = []
     for queue in sorted(queues, key=lambda queue: queue.urgency):
@@ -47,6 +50,7 @@ def status(store: Store, catalog: Catalog) -> list[QueueStatus]:
                 workers=sum(worker.serves(queue.name) for worker in workers),
                 paused=PAUSED + queue.name in paused,
                 declared=queue.name in catalog.queues,
+                held=[name for name, hold in held.items() if hold.queue == queue.name],
             )
         )
     return rows

@@ -1,9 +1,11 @@
 """Values to JSON and back, refusing any that would not come back the same."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime, time
+from datetime import UTC, datetime, time
+from decimal import Decimal
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
@@ -76,6 +78,20 @@ class Codec:
             return self._decode(data)
         except Exception as error:  # Users' validators run here, and may raise anything.
             raise Misfit(str(error)) from None
+
+
+def canonical(value: Any) -> bytes:
+    """One spelling for equal values, whatever their order of keys, precision or time zone."""
+    if (parts := _parts(value)) is not None:
+        return b"%b[%b]" % (type(value).__name__.encode(), b",".join(map(canonical, parts)))
+    if isinstance(value, float | Decimal) and math.isfinite(value) and not 0 < abs(value) < 1e-300:
+        return b"%d/%d" % value.as_integer_ratio() if value != int(value) else b"%d" % int(value)
+    if isinstance(value, datetime) and value.utcoffset() is not None:
+        value = value.astimezone(UTC)
+    try:
+        return _encode(value)
+    except TypeError:  # A default, which never travels, may be anything.
+        return type(value).__name__.encode()
 
 
 def _compare(sent: Any, back: Any, depth: int) -> None:

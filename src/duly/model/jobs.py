@@ -57,6 +57,17 @@ class Cancellation(Struct, omit_defaults=True):
     force: bool = False
 
 
+class Step(Struct, omit_defaults=True):
+    """A job's place in a workflow. Steps and joins go by number."""
+
+    flow: str
+    parents: list[int] = []
+    always: bool = False
+    joins_on_done: list[int] = []
+    joins_on_end: list[int] = []
+    counted: bool = False  # It has ended once already, and was retried.
+
+
 HISTORY_LENGTH = 25
 
 
@@ -74,6 +85,22 @@ class Trail(Struct, omit_defaults=True):
     timed_out_on: str | None = None
     result: str | None = None  # As JSON.
     result_error: str | None = None
+    expires: float | None = None  # In seconds from its enqueue.
+    idempotency_key: str | None = None
+    keys: list[str] = []  # The records that make it unique.
+    step: Step | None = None
+    lane: str = ""  # Where it waits for its limits.
+    permits: dict[str, float] = {}  # Each one's record, and its period if it is a rate's.
+    ticket: str = ""  # What those records hold while they are this job's.
+    held: float = 0  # The seconds that retry storms have cost it.
+    probe: bool = False
+
+    def is_expired(self, enqueued: float, now: float) -> bool:
+        return self.expires is not None and now > enqueued + self.expires
+
+    def expired(self) -> "Trail":
+        self.cancel = Cancellation("it expired before it could start")
+        return self
 
     def dump(self) -> str:
         text = msgspec.json.encode(self).decode()
@@ -101,12 +128,16 @@ def parse_trail(text: str) -> Trail:
         raise Corrupt(f"its history reads {text!r}: {error}") from None
 
 
-def trail_of(job: StoredJob) -> Trail:
+def read_trail(text: str) -> Trail:
     """For showing or ending a job, which a corrupt trail must not prevent."""
     try:
-        return parse_trail(job.trail)
+        return parse_trail(text)
     except Corrupt:
         return Trail()
+
+
+def trail_of(job: StoredJob) -> Trail:
+    return read_trail(job.trail)
 
 
 class Progress(Struct, frozen=True):

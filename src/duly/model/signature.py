@@ -2,14 +2,14 @@
 
 import inspect
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 
-from duly.model.codec import MAX_BYTES, Codec, Misfit
+from duly.model.codec import MAX_BYTES, Codec, Misfit, canonical
 from duly.model.errors import Corrupt, InvalidArguments, InvalidJob
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -22,6 +22,14 @@ def members_of(payload: bytes) -> dict[str, msgspec.Raw]:
         return _split(payload)
     except (ValueError, RecursionError) as error:
         raise Corrupt(f"its arguments are not a JSON object: {error}") from None
+
+
+def digest(values: Mapping[str, Any], names: Sequence[str] | None) -> str:
+    """The same for equal values of these arguments, or of all of them."""
+    import hashlib
+
+    chosen = [values[name] for name in (sorted(values) if names is None else names)]
+    return hashlib.blake2b(canonical(chosen), digest_size=16).hexdigest()
 
 
 class Signature:
@@ -82,6 +90,17 @@ class Signature:
         bound.arguments.update(arguments)
         bound.apply_defaults()
         return bound.args, bound.kwargs
+
+    @property
+    def parameters(self) -> Collection[str]:
+        return self._parameters.keys()
+
+    def values(self, payload: bytes) -> Mapping[str, Any]:
+        """Every parameter's value as the job will get it, defaults included."""
+        args, kwargs = self.unpack(payload)
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.arguments
 
     def read_typed(
         self, args: tuple[str, ...], kwargs: Mapping[str, str]

@@ -32,7 +32,7 @@ from duly.worker import timing
 from duly.worker.cautions import Cautions
 from duly.worker.housekeeping import Gauges
 from duly.worker.logs import Outage, log
-from duly.worker.parking import Unparker
+from duly.worker.keeper import Keeper
 
 _LEASE, _KNOWLEDGE = "autoscaler/lease/", "autoscaler/knowledge/"
 _KNOWLEDGE_KEPT = 30 * 86400
@@ -88,7 +88,7 @@ class Autoscaler:
         self._held: dict[str, _Held] = {}
         self._standing_by: set[str] = set()
         self._introduced = dry_run
-        self._unparker = Unparker(core)
+        self._keeper = Keeper(core)
         self._gauges = Gauges()
 
     def run(self, stop: threading.Event) -> None:
@@ -113,6 +113,8 @@ class Autoscaler:
         held = [held for pool in self._pools if (held := self._hold(pool))]
         if deciding := deciding or any(each.wanted is None for each in held):
             history.fold(self._store)
+        if not self._dry_run:  # A pool at zero has nobody else to do these.
+            self._keeper.do_all()
         stats = self._store.stats()
         workers = live_workers(stats)
         entries = self._decide(held, stats, workers) if deciding else []
@@ -168,7 +170,8 @@ class Autoscaler:
     def _decide(
         self, held: list[_Held], stats: Stats, workers: dict[str, Worker]
     ) -> list[journal.Entry]:
-        sensor, entries = Sensor(self._store, self._core.catalog, stats), []
+        ticks = self._keeper.ticker.upcoming()
+        sensor, entries = Sensor(self._store, self._core.catalog, stats, ticks), []
         all_rules = [self._rules(each.pool) for each in held]
         # Each pool's minimum is set aside, and what is left goes to the most urgent first.
         spare = self._connections_left(workers, counting_ours=False)
@@ -197,7 +200,7 @@ class Autoscaler:
             )
         if not self._dry_run:
             queues = [queue.name for entry in entries for queue in entry.queues]
-            self._unparker.sweep(queues)
+            self._keeper.unparker.sweep(queues)
             self._gauges.record(self._store, stats, queues)
         return entries
 

@@ -1,6 +1,7 @@
 """A pool's loads, read from the store."""
 
 from collections import Counter
+from collections.abc import Mapping
 from itertools import zip_longest
 
 from msgspec.structs import replace
@@ -19,7 +20,9 @@ Counted = dict[str, dict[int, Totals]]  # What has been seen already of each que
 
 
 class Sensor:
-    def __init__(self, store: Store, catalog: Catalog, stats: Stats) -> None:
+    def __init__(self, store: Store, catalog: Catalog, stats: Stats, ticks: Mapping[str, list[Slice]] | None = None) -> None:
+        """`ticks` are the jobs that cron will soon add to each queue."""
+        self._ticks = ticks or {}
         self._store = store
         self._catalog = catalog
         self._stats = stats
@@ -49,7 +52,7 @@ class Sensor:
             name=queue.name,
             within=queue.within,
             ready=[] if found.paused else sorted(found.ready + stranded),
-            scheduled=[] if found.paused else found.scheduled,
+            scheduled=[] if found.paused else sorted(found.scheduled + self._ticks.get(queue.name, [])),
             running=_without_oldest(found.running, count(stranded)),
             recent=recent,
             weight=weight,

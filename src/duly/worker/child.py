@@ -65,8 +65,6 @@ def main() -> NoReturn:
         _fail(channel, f"A worker_start hook raised {summary}")
     channel.send(Started())
 
-    if not assignment.solo:
-        threading.Thread(target=_unpark, args=(core, dispatcher), daemon=True).start()
     dispatcher.run()
     channel.send(Finished())
     dispatcher.reporter.finish()
@@ -105,14 +103,6 @@ def _restore_signals() -> None:
 def _pass_on(orders: Iterator[object], inbox: SimpleQueue[object]) -> None:
     for order in orders:
         inbox.put(order)
-
-
-def _unpark(core: Core, dispatcher: Dispatcher) -> None:
-    unparker = Unparker(core)
-    while True:
-        with suppress(Error):
-            unparker.sweep(dispatcher.reporter.targets)
-        time.sleep(2 * timing.HEARTBEAT)
 
 
 def _fail(channel: Channel, error: str) -> NoReturn:

@@ -14,6 +14,8 @@ import msgspec
 from duly.api.core import Core
 from duly.flow.control import PROGRESS
 from duly.flow.fleet import QUIET
+from duly.flow.permits import mark_used
+from duly.worker.keeper import Keeper
 from duly.model.errors import Error, LeaseLost
 from duly.model.jobs import State, StoredJob, trail_of
 from duly.stores.changes import Drop, Group, Move, Put
@@ -42,7 +44,7 @@ _POLL = 1.0
 _RETRY = 0.25
 _REPORT_DELAY = 0.002
 
-WOKEN, TERMINATED = "woken", "terminated"
+WOKEN, LET_OUT, TERMINATED = "woken", "let out", "terminated"
 
 
 class Dispatcher:
@@ -64,7 +66,8 @@ class Dispatcher:
         self._quiet_key = QUIET + assignment.worker
         self._shares = Shares(plan)
         self.slots = Slots(core, board, plan.concurrency, inbox.put)
-        self.reporter = Reporter(core, self.slots.call)
+        self.keeper = Keeper(core)
+        self.reporter = Reporter(core, self.slots.call, self.keeper)
         self.reporter.targets = {queue.name: queue.within for queue in plan.queues}
 
         self._tasks: dict[str, Task] = {}
@@ -72,6 +75,7 @@ class Dispatcher:
         self._inherited: list[str] = []
         self._verdicts: list[Verdict] = []
         self._notes: list[Group] = []  # Statistics and progress, which ride along with outcomes.
+        self._freeing: list[str] = []  # The permits that those give back.
         self._unanswered: tuple[list[Verdict], list[Group]] | None = None
         self._doubted: set[str] = set()  # Jobs about which the store and this process may differ.
         self._turn = 1
@@ -84,6 +88,8 @@ class Dispatcher:
 
     def run(self) -> None:
         threading.Thread(target=self._watch, name="duly-watch", daemon=True).start()
+        if not self._solo:
+            self.keeper.start(lambda: self.reporter.targets, lambda: self._inbox.put(LET_OUT))
         while time.monotonic() < self._leave_by:
             self._listen()
             leaving = self._leaving and not self._tasks and not self._solo
@@ -138,7 +144,9 @@ class Dispatcher:
         if task.stopped == "lost":
             self._look_at = 0
             return
-        verdict = judge(task, self._now())
+        if task.trail.permits:
+            self._freeing += task.trail.permits
+        verdict = judge(self.keeper.storms, task, self._now())
         if task.reported_progress:
             verdict.changes.append(Drop(PROGRESS + task.job.id))
         self._verdicts.append(verdict)
@@ -147,6 +155,8 @@ class Dispatcher:
         match order:
             case "woken":
                 self._watching, self._look_at = False, 0
+            case "let out":
+                self._look_at = 0
             case "terminated":
                 self._retire("it was sent a signal")
             case Held(versions):
@@ -229,6 +239,9 @@ class Dispatcher:
         if refused := set(reply.refused):
             self._doubted |= {v.job.id for n, v in enumerate(verdicts) if n in refused}
             verdicts = [verdict for n, verdict in enumerate(verdicts) if n not in refused]
+        if self._freeing and not self._verdicts:
+            self.keeper.freed(self._freeing)
+            self._freeing = []
         self.reporter.settled(verdicts, reply.now)
         if any(verdict.kind != "done" for verdict in verdicts):
             self.reporter.catch_up()  # Bad news can't wait: the next job might kill the process.
@@ -260,7 +273,7 @@ class Dispatcher:
                 self._tasks[job.id].job = job
             elif job.trail and trail_of(job).cancel:
                 self._doubted.add(job.id)
-            elif isinstance(task := admit(self._core, job, now), Verdict):
+            elif isinstance(task := admit(self._core, self.keeper.storms, job, now), Verdict):
                 self._verdicts.append(task)
             elif task.trail.crashes >= CRASHES_TO_RUN_ALONE and not self._solo:
                 self._elsewhere.add(job.id)
@@ -268,6 +281,8 @@ class Dispatcher:
             else:
                 self._tasks[job.id] = task
                 tasks.append(task)
+                if task.trail.permits and (used := mark_used(task.trail, now)):
+                    self._notes.append(used)
         self.slots.start(tasks)
         self.reporter.started(tasks, now)
 

@@ -7,7 +7,8 @@ whoever claims the job next.
 import logging
 from collections.abc import Collection
 
-from duly.flow.control import PROGRESS, cancelled
+from duly.flow.control import PROGRESS
+from duly.flow.endings import cancelled, wait_again
 from duly.model.jobs import Failure, State, StoredJob, trail_of
 from duly.stores.changes import Drop, Group, Move, Revoke
 from duly.stores.protocol import Store
@@ -64,4 +65,6 @@ def hand_back(
             trail.crashes += 1
         trail.add_failure(Failure(now, "crash", f"Crashed: {crash}", trail.attempts + 1, job.owner))
         changed = trail.dump()
+    if trail.permits:
+        return [*wait_again(job, trail, now), Drop(PROGRESS + job.id)]
     return [Move(job.id, job.version, State.READY, trail=changed), Drop(PROGRESS + job.id)]

@@ -13,16 +13,18 @@ from duly.flow import history
 from duly.model.jobs import StoredJob
 from duly.model.statistics import Minute, Tally, minute_of
 from duly.stores.changes import Put
+from duly.worker.keeper import Keeper
 from duly.worker.logs import log, log_many, logger
 from duly.worker.slots import Task, wait_of
 from duly.worker.verdicts import Verdict, describe
 
-_LEVELS = dict.fromkeys(("done", "retry", "parked"), logging.WARNING) | {"dead": logging.ERROR}
+_LEVELS = dict.fromkeys(("done", "retry", "parked"), logging.WARNING) | {"dead": logging.ERROR, "held": logging.DEBUG}
 _MOST_UNHEARD = 1000
 
 
 class Reporter:
-    def __init__(self, core: Core, call: Callable[..., Any]) -> None:
+    def __init__(self, core: Core, call: Callable[..., Any], keeper: Keeper) -> None:
+        self._keeper = keeper
         self.targets: dict[str, float | None] = {}
         self.behind: list[Callable[[], None]] = []
         self._hooks = core.hooks
@@ -61,7 +63,7 @@ class Reporter:
                 log(logging.DEBUG, "job started", **_fields(task.job, task.run.attempt, task))
 
     def _report_verdicts(self, verdicts: list[Verdict], now: float) -> None:
-        minute, routine = minute_of(now), []
+        minute, routine, storms = minute_of(now), [], self._keeper.storms
         for verdict in verdicts:
             kind, job, task = verdict.kind, verdict.job, verdict.task
             fields = _fields(job, verdict.attempt, task)
@@ -77,9 +79,14 @@ class Reporter:
                 tally.retried += kind == "retry"
                 tally.dead += kind == "dead"
                 log(_LEVELS.get(kind, logging.INFO), f"job {kind}", **fields, **_details(verdict))
+                if verdict.failure and storms.failed(fields["job"], job, now):
+                    self._keeper.saw_failures()
             if self._hooks.get(kind):
                 self._events.put(_event(verdict, fields["job"]))
         log_many("job done", routine)
+        names = [fields["job"] for fields in routine if fields["attempt"] == 1]
+        for name in set(names):
+            storms.succeeded(name, names.count(name), now)
 
     def take_statistics(self) -> Put | None:
         self.catch_up()

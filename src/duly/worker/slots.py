@@ -11,7 +11,8 @@ from functools import cached_property
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Literal
 
-from duly.api.core import Core, Definition
+from duly.api.core import Core
+from duly.model.definition import Definition
 from duly.api.run import Run, Signals, current_run
 from duly.model.jobs import StoredJob, Trail
 from duly.worker.board import Board
@@ -53,9 +54,7 @@ class Task:
         self.arguments = arguments
         self.wait = wait_of(job)
         self.signals = Signals()
-        self.run = Run(
-            job.id, definition.name, job.queue, trail.attempts + 1, trail.headers, self.signals
-        )
+        self.run = Run(job.id, definition.name, job.queue, trail, self.signals)
 
 
 class Slots:

@@ -2,12 +2,17 @@
 
 import reprlib
 import traceback
+from functools import cache, partial
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from duly.api.core import Core, Definition
-from duly.flow.control import cancelled
+from duly.api.core import Core
+from duly.model.definition import Definition
+from duly.api.workflow import inputs_of
+from duly.flow.endings import arrive, cancelled, wait_again
+from duly.flow.lanes import Lane
+from duly.flow.storms import Storms, lift
 from duly.model.codec import MAX_BYTES, Misfit
 from duly.model.errors import Corrupt, InvalidJob, Timeout
 from duly.model.jobs import Failure, State, StoredJob, Trail, parse_trail, storable, trail_of
@@ -19,7 +24,7 @@ from duly.worker.parking import lane_of, out_of_patience
 from duly.worker.recovery import CRASHES_TO_DIE
 from duly.worker.slots import Task
 
-Kind = Literal["done", "retry", "dead", "snoozed", "cancelled", "parked", "handed back"]
+Kind = Literal["done", "retry", "dead", "snoozed", "cancelled", "parked", "held", "handed back"]
 
 
 class Verdict(Struct):
@@ -34,14 +39,14 @@ class Verdict(Struct):
     note: str | None = None
 
 
-def admit(core: Core, job: StoredJob, now: float) -> Task | Verdict:
+def admit(core: Core, storms: Storms, job: StoredJob, now: float) -> Task | Verdict:
     try:
-        return _admit(core, job, parse_trail(job.trail), now)
+        return _admit(core, storms, job, parse_trail(job.trail), now)
     except Corrupt as corrupt:
         return _unreadable(job, trail_of(job), now, f"The stored job is corrupt: {corrupt}")
 
 
-def _admit(core: Core, job: StoredJob, trail: Trail, now: float) -> Task | Verdict:
+def _admit(core: Core, storms: Storms, job: StoredJob, trail: Trail, now: float) -> Task | Verdict:
     attempt = trail.attempts + 1
     if trail.crashes >= CRASHES_TO_DIE:
         dead = Move(job.id, job.version, State.DEAD)
@@ -51,11 +56,13 @@ def _admit(core: Core, job: StoredJob, trail: Trail, now: float) -> Task | Verdi
         if not job.name:
             raise Corrupt("it has no name")
         members_of(job.payload)
-        park = Move(job.id, job.version, State.BLOCKED, lane=lane_of(job))
-        return Verdict("parked", job, attempt, [park], note="this worker has no job of that name")
+        park = wait_again(job, trail, now, lane=lane_of(job))
+        return Verdict("parked", job, attempt, park, note="this worker has no job of that name")
     if worker := trail.timed_out_on:
         trail.timed_out_on = None
-        return _failed(job, trail, definition, _timeout(definition), now, worker)
+        return _failed(storms, job, trail, definition, _timeout(definition), now, worker)
+    if trail.expires is not None and trail.is_expired(job.enqueued, job.at):
+        return Verdict("cancelled", job, attempt, [cancelled(job, trail.expired())], note="expired")
     try:
         arguments = definition.signature.unpack(job.payload)
     except (Misfit, InvalidJob) as misfit:
@@ -63,42 +70,54 @@ def _admit(core: Core, job: StoredJob, trail: Trail, now: float) -> Task | Verdi
         if out_of_patience(trail.parked_at, now):
             return _unreadable(job, trail, now, reason)
         trail.parked_at = trail.parked_at or now
-        park = Move(job.id, job.version, State.BLOCKED, lane=lane_of(job), trail=trail.dump())
-        return Verdict("parked", job, attempt, [park], note=reason)
+        park = wait_again(job, trail, now, lane=lane_of(job))
+        return Verdict("parked", job, attempt, park, note=reason)
     trail.parked_at = None
-    return Task(job, trail, definition, arguments)
+    if trail.attempts and (lane := storms.lane_for(definition.name, trail)):
+        return Verdict("held", job, attempt, wait_again(job, trail, now, 0, lane))
+    if definition.limits and not trail.permits:  # Its parents let it go, or its limits are new.
+        values = definition.signature.values(job.payload)
+        trail.lane = Lane.for_job(definition, values, job.priority, job.tenant).name
+        return Verdict("held", job, attempt, wait_again(job, trail, now))
+    task = Task(job, trail, definition, arguments)
+    if trail.step:
+        task.run._inputs = cache(partial(inputs_of, core, trail.step))
+    return task
 
 
-def judge(task: Task, now: float) -> Verdict:
-    verdict = _judge(task, task.job, task.trail, task.run.attempt, now)
+def judge(storms: Storms, task: Task, now: float) -> Verdict:
+    verdict = _judge(storms, task, task.job, task.trail, task.run.attempt, now)
     verdict.task = task
     return verdict
 
 
-def _judge(task: Task, job: StoredJob, trail: Trail, attempt: int, now: float) -> Verdict:
+def _judge(storms: Storms, task: Task, job: StoredJob, trail: Trail, attempt: int, now: float) -> Verdict:
     error, definition = task.error, task.definition
     if trail.cancel:
         return Verdict("cancelled", job, attempt, [cancelled(job, trail)], note=trail.cancel.reason)
     # A job that returns without having heard a stop has done its whole work, however late.
     if error is None and not task.signals.heard:
-        return _done(task)
+        verdict = _done(task)
+        if trail.probe:
+            verdict.changes.append(lift(definition.name, job.queue, now))
+        return verdict
     if task.stopped:
-        return Verdict("handed back", job, attempt, [Move(job.id, job.version, State.READY)])
+        return Verdict("handed back", job, attempt, wait_again(job, trail, now))
     if task.signals.heard:
         error = _timeout(definition).with_traceback(error.__traceback__ if error else None)
     # A task group wraps even a lone exception, which must still mean what it would unwrapped.
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     if isinstance(error, Snooze):
-        later = Move(job.id, job.version, State.READY, error.delay, trail=trail.dump())
-        return Verdict("snoozed", job, attempt, [later], delay=error.delay)
+        later = wait_again(job, trail, now, error.delay)
+        return Verdict("snoozed", job, attempt, later, delay=error.delay)
     assert error is not None
-    return _failed(job, trail, definition, error, now, job.owner)
+    return _failed(storms, job, trail, definition, error, now, job.owner)
 
 
 def _done(task: Task) -> Verdict:
     job, trail, keep = task.job, task.trail, task.definition.keep
-    if keep is None:
+    if keep is None and not trail.step:
         return Verdict("done", job, task.run.attempt, [Remove(job.id, job.version)])
     trail.attempts += 1
     try:
@@ -106,9 +125,11 @@ def _done(task: Task) -> Verdict:
     except (Misfit, InvalidJob) as misfit:
         # The work is done, and running it again for the sake of its result could do harm.
         trail.result_error = storable(str(misfit), 1000)
-    kept = Move(job.id, job.version, State.DONE, trail=trail.dump(), keep=keep)
+    step = trail.step  # It stays until its workflow is over.
+    kept = Move(job.id, job.version, State.DONE, trail=trail.dump(), keep=None if step else keep)
+    arrivals = [arrive(step.flow, join) for join in step.joins_on_done] if step else []
     note = trail.result_error and f"its result was not kept: {trail.result_error}"
-    return Verdict("done", job, trail.attempts, [kept], note=note)
+    return Verdict("done", job, trail.attempts, [kept, *arrivals], note=note)
 
 
 def _encode_result(definition: Definition, result: Any) -> str:
@@ -119,6 +140,7 @@ def _encode_result(definition: Definition, result: Any) -> str:
 
 
 def _failed(
+    storms: Storms,
     job: StoredJob,
     trail: Trail,
     definition: Definition,
@@ -132,10 +154,12 @@ def _failed(
     failure = Failure(now, cause, summary, trail.attempts, worker, lines)
     trail.add_failure(failure)
     delay = definition.retry.delay(trail.attempts, error)
-    to = State.DEAD if delay is None else State.READY
-    move = Move(job.id, job.version, to, delay, trail=trail.dump())
-    kind: Kind = "dead" if delay is None else "retry"
-    return Verdict(kind, job, trail.attempts, [move], None, failure, error, delay)
+    trail.probe = False
+    if delay is None:
+        dead = Move(job.id, job.version, State.DEAD, trail=trail.dump())
+        return Verdict("dead", job, trail.attempts, [dead], None, failure, error)
+    later = wait_again(job, trail, now, delay, storms.lane_for(definition.name, trail))
+    return Verdict("retry", job, trail.attempts, later, None, failure, error, delay)
 
 
 def _unreadable(job: StoredJob, trail: Trail, now: float, reason: str) -> Verdict:

@@ -1,0 +1,100 @@
+"""Commands for cron schedules."""
+
+from typing import Annotated, Any
+
+import typer
+
+from duly.api.core import Core
+from duly.cli.common import AppFlag, JsonFlag, open_app
+from duly.cli.output import local_time, print_json, print_table, say
+from duly.flow import schedules
+from duly.flow.schedules import Schedule
+from duly.flow.ticking import Ticker, read_ticks
+from duly.model.errors import InvalidJob, suggestion
+
+group = typer.Typer(rich_markup_mode=None)
+NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's, or its job's.")]
+
+
+@group.callback(invoke_without_command=True)
+def cron(context: typer.Context, app: AppFlag = None, json: JsonFlag = False) -> None:
+    """List schedules with their last and next runs, or run or disable one."""
+    if context.invoked_subcommand is None:
+        list_schedules(app, json)
+
+
+@group.command("list")
+def list_schedules(app: AppFlag = None, json: JsonFlag = False) -> None:
+    """List schedules with their last and next runs."""
+    core = open_app(app)
+    now = core.store.now()
+    rows = [_row(core, it, now) for it in schedules.load(core.store, core.definitions).values()]
+    if json:
+        print_json(rows)
+    elif not rows:
+        say("No schedules.")
+    else:
+        table = [
+            [
+                *(row[column] for column in ("name", "cron", "tz")),
+                local_time(row["last"]) if row["last"] else "never",
+                local_time(row["next"]) if row["next"] else "disabled",
+            ]
+            for row in rows
+        ]
+        print_table(("name", "cron", "tz", "last", "next"), table)
+
+
+def _row(core: Core, schedule: Schedule, now: float) -> dict[str, Any]:
+    ticks, offset = read_ticks(core.store, schedule)[0], schedule.cron.offset(schedule.name)
+    upcoming = next(schedule.cron.after(now - offset), None) if schedule.enabled else None
+    return {
+        "name": schedule.name,
+        "job": schedule.job,
+        "cron": schedule.cron.line,
+        "tz": schedule.cron.tz,
+        "enabled": schedule.enabled,
+        "last": ticks.ran,
+        "last_id": ticks.job or None,
+        "next": upcoming and upcoming + offset,
+    }
+
+
+@group.command()
+def run(name: NameArgument, app: AppFlag = None, json: JsonFlag = False) -> None:
+    """Enqueue a schedule's job now, and print its id."""
+    core = open_app(app)
+    job_id = Ticker(core.store, core.definitions).run_now(_known(core, name))
+    if json:
+        print_json({"id": job_id})
+    else:
+        say(job_id)
+
+
+@group.command()
+def disable(name: NameArgument, app: AppFlag = None, json: JsonFlag = False) -> None:
+    """Skip a schedule's ticks until it is enabled."""
+    _switch(open_app(app), name, False, json)
+
+
+@group.command()
+def enable(name: NameArgument, app: AppFlag = None, json: JsonFlag = False) -> None:
+    """Let a disabled schedule fire again, from its next tick."""
+    _switch(open_app(app), name, True, json)
+
+
+def _switch(core: Core, name: str, enabled: bool, json: bool) -> None:
+    schedule = _known(core, name)
+    Ticker(core.store, core.definitions).set_enabled(schedule, enabled)
+    if json:
+        print_json({"name": schedule.name, "enabled": enabled})
+    else:
+        say(f"{'Enabled' if enabled else 'Disabled'} {schedule.name}.")
+
+
+def _known(core: Core, name: str) -> Schedule:
+    found = schedules.load(core.store, core.definitions).values()
+    by_name = {each: schedule for schedule in found for each in schedule.names}
+    if name not in by_name:
+        raise InvalidJob(f"There is no schedule {name!r}. {suggestion(name, by_name)}")
+    return by_name[name]

@@ -1,0 +1,66 @@
+"""From a call to the job that is stored: its tenant, its lane, its keys and its expiry."""
+
+import time
+
+from msgspec import Struct
+
+from duly.flow.endings import ending_of
+from duly.flow.lanes import Lane
+from duly.model.definition import Definition
+from duly.model.jobs import Trail
+from duly.model.signature import digest
+from duly.stores.changes import Insert, Put
+
+UNIQUE, ONCE = "unique/", "once/"
+
+
+class Options(Struct, frozen=True):
+    delay: float = 0
+    at: float = 0
+    priority: int = 0
+    expires: float | None = None
+    expires_at: float | None = None
+    idempotency_key: str | None = None
+    idempotency_ttl: float = 86400
+    connection: object = None
+
+
+class Entry(Struct, gc=False):
+    """A job, and the records that it must be the first to write."""
+
+    id: str  # Of the job that the caller gets, which may turn out to be an earlier one.
+    insert: Insert
+    once: tuple[Put, ...] = ()
+    unique: tuple[Put, ...] = ()
+    until_start: bool = False
+
+
+def enter(
+    job_id: str, job: Definition, payload: bytes, options: Options, trail: Trail | None = None
+) -> Entry:
+    insert = Insert(
+        job_id, job.queue, job.name, payload, options.delay, options.at, options.priority
+    )
+    entry, key, expires = Entry(job_id, insert), options.idempotency_key, options.expires or job.expires
+    if options.expires_at is not None:
+        expires = round(options.expires_at - time.time(), 3)
+    if not (trail or job.unique or job.limits or job.fair_by or key or expires is not None):
+        return entry
+    trail = trail or Trail()
+    trail.expires, trail.idempotency_key = expires, key
+    arguments = job.signature.values(payload) if job.unique or job.limits or job.fair_by else {}
+    if job.fair_by:
+        insert.tenant = digest(arguments, job.fair_by)
+    if job.limits:
+        insert.lane = trail.lane = Lane.for_job(job, arguments, insert.priority, insert.tenant).name
+    if job.unique:
+        equal = digest(arguments, job.unique.key)
+        trail.keys = [f"{UNIQUE}{name}/{equal}" for name in job.names]
+        entry.unique = tuple(Put(name, job_id, expect=None) for name in trail.keys)
+        entry.until_start = job.unique.until == "start"
+    if key:
+        same, ttl = digest({"": key}, None), options.idempotency_ttl
+        value = f"{job_id} {time.time() + ttl:.0f}"  # The time is for a move to another store.
+        entry.once = tuple(Put(f"{ONCE}{name}/{same}", value, ttl, None) for name in job.names)
+    insert.trail, insert.ending = trail.dump(), ending_of(job_id, trail)
+    return entry

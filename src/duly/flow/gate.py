@@ -1,0 +1,157 @@
+"""Letting limited jobs out of their lanes, each with a permit from all of its limits or from none.
+
+Any number of gates may work at once. What each remembers only spares it reads.
+"""
+
+import heapq
+import itertools
+import random
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping
+
+from duly.flow import permits
+from duly.flow.endings import cancelled, ending_of
+from duly.flow.lanes import LIMITED, Lane
+from duly.flow.permits import FreePermits
+from duly.model.codec import Misfit
+from duly.model.controls import Limit
+from duly.model.definition import Definition
+from duly.model.errors import Corrupt, InvalidJob
+from duly.model.ids import new_id
+from duly.model.jobs import State, StoredJob, trail_of
+from duly.stores.changes import Group, Move, Put
+from duly.stores.protocol import PAUSED, Store
+
+_POLL, _POLL_WITHOUT_LIMITS = 0.1, 2.0
+_LOOK_AGAIN = 0.4  # At a full limit, in case another process freed a permit and then left.
+_LOOKS_A_SECOND = 100
+_MOST_AT_ONCE = 200
+_LONGEST_PASS = 0.1
+
+
+class Gate:
+    def __init__(self, store: Store, jobs: Mapping[str, Definition]) -> None:
+        self.let_out = False  # Whether the last pass made a job ready.
+        self._store = store
+        self._jobs = jobs
+        self._poll = _POLL if any(job.limits for job in jobs.values()) else _POLL_WITHOUT_LIMITS
+        self._heads: dict[str, float] = {}
+        self._full_until: dict[str, float] = {}
+        self._positions: dict[str, int] = {}
+        self._turns: dict[str, int] = {}
+        self._served = itertools.count(1)
+        self._freed: deque[str] = deque()
+        self._free: dict[str, FreePermits] = {}
+
+    def freed(self, keys: Iterable[str]) -> None:
+        """Any thread may say which permits it has just given back."""
+        self._freed.extend(map(permits.prefix_of, keys))
+
+    def step(self) -> float:
+        """Returns how long to wait before the next."""
+        self.let_out, started = False, time.monotonic()
+        while self._freed:
+            self._full_until.pop(self._freed.popleft(), None)
+        known, self._heads = self._heads, self._store.lanes(LIMITED)
+        if not self._heads:
+            self._full_until, self._turns = {}, {}
+            return self._poll
+        now = self._store.now()
+        self._full_until = {key: at for key, at in self._full_until.items() if at > now}
+        lanes = self._open_lanes(known, now)
+        listed = time.monotonic() - started
+        if groups := self._choose(lanes, now, time.monotonic() + max(_LONGEST_PASS, 4 * listed)):
+            self.let_out = any(self._store.apply_each(groups))
+        if lanes or (groups and not self.let_out):
+            return 0
+        moments = [at for at in (*self._full_until.values(), *self._heads.values()) if at > now]
+        until = min(moments, default=now + self._poll) - now - (time.monotonic() - started)
+        return max(min(until, self._poll), 2 * listed)
+
+    def _open_lanes(self, known: dict[str, float], now: float) -> list[tuple[int, int, float, str]]:
+        """A heap of those that may have a job to let out: by priority, tenant's turn, and age."""
+        lanes, tenants = [], set()
+        for name, head in self._heads.items():
+            lane = Lane.named(name)
+            tenants.add(lane.tenant)
+            if head <= now and (job := self._jobs.get(lane.job)):
+                # A head that went back in time was handed back, and gave its permits up.
+                handed_back = head < known.get(name, head)
+                for prefix in lane.needs(job) if handed_back else ():
+                    self._full_until.pop(prefix, None)
+                lanes.append((-lane.priority, self._turns.get(lane.tenant, 0), head, name))
+        self._turns = {tenant: turn for tenant, turn in self._turns.items() if tenant in tenants}
+        heapq.heapify(lanes)
+        return lanes
+
+    def _choose(
+        self, lanes: list[tuple[int, int, float, str]], now: float, stop: float
+    ) -> list[Group]:
+        groups: list[Group] = []
+        pages: dict[str, deque[StoredJob]] = {}
+        paused: dict[str, bool] = {}
+        self._free = {}
+        while lanes and len(groups) < _MOST_AT_ONCE and not (groups and time.monotonic() > stop):
+            rank, _, _, name = heapq.heappop(lanes)
+            lane = Lane.named(name)
+            definition = self._jobs[lane.job]
+            if not self._has_room(lane.needs(definition), now):
+                continue
+            if name not in pages:
+                pages[name] = deque(self._store.scan(name, limit=self._page_size(definition)))
+            if not (page := pages[name]) or (job := page.popleft()).at > now:
+                continue
+            if job.queue not in paused:
+                paused[job.queue] = self._store.record(PAUSED + job.queue) is not None
+            if paused[job.queue]:  # Its jobs would sit on permits that other queues could use.
+                continue
+            groups.append(self._let_out(job, definition, now))
+            if lane.tenant:
+                self._turns[lane.tenant] = next(self._served)
+            if not page:
+                page += self._store.scan(name, (job.at, job.id), self._page_size(definition))
+            if page:
+                heapq.heappush(lanes, (rank, self._turns.get(lane.tenant, 0), page[0].at, name))
+        return groups
+
+    def _page_size(self, job: Definition) -> int:
+        return min([32, *(limit.count + 1 for limit in job.limits)])
+
+    def _has_room(self, needs: Mapping[str, Limit], now: float) -> bool:
+        if any(prefix in self._full_until for prefix in needs):
+            return False
+        for prefix, limit in needs.items():
+            if prefix not in self._free:
+                start = self._positions.get(prefix, 0)
+                self._free[prefix] = FreePermits(self._store, prefix, limit, start)
+            if not (free := self._free[prefix]).any():
+                pause = _LOOK_AGAIN + random.random() * len(self._full_until) / _LOOKS_A_SECOND
+                if limit.per:  # Never so often that reading a long period's permits is the work.
+                    pause = max(min(free.lapses_at - now, pause, limit.per), limit.per / 1000, 0.003)
+                self._full_until[prefix] = now + pause
+                return False
+        return True
+
+    def _let_out(self, job: StoredJob, definition: Definition, now: float) -> Group:
+        trail = trail_of(job)
+        if trail.is_expired(job.enqueued, now):
+            return [cancelled(job, trail.expired())]
+        try:
+            arguments = definition.signature.values(job.payload)
+        except (Misfit, InvalidJob, Corrupt):  # A worker will see to it, and can't run it as it is.
+            return [Move(job.id, job.version, State.READY, 0)]
+        lane = Lane.for_job(definition, arguments, job.priority, job.tenant)
+        trail.lane = lane.name if definition.limits else ""
+        if trail.lane and trail.lane != job.lane:  # The code has changed since its enqueue.
+            return [Move(job.id, job.version, State.BLOCKED, None, trail.lane, trail=trail.dump())]
+        trail.ticket = f"job {new_id()}"
+        for prefix, limit in lane.needs(definition).items():
+            trail.permits[self._free[prefix].take()] = limit.per
+            if limit.count > permits.PAGE:
+                self._positions[prefix] = self._free[prefix].position
+        ending = ending_of(job.id, trail)
+        return [
+            *(Put(key, trail.ticket, expect=None) for key in trail.permits),
+            Move(job.id, job.version, State.READY, 0, trail=trail.dump(), ending=ending),
+        ]

@@ -1,0 +1,89 @@
+"""Storing entries, so that one with an idempotency or unique key gives way to the key's holder."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from duly.flow.entries import Entry
+from duly.model.jobs import ENDED, Trail, read_trail
+from duly.stores.borrowed import Script
+from duly.stores.changes import Put
+from duly.stores.enlistment import Enlistment, Glimpse
+from duly.stores.protocol import Store
+
+
+def has_keys(entries: Sequence[Entry]) -> bool:
+    return any(entry.once or entry.unique for entry in entries)
+
+
+def store_entries(store: Store, entries: Sequence[Entry], records: Sequence[Put]) -> None:
+    """`records` go with entries that have no keys."""
+    if not has_keys(entries):
+        store.apply([*records, *[entry.insert for entry in entries]])
+        return
+    while entries:
+        applied = store.apply_each([[*e.once, *e.unique, e.insert] for e in entries])
+        refused = [entry for entry, stored in zip(entries, applied, strict=True) if not stored]
+        entries = [entry for entry in refused if not _give_way(store, entry)]
+
+
+def _give_way(store: Store, entry: Entry) -> bool:
+    """Says whether an earlier job stands for this one. If not, it is ready to be tried again."""
+    for put in entry.once:
+        if value := store.record(put.key):
+            entry.id = _holder(value)
+            return True
+    for put in entry.unique:
+        put.expect = holder = store.record(put.key)
+        if holder and (job := store.job(holder)) and job.state not in ENDED:
+            glimpse, trail = Glimpse(bool(job.owner), job.enqueued, job.trail), read_trail(job.trail)
+            if _stands(entry, glimpse, trail, 0 if trail.expires is None else store.now()):
+                if entry.once and not store.apply([_naming(holder, once) for once in entry.once]):
+                    return False
+                entry.id = holder
+                return True
+    return False
+
+
+def enlist_entries(enlistment: Enlistment, entries: Sequence[Entry]) -> Script[None]:
+    batch: set[str] = set()
+    for entry in entries:
+        entry.id = (yield from _reserve(enlistment, entry, batch)) or entry.id
+        batch.add(entry.insert.id)
+    if inserts := [entry.insert for entry in entries if entry.id == entry.insert.id]:
+        yield from enlistment.add(inserts)
+
+
+def _reserve(enlistment: Enlistment, entry: Entry, batch: set[str]) -> Script[str | None]:
+    taken: list[Put] = []
+    for put in (*entry.once, *entry.unique):
+        while (value := (yield from enlistment.reserve(put))) != put.value:
+            holder = _holder(value)
+            if put.ttl is None and holder not in batch:
+                # Pinned, or it could start before the commit and miss what this enqueue is for.
+                found = yield from enlistment.glimpse(holder, pin=entry.until_start)
+                now = enlistment.now / 1000
+                if not (found and _stands(entry, found, read_trail(found.trail), now)):
+                    put.expect = value
+                    continue
+            for ours in taken:  # An idempotency key passes to the holder. A unique one lapses now.
+                passed = replace(_naming(holder, ours), expect=ours.value, ttl=ours.ttl or 0)
+                yield from enlistment.reserve(passed)
+            return holder
+        taken.append(put)
+    return None
+
+
+def _stands(entry: Entry, holder: Glimpse, trail: Trail, now: float) -> bool:
+    """Whether a unique key's holder will still do the work that this entry asks for."""
+    if trail.cancel:
+        return False
+    return not entry.until_start if holder.running else not trail.is_expired(holder.enqueued, now)
+
+
+def _holder(value: str) -> str:
+    return value.partition(" ")[0]
+
+
+def _naming(holder: str, put: Put) -> Put:
+    return replace(put, value=put.value.replace(_holder(put.value), holder))

@@ -1,0 +1,41 @@
+"""Where limited jobs wait. Those in one lane need the same permits, so only its first is tried."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from duly.model.controls import Limit
+from duly.model.definition import Definition
+from duly.model.signature import digest
+
+LIMITED, PERMIT = "limit/", "permit/"
+
+
+class Lane(NamedTuple):
+    priority: int
+    tenant: str
+    keys: tuple[str, ...]  # A digest of the arguments for each of the job's limits.
+    job: str
+
+    @classmethod
+    def for_job(
+        cls, job: Definition, arguments: Mapping[str, Any], priority: int, tenant: str
+    ) -> "Lane":
+        keys = tuple(digest(arguments, limit.key) if limit.key else "" for limit in job.limits)
+        return cls(priority, tenant, keys, job.name)
+
+    @classmethod
+    def named(cls, name: str) -> "Lane":
+        priority, tenant, keys, job = name.removeprefix(LIMITED).split(" ", 3)
+        return cls(int(priority), tenant, tuple(keys.split(",")), job)
+
+    @property
+    def name(self) -> str:
+        return f"{LIMITED}{self.priority} {self.tenant} {','.join(self.keys)} {self.job}"
+
+    def needs(self, job: Definition) -> dict[str, Limit]:
+        """Each limit, by the prefix of its permits' records."""
+        return {
+            f"{PERMIT}{limit.identity(name)} {key}/": limit
+            for limit, key in zip(job.limits, self.keys, strict=False)
+            for name in job.names
+        }

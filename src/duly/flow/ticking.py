@@ -1,0 +1,146 @@
+"""Turning ticks into jobs. A job and the record of its tick are one group, so anyone may try."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from duly.flow import schedules
+from duly.flow.endings import retake_keys
+from duly.flow.entries import enter
+from duly.flow.schedules import ADDED, DISABLED, EDITION, TICKS, Schedule
+from duly.model.codec import Misfit
+from duly.model.definition import Definition
+from duly.model.errors import InvalidJob
+from duly.model.ids import new_id
+from duly.model.jobs import ENDED, read_trail
+from duly.stores.changes import Change, Drop, Insert, Put
+from duly.stores.protocol import Slice, Store
+
+MISSED_AFTER = 5.0
+_POLL = 1.0
+_REMEMBERED = 30 * 86400  # After its next tick. A schedule that has left the code is then forgotten.
+_LONGEST_PASS = 0.1
+
+
+class Ticks(Struct, omit_defaults=True):
+    seen: float = 0  # The last tick that was dealt with.
+    ran: float | None = None
+    job: str = ""  # The id of the last job.
+    owed: list[float] = []  # Missed ticks that wait for that job to end.
+    lines: dict[str, float] = {}  # When each recent line was first seen. Its earlier ticks are void.
+
+
+def read_ticks(store: Store, schedule: Schedule) -> tuple[Ticks, dict[str, str | None]]:
+    stored = {TICKS + name: store.record(TICKS + name) for name in schedule.names}
+    found = [msgspec.json.decode(text or "{}", type=Ticks) for text in stored.values()]
+    return max(found, key=lambda ticks: (ticks.seen, len(ticks.lines))), stored
+
+
+class Ticker:
+    def __init__(self, store: Store, jobs: Mapping[str, Definition]) -> None:
+        self.let_out = False
+        self._store = store
+        self._jobs = jobs
+        self._edition: str | None = ""
+        self._schedules: dict[str, Schedule] = {}
+        self._look_at: dict[str, float] = {}
+
+    def step(self) -> float:
+        self.let_out = False
+        if (edition := self._store.record(EDITION)) != self._edition:
+            known, self._schedules = self._schedules, schedules.load(self._store, self._jobs)
+            self._edition = edition
+            self._look_at = {
+                name: self._look_at[name] if known.get(name) == schedule else 0
+                for name, schedule in self._schedules.items()
+            }
+        if not self._schedules:
+            return _POLL
+        now, started = self._store.now(), time.monotonic()
+        for _, name in sorted((at, name) for name, at in self._look_at.items() if at <= now):
+            self._look_at[name] = self._tick(self._schedules[name], now)
+            if time.monotonic() > started + _LONGEST_PASS:
+                break
+        return min(min(self._look_at.values()) - now - (time.monotonic() - started) + 0.002, _POLL)
+
+    def upcoming(self) -> dict[str, list[Slice]]:
+        """For each queue, when each schedule's next job will be due."""
+        found: dict[str, list[Slice]] = {}
+        for name, schedule in self._schedules.items():
+            if schedule.enabled and 0 < (at := self._look_at[name]) < math.inf:
+                job = self._jobs.get(schedule.job)
+                due = at + schedule.cron.offset(name)
+                found.setdefault(job.queue if job else schedule.queue, []).append((due, 1))
+        return found
+
+    def run_now(self, schedule: Schedule) -> str:
+        while True:
+            ticks, stored = read_ticks(self._store, schedule)
+            changes = self._job(schedule, ticks, now := self._store.now(), 0)
+            if self._store.apply([*_saved(schedule, ticks, stored, now), *changes]):
+                return ticks.job
+
+    def set_enabled(self, schedule: Schedule, enabled: bool) -> None:
+        keys = [DISABLED + name for name in schedule.names]
+        changes = [*(Drop(key) if enabled else Put(key, "") for key in keys), schedules.new_edition()]
+        while schedule.enabled != enabled:
+            ticks, stored = read_ticks(self._store, schedule)
+            ticks.seen = now = self._store.now()  # Those that passed meanwhile were not missed.
+            if self._store.apply([*_saved(schedule, ticks, stored, now), *changes]):
+                return
+
+    def _tick(self, schedule: Schedule, now: float) -> float:
+        """Returns when to look at it again."""
+        cron, (ticks, stored) = schedule.cron, read_ticks(self._store, schedule)
+        before, line = replace(ticks), f"{cron.line} {cron.tz}"
+        if line not in ticks.lines:
+            ticks.lines = dict([*list(ticks.lines.items())[-3:], (line, now)])
+        due = cron.latest(max(ticks.seen, ticks.lines[line]), now, cron.catch_up or 1)
+        ticks.seen = max([ticks.seen, *due])
+        due = [tick for tick in due if cron.catch_up or now - tick <= MISSED_AFTER]
+        if not schedule.enabled:
+            due, ticks.owed = [], []
+        elif not cron.overlap and (due or ticks.owed):
+            if (last := ticks.job and self._store.job(ticks.job)) and last.state not in ENDED:
+                due = []
+            else:
+                first, *ticks.owed = ticks.owed or due
+                due = [first]
+        changes: list[Change] = []
+        for tick in due:
+            changes += self._job(schedule, ticks, tick, tick + cron.offset(schedule.name))
+        if ticks != before:
+            unchanged = _unchanged(schedule)
+            if not self._store.apply([*_saved(schedule, ticks, stored, now), *unchanged, *changes]):
+                return now + 0.05
+            self.let_out |= bool(changes)
+        upcoming = next(cron.after(max(now, ticks.seen)), math.inf)
+        return min(upcoming, now + _POLL / 4) if ticks.owed else upcoming
+
+    def _job(self, schedule: Schedule, ticks: Ticks, tick: float, at: float) -> Sequence[Change]:
+        ticks.ran, ticks.job = tick, new_id()
+        options = replace(schedule.options, at=at)
+        try:
+            insert = enter(ticks.job, self._jobs[schedule.job], schedule.payload, options).insert
+        except (KeyError, Misfit, InvalidJob):  # Stored as it is, it will be parked, visibly.
+            insert = Insert(ticks.job, schedule.queue, schedule.job, schedule.payload, at=at)
+        return [insert, *retake_keys(insert.id, read_trail(insert.trail))]
+
+
+def _saved(
+    schedule: Schedule, ticks: Ticks, stored: Mapping[str, str | None], now: float
+) -> list[Put]:
+    kept = next(schedule.cron.after(now), now) - now + _REMEMBERED
+    return [Put(key, msgspec.json.encode(ticks).decode(), kept, was) for key, was in stored.items()]
+
+
+def _unchanged(schedule: Schedule) -> list[Change]:
+    """So that no job is made once its schedule has been removed, changed or disabled."""
+    changes: list[Change] = [Drop(DISABLED + schedule.name, None)] if schedule.enabled else []
+    if schedule.record is not None:
+        changes.append(Put(ADDED + schedule.name, schedule.record, expect=schedule.record))
+    return changes

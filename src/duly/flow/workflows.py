@@ -1,0 +1,169 @@
+"""Workflows. Steps that have the same parents wait in one lane, behind one count of those parents.
+
+A parent counts down as part of its own outcome, which the store accepts once.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from duly.flow import control
+from duly.flow.endings import FLOW_CHANGED, JOIN, cancelled, join_key
+from duly.model.batches import batches
+from duly.model.errors import InvalidArguments
+from duly.model.ids import new_id
+from duly.model.jobs import ENDED, Cancellation, State, Step, StoredJob, storable, trail_of
+from duly.stores.changes import Change, Drop, Move, Put
+from duly.stores.protocol import Store
+
+FLOW = "flow/"
+MOST_STEPS = 25_000
+MOST_EDGES = 1_000_000
+MOST_JOINS = 2000  # That one step is a parent in.
+
+FlowState = Literal["running", "held", "done", "cancelled", "unknown"]
+
+
+class Flow(Struct, omit_defaults=True):
+    name: str
+    steps: int
+    keep: float
+    ended: FlowState | None = None
+
+
+def step_id(flow: str, number: int) -> str:
+    return f"{flow}-{number:05}"
+
+
+class Graph:
+    """A step can only name earlier ones as its parents, so there is never a cycle."""
+
+    def __init__(self) -> None:
+        self.id = new_id()
+        self.steps: list[Step] = []
+        self.lanes: list[str] = []
+        self._joins: dict[tuple[frozenset[int], bool], int] = {}
+        self._edges = 0
+
+    def add(self, parents: Sequence[int], always: bool) -> str:
+        join = frozenset(parents), always
+        is_new = bool(parents) and join not in self._joins
+        steps = [self.steps[number] for number in join[0]] if is_new else []
+        fullest = max((len(s.joins_on_done) + len(s.joins_on_end) for s in steps), default=0)
+        for count, most, what in (
+            (len(self.steps) + 1, MOST_STEPS, "steps"),
+            (self._edges + len(parents), MOST_EDGES, "links between steps"),
+            (fullest + 1, MOST_JOINS, "different after= lists that name the same step"),
+        ):
+            if count > most:
+                raise InvalidArguments(
+                    f"A workflow may have {most:,} {what}. Split it, or let a step do more."
+                )
+        for parent in steps:
+            (parent.joins_on_end if always else parent.joins_on_done).append(len(self._joins))
+        if is_new:
+            self._joins[join] = len(self._joins)
+        self._edges += len(parents)
+        self.steps.append(Step(self.id, list(parents), always))
+        self.lanes.append(join_key(self.id, self._joins[join]) if parents else "")
+        return step_id(self.id, len(self.steps) - 1)
+
+    def records(self, name: str, keep: float) -> list[Put]:
+        counts = {join_key(self.id, n): len(parents) for (parents, _), n in self._joins.items()}
+        counts[join_key(self.id, "all")] = len(self.steps)
+        flow = Put(FLOW + self.id, _dump(Flow(name, len(self.steps), keep)))
+        return [flow, *(Put(key, str(count)) for key, count in counts.items())]
+
+
+@dataclass
+class Standing:
+    """A workflow and its steps, as they were read."""
+
+    id: str
+    flow: Flow
+    jobs: list[StoredJob]  # Less any that were purged.
+
+    @property
+    def counts(self) -> Counter[State]:
+        return Counter(job.state for job in self.jobs)
+
+    @property
+    def holders(self) -> list[str]:
+        """The ids of the steps that are dead, or that a blocked step waits for in vain."""
+        states = {job.id: job.state for job in self.jobs}
+        lanes = {job.lane: job for job in self.jobs if job.lane.startswith(JOIN)}
+        steps = [trail_of(job).step for job in lanes.values()]
+        needed = {step_id(self.id, n) for s in steps if s and not s.always for n in s.parents}
+        in_vain = {i for i in needed if states.get(i, State.CANCELLED) is State.CANCELLED}
+        return sorted(in_vain | {i for i, state in states.items() if state is State.DEAD})
+
+    @property
+    def state(self) -> FlowState:
+        counts = self.counts
+        if self.holders:
+            return "held"
+        if counts.keys() - ENDED:
+            return "running"
+        return "done" if counts[State.DONE] == self.flow.steps else "cancelled"
+
+
+def read(store: Store, flow_id: str) -> Standing | None:
+    if (text := store.record(FLOW + flow_id)) is None:
+        return None
+    flow = msgspec.json.decode(text, type=Flow)
+    ids = (step_id(flow_id, number) for number in range(flow.steps))
+    return Standing(flow_id, flow, [job for some in batches(ids, 500) for job in store.read(some)])
+
+
+def listed(store: Store) -> Iterator[tuple[str, Flow]]:
+    after = ""
+    while page := store.records(FLOW, after):
+        for after, text in page.items():
+            yield after.removeprefix(FLOW), msgspec.json.decode(text, type=Flow)
+
+
+def cancel(store: Store, flow_id: str, reason: str) -> bool:
+    """Says whether any step was still to run, or to be retried."""
+    standing = read(store, flow_id)
+    # From the last step back, so that none is set off by the end of its parent.
+    jobs = [j for j in reversed(standing.jobs if standing else []) if j.state not in _OVER]
+    why = Cancellation(storable(str(reason), 1000))
+    for some in batches(jobs, 200):
+        idle = [job for job in some if not job.owner]
+        moves = [[cancelled(job, replace(trail_of(job), cancel=why))] for job in idle]
+        done = {job.id for job, moved in zip(idle, store.apply_each(moves), strict=True) if moved}
+        for job in some:
+            if job.id not in done:
+                control.cancel(store, job.id, reason, force=False)
+    if jobs:
+        store.apply([Put(FLOW_CHANGED + flow_id, "")])
+    return bool(jobs)
+
+
+_OVER = (State.DONE, State.CANCELLED)
+
+
+def close_ended(store: Store) -> None:
+    """Steps stay until their whole workflow is over, and then for as long as it is kept."""
+    for key in store.records(FLOW_CHANGED):
+        # A step that ends from here on replaces this, and so brings another look.
+        store.apply([Put(key, looking := new_id())])
+        standing = read(store, key.removeprefix(FLOW_CHANGED))
+        changes: list[Change] = [Drop(key, looking, optional=True)]
+        if standing and all(job.state in _OVER for job in standing.jobs):
+            flow = replace(standing.flow, ended=standing.state)
+            moves = (Move(j.id, j.version, j.state, keep=flow.keep, ended=j.at) for j in standing.jobs)
+            drops = map(Drop, store.all_records(join_key(standing.id, "")))
+            for some in batches([*moves, *drops], 500):
+                store.apply_each([[change] for change in some])
+            changes.append(Put(FLOW + standing.id, _dump(flow), flow.keep))
+        store.apply(changes)
+
+
+def _dump(flow: Flow) -> str:
+    return msgspec.json.encode(flow).decode()

@@ -1,0 +1,117 @@
+"""Cron lines, and the moments that they name."""
+
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import takewhile
+from typing import Any
+
+from duly.model.errors import InvalidJob
+from duly.model.units import Duration, seconds
+
+MOST_CAUGHT_UP = 1000
+_EXAMPLE = "Write minute, hour, day, month and weekday, like '0 9 * * 1-5'. Seconds may come first."
+_SHORTHANDS = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+}
+
+
+@dataclass(frozen=True, init=False)
+class Cron:
+    """When a job is enqueued by itself, with `args`: a tuple, or a dict of keywords.
+
+    Each job is due at a fixed point within `spread` of its tick. Without `overlap`, a tick is
+    skipped while the last one's job is unfinished. `catch_up` is how many missed ticks to run.
+    """
+
+    line: str
+    tz: str
+    args: Sequence[Any] | Mapping[str, Any]
+    spread: float
+    overlap: bool
+    catch_up: int
+
+    def __init__(
+        self,
+        line: str,
+        *,
+        tz: str = "UTC",
+        args: Sequence[Any] | Mapping[str, Any] = (),
+        spread: Duration = 0,
+        overlap: bool = False,
+        catch_up: int = 1,
+    ) -> None:
+        if not isinstance(line, str) or len(line) > 500:
+            raise InvalidJob(f"{line!r:.60} is not a cron line. {_EXAMPLE}")
+        if not isinstance(args, tuple | list | Mapping):
+            raise InvalidJob(f"args={args!r:.60} must be a tuple, or a dict of keyword arguments.")
+        if not isinstance(catch_up, int) or not 0 <= catch_up <= MOST_CAUGHT_UP:
+            raise InvalidJob(
+                f"catch_up={catch_up!r:.60} must be how many missed ticks to run, "
+                f"from 0 to {MOST_CAUGHT_UP:,}."
+            )
+        if not isinstance(overlap, bool):
+            raise InvalidJob(f"overlap={overlap!r:.60} must be True or False.")
+        fields = {
+            "line": _SHORTHANDS.get(line.strip().lower(), " ".join(line.split())),
+            "tz": str(tz),
+            "args": args,
+            "spread": seconds(spread, "spread", InvalidJob),
+            "overlap": overlap,
+            "catch_up": int(catch_up),
+        }
+        vars(self).update(fields)
+        self._check()
+
+    def offset(self, name: str) -> float:
+        return round(self.spread * zlib.crc32(name.encode()) / 2**32, 3)
+
+    def after(self, moment: float) -> Iterator[float]:
+        from zoneinfo import ZoneInfo
+
+        from cronsim import CronSim
+
+        # Only for five fields does the library follow cron through a change of the clocks.
+        fields = self.line.split()
+        within_minute = sorted(CronSim(self.line, datetime.now(UTC)).seconds)
+        start = datetime.fromtimestamp(moment - 60, ZoneInfo(self.tz))
+        for minute in CronSim(" ".join(fields[-5:]), start):
+            for second in within_minute:
+                if (tick := minute.timestamp() + second) > moment:
+                    moment = tick
+                    yield tick
+
+    def latest(self, since: float, now: float, most: int) -> list[float]:
+        """The last few ticks in a span, without walking all of a long one."""
+        span = 60.0
+        while True:
+            start = max(since, now - span)
+            ticks = deque(takewhile(lambda tick: tick <= now, self.after(start)), most)
+            if len(ticks) == most or start == since:
+                return list(ticks)
+            span *= 8
+
+    def _check(self) -> None:
+        import time
+        from zoneinfo import ZoneInfoNotFoundError
+
+        from cronsim import CronSimError
+
+        try:
+            first = next(self.after(time.time()), None)
+        except CronSimError as error:
+            raise InvalidJob(
+                f"{self.line!r} is not a cron line that can fire ({str(error).lower()}). {_EXAMPLE}"
+            ) from None
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            raise InvalidJob(
+                f"tz={self.tz!r:.60} is not a time zone. Use a name like 'Europe/Paris'."
+            ) from None
+        if first is None:
+            raise InvalidJob(f"The cron line {self.line!r} never fires. Check its day and month.")

@@ -1,0 +1,33 @@
+"""A job as its code declares it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from duly.model.controls import Limit, Unique
+from duly.model.cron import Cron
+from duly.model.retry import Retry
+from duly.model.signature import Signature
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    name: str
+    function: Callable[..., Any]
+    is_async: bool
+    signature: Signature
+    queue: str
+    timeout: float | None
+    keep: float | None
+    retry: Retry
+    aliases: tuple[str, ...] = ()
+    cron: Cron | None = None
+    unique: Unique | None = None
+    limits: tuple[Limit, ...] = ()
+    fair_by: tuple[str, ...] = ()
+    expires: float | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Keys, permits and ticks are taken under every one, so old code and new exclude each other."""
+        return self.name, *self.aliases

@@ -1,0 +1,84 @@
+"""The chores that need the app's code. Every child does them, and so does the autoscaler."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Collection
+from typing import Protocol
+
+from duly.api.core import Core
+from duly.flow.gate import Gate
+from duly.flow.storms import Storms
+from duly.flow.ticking import Ticker
+from duly.model.errors import Error
+from duly.worker import timing
+from duly.worker.logs import log, logger
+from duly.worker.parking import Unparker
+
+_AFTER_FAILURES = 0.05  # A burst of them is looked at together.
+
+
+class _Chore(Protocol):
+    let_out: bool
+
+    def step(self) -> float: ...
+
+
+class Keeper:
+    def __init__(self, core: Core) -> None:
+        self.gate = Gate(core.store, core.definitions)
+        self.ticker = Ticker(core.store, core.definitions)
+        self.storms = Storms(core.store, _log_hold)
+        self.unparker = Unparker(core)
+        self._due: dict[_Chore, float] = dict.fromkeys((self.ticker, self.storms, self.gate), 0)
+        self._hurry = threading.Event()
+
+    def do_all(self) -> None:
+        for chore in self._due:
+            stop = time.monotonic() + timing.HEARTBEAT / 2
+            while chore.step() <= 0 and time.monotonic() < stop:
+                pass
+
+    def start(self, queues: Callable[[], Collection[str]], on_ready: Callable[[], None]) -> None:
+        arguments = queues, on_ready
+        threading.Thread(target=self._work, args=arguments, name="duly-keeper", daemon=True).start()
+
+    def freed(self, permits: Collection[str]) -> None:
+        self.gate.freed(permits)
+        self._due[self.gate] = 0
+        self._hurry.set()
+
+    def saw_failures(self) -> None:
+        self._due[self.storms] = min(self._due[self.storms], time.monotonic() + _AFTER_FAILURES)
+        self._hurry.set()
+
+    def _work(self, queues: Callable[[], Collection[str]], on_ready: Callable[[], None]) -> None:
+        unpark_at = 0.0
+        while True:
+            self._hurry.clear()
+            for chore, due in self._due.items():
+                if due <= time.monotonic():
+                    self._due[chore] = math.inf  # Unless another thread hurries it meanwhile.
+                    pause = _attempt(chore.step)
+                    self._due[chore] = min(self._due[chore], time.monotonic() + pause)
+                    if chore.let_out:
+                        on_ready()
+            if unpark_at <= time.monotonic():
+                _attempt(lambda: self.unparker.sweep(queues()))
+                unpark_at = time.monotonic() + 2 * timing.HEARTBEAT
+            self._hurry.wait(min(unpark_at, *self._due.values()) - time.monotonic())
+
+
+def _log_hold(job: str) -> None:
+    log(logging.WARNING, "retries held: nearly all of this job's runs are failing", job=job)
+
+
+def _attempt(work: Callable[[], float | None]) -> float:
+    try:
+        return work() or 0
+    except Error:
+        return timing.HEARTBEAT / 2  # The supervisor logs outages.
+    except Exception:
+        logger.exception("housekeeping failed")
+        return timing.HOUSEKEEPING
