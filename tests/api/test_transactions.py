@@ -5,6 +5,7 @@ import sqlite3
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 
 import pytest
@@ -263,3 +264,82 @@ def test_middleware_adds_its_headers_inside_a_transaction_too(project, caller):
     handle = caller.enqueue(project.shop.quick)
     caller.commit()
     assert project.trail(handle).headers == {"request": "é 7"}
+
+
+CONTROLLED = """
+    @app.job(within="5s", unique=True, limits=[duly.Concurrency(1)], fair_by="key")
+    def guarded(key: str) -> None:
+        note("end", key)
+
+    @app.job(within="5s", unique=duly.Unique(until="start"))
+    def reindex(key: str) -> None:
+        note("end", key)
+"""
+
+
+@each_kind
+def test_keys_and_workflows_commit_or_roll_back_with_the_caller(project, connect, kind):
+    shop, caller = project.deploy(CONTROLLED), connect(kind, project.url)
+    once, earlier = shop.quick.with_options(idempotency_key=AWKWARD[:20]), shop.guarded.enqueue("a")
+
+    def enqueue_all():
+        assert caller.enqueue(shop.guarded, "a") == earlier
+        handles = caller.enqueue_many(shop.app, map(shop.guarded.prepare, "bb"))
+        assert handles[0] == handles[1] == caller.enqueue(shop.guarded, "b")
+        assert (paid := caller.enqueue(once, "paid")) == caller.enqueue(once, "paid")
+        flow = shop.app.workflow()
+        flow.add(shop.quick.prepare("child"), after=flow.add(shop.guarded.prepare("parent")))
+        caller.finish(
+            (flow.astart if caller.is_async else flow.start)(connection=caller.connection)
+        )
+        return handles[0], paid, flow
+
+    before = project.store.all_records("")
+    enqueue_all(), caller.rollback()
+    assert (project.store.all_records(""), project.queue().blocked) == (before, 1)
+    unique, paid, flow = enqueue_all()
+    caller.commit()
+    assert (shop.guarded.enqueue("b"), once.enqueue("again")) == (unique, paid)
+    project.worker()
+    project.wait_clean()
+    assert (sorted(project.keys("end")), flow.state()) == (
+        ["a", "b", "child", "paid", "parent"],
+        "done",
+    )
+
+
+@pytest.mark.parametrize("store", ["postgres", "mysql"])
+@pytest.mark.parametrize("commits", [True, False])
+def test_of_two_transactions_with_one_key_the_second_waits_for_the_first(
+    project, connect, caller, store, commits
+):
+    job, rival = project.deploy(CONTROLLED).guarded, connect(DRIVERS[store], project.url)
+    rival.execute("SELECT 1")
+    first = caller.enqueue(job, "a")
+    with ThreadPoolExecutor() as pool:
+        second = pool.submit(job.with_options(connection=rival.connection).enqueue, "a")
+        assert not wait([second], 0.3).done
+        caller.commit() if commits else caller.rollback()
+        assert (second.result() == first) == commits
+    rival.commit()
+    assert project.queue().blocked == 1
+
+
+@pytest.mark.parametrize("store", ["postgres", "mysql"])
+def test_a_job_that_stands_in_until_its_start_waits_for_the_commit(project, caller):
+    shop = project.deploy(CONTROLLED)
+    assert shop.reindex.enqueue("a") == caller.enqueue(shop.reindex, "a")
+    project.worker()
+    assert (shop.add.enqueue(1, 2).result("30s"), project.keys("end")) == (3, [])
+    caller.commit()
+    project.wait_for("end")
+
+
+@pytest.mark.parametrize("store", ["postgres", "mysql"])
+def test_an_open_transaction_that_met_a_unique_job_holds_up_no_worker(project, caller):
+    shop = project.deploy(CONTROLLED)
+    assert shop.guarded.enqueue("a") == caller.enqueue(shop.guarded, "a")
+    project.worker()
+    project.wait_for("end")
+    assert shop.add.enqueue(1, 2).result("30s") == 3
+    project.wait_clean()

@@ -5,12 +5,13 @@ from msgspec.structs import replace
 
 import duly
 from duly.flow import control
-from duly.flow.moving import move_jobs
+from duly.flow.moving.mover import move_jobs
 from duly.model.jobs import STORED, State
 from duly.stores import open_store
 from duly.stores.changes import Insert, Move
 from duly.stores.memory import MemoryStore, MovableClock
 from duly.stores.protocol import PAUSED, Lease, Wanted
+from tests.support.desk import Desk
 from tests.support.waiting import wait_until
 
 
@@ -210,3 +211,81 @@ def test_an_unusable_destination_leaves_the_source_untouched(local, shared_postg
     assert "duly migrate" in local.refusal("jobs", "move", "--to", shared_postgres.url, status=1)
     assert "not a store URL" in local.refusal("jobs", "move", "--to", "elsewhere", status=1)
     assert (contents(local.store), local.store.records("")) == (jobs, {})
+
+
+def declare(desk):
+    limits = [duly.Concurrency(2), duly.Rate(4, per="1h", key="other")]
+    return desk.job(), desk.job(name="guarded", unique=True, limits=limits, fair_by="other")
+
+
+def half_run_flow(desk):
+    """Its steps are done, dead, cancelled, ready with a permit, and blocked."""
+    (job, guarded), flow = declare(desk), desk.app.workflow()
+    done, dead, gone = (flow.add(job.prepare(key)) for key in ("done", "dead", "gone"))
+    ready = flow.add(guarded.prepare("ready"), after=done)
+    flow.add(job.prepare("join"), after=[done, dead, ready])
+    flow.add(job.prepare("always"), after=[dead, gone, ready], always=True)
+    flow.start(), gone.cancel()
+    first, second = desk.claim()
+    desk.finish(first), desk.finish(second, error=duly.Abort())
+    desk.claim(), desk.keep_house()
+    return flow.id
+
+
+def finish_flow(desk, flow_id):
+    steps = desk.app.get_workflow(flow_id).steps()
+    assert (steps[0].result(), desk.drain()) == ("done", ["ready", "always"])
+    control.retry_dead(desk.store, desk.store.read([steps[1].id]))
+    assert (desk.drain(), desk.leftovers(after=3600)) == (["dead", "join"], [])
+
+
+@pytest.mark.parametrize("outward", [True, False], ids=["out of", "into"])
+def test_a_workflow_moves_whole_and_goes_on(store, clock, outward):
+    source, destination = (Desk(s, clock) for s in (store, MemoryStore(clock))[:: outward or -1])
+    flow_id = half_run_flow(source)
+    declare(destination)
+    assert move(source.store, destination.store).left == 0
+    assert (contents(source.store), source.leftovers(after=3600)) == ({}, [])
+    finish_flow(destination, flow_id)
+
+
+@pytest.mark.parametrize("direction", [1, -1], ids=["onward", "back"])
+def test_a_workflows_move_cut_short_at_any_write_is_finished_by_the_next(direction):
+    for at in itertools.count():
+        clock = MovableClock()
+        desks = Desk(MemoryStore(clock), clock), Desk(MemoryStore(clock), clock)
+        flow_id, _ = half_run_flow(desks[0]), declare(desks[1])
+        interrupt([desk.store for desk in desks], at, die)
+        try:
+            move(desks[0].store, desks[1].store)
+            break
+        except Killed:
+            source, destination = desks[::direction]
+        move(source.store, destination.store)
+        assert (contents(source.store), source.leftovers(after=3600)) == ({}, [])
+        finish_flow(destination, flow_id)
+    assert at > 10
+
+
+def test_a_workflow_with_a_running_step_stays_for_now(desk):
+    half_run_flow(desk), desk.claim()
+    destination = MemoryStore(desk.clock)
+    assert (move(desk.store, destination).left, contents(destination)) == (4, {})
+
+
+def test_keys_rates_and_schedules_follow_the_jobs(desk):
+    there = Desk(MemoryStore(desk.clock), desk.clock)
+    (job, guarded), (job_there, guarded_there) = declare(desk), declare(there)
+    paid = job.with_options(idempotency_key="k").enqueue("paid")
+    waiting = desk.app.enqueue_many(map(guarded.prepare, range(6)))
+    desk.app.schedule("hourly", job.prepare("tick"), "0 * * * *")
+    assert sorted(desk.run(), key=str) == [0, 1, "paid"]
+    desk.keep_house()
+    move(desk.store, there.store)
+    assert job_there.with_options(idempotency_key="k").enqueue("again") == paid
+    assert guarded_there.enqueue(5) == waiting[5]
+    assert there.drain() == [2, 3]
+    assert sorted(there.run(after=3600), key=str) == [4, 5, "tick"]
+    assert (desk.run(), desk.leftovers()) == ([], [])
+    there.app.unschedule("hourly")
+    assert there.leftovers(after=3600) == []

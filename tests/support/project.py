@@ -14,6 +14,7 @@ import psutil
 
 from duly.flow.status import status
 from duly.model.jobs import trail_of
+from tests.support.leftovers import leftovers
 from tests.support.waiting import wait_until
 
 LEASE = 3.0
@@ -168,6 +169,17 @@ class Project:
 
     def wait_state(self, handle, state):
         wait_until(lambda: handle.state() == state, f"{handle} to be {state}")
+
+    def wait_clean(self):
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: not leftovers(self.store), "nothing to be left")
+        assert leftovers(self.store) == []
+
+    def workers(self, count, *arguments):
+        started = [self.start("worker", *arguments) for _ in range(count)]
+        for worker in started:
+            worker.wait_for("worker started")
+        return started
 
     def trail(self, handle):
         return trail_of(self.store.job(handle.id))

@@ -7,17 +7,17 @@ from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Mappin
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, cast, get_args, overload
 
 from duly.api import declare, rules
+from duly.api.core import Core
+from duly.api.extensions import Middleware, Moment
+from duly.api.handle import Handle
+from duly.api.job import Job
+from duly.api.sending import Call, asend_many, check_call, send_many
 from duly.api.workflow import Workflow, WorkflowHandle
 from duly.flow import schedules
 from duly.flow.workflows import FLOW
 from duly.model.controls import Concurrency, Key, Rate, Unique, argument_names
 from duly.model.cron import Cron
-from duly.api.core import Core
 from duly.model.definition import Definition
-from duly.api.extensions import Middleware, Moment
-from duly.api.handle import Handle
-from duly.api.job import Job
-from duly.api.sending import Call, asend_many, check_call, send_many
 from duly.model.errors import Error, InvalidJob
 from duly.model.jobs import storable
 from duly.model.retry import Retry
@@ -125,7 +125,9 @@ class App:
                 unique=rules.unique_of(unique),
                 limits=rules.limits_of(limits),
                 fair_by=argument_names(fair_by, "fair_by"),
-                expires=None if expires is None else positive_seconds(expires, "expires", InvalidJob),
+                expires=None
+                if expires is None
+                else positive_seconds(expires, "expires", InvalidJob),
             )
             rules.check(definition, core.definitions.values())
             core.definitions.update(dict.fromkeys(names, definition))

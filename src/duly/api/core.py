@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +9,6 @@ from duly.api.extensions import Middleware
 from duly.model.definition import Definition
 from duly.model.errors import InvalidJob, suggestion
 from duly.model.queues import Catalog
-from duly.model.retry import Retry
-from duly.model.signature import Signature
 from duly.stores import open_store
 from duly.stores.protocol import Store
 

@@ -8,13 +8,13 @@ from typing import Generic, ParamSpec, TypeVar
 from msgspec.structs import replace
 
 from duly.api.core import Core
-from duly.model.definition import Definition
 from duly.api.handle import Handle
 from duly.api.sending import Call, asend, send
 from duly.flow.entries import Options
+from duly.model.definition import Definition
 from duly.model.errors import InvalidArguments
-from duly.model.units import LONGEST, Duration, positive_seconds, seconds
 from duly.model.jobs import storable
+from duly.model.units import LONGEST, Duration, positive_seconds, seconds
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -76,7 +76,9 @@ class Enqueuer(Generic[P, R]):
         if isinstance(expires, datetime):
             options = replace(options, expires=None, expires_at=_moment(expires, "expires"))
         elif expires is not None:
-            options = replace(options, expires=positive_seconds(expires, "expires"), expires_at=None)
+            options = replace(
+                options, expires=positive_seconds(expires, "expires"), expires_at=None
+            )
         if idempotency_key is not None:
             options = replace(options, idempotency_key=_idempotency_key(idempotency_key))
         if idempotency_ttl is not None:

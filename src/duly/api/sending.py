@@ -3,22 +3,22 @@
 import time
 from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from duly.api.core import Core
-from duly.model.definition import Definition
 from duly.api.extensions import Outgoing
 from duly.api.handle import Handles
+from duly.flow.entries import Entry, Options, enter
+from duly.flow.keys import enlist_entries, has_keys, store_entries
 from duly.model.batches import batches
+from duly.model.definition import Definition
 from duly.model.errors import InvalidArguments, Unavailable
 from duly.model.ids import new_id
 from duly.model.jobs import read_trail
-from duly.flow.entries import Entry, Options, enter
-from duly.flow.keys import enlist_entries, has_keys, store_entries
-from functools import partial
-from msgspec.structs import replace
 from duly.stores.borrowed import AsyncBorrowed, Borrowed, Script, borrow
 from duly.stores.changes import Put
 

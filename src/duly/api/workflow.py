@@ -1,6 +1,5 @@
 """Building a graph of jobs, and following it."""
 
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ from duly.flow.endings import retake_keys
 from duly.flow.entries import Entry, enter
 from duly.flow.workflows import FlowState, Graph, step_id
 from duly.model.batches import batches
-from duly.model.errors import Error, InvalidArguments, JobFailed
+from duly.model.errors import InvalidArguments, JobFailed
 from duly.model.jobs import Step, Trail, read_trail
 
 

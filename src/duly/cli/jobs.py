@@ -20,7 +20,7 @@ from duly.cli.common import (
 )
 from duly.cli.output import first_line, local_time, print_json, print_table, say
 from duly.flow import control
-from duly.flow.moving import move_jobs
+from duly.flow.moving.mover import move_jobs
 from duly.model.errors import Error, InvalidArguments
 from duly.model.jobs import STORED, State
 from duly.stores import open_store, resolve

@@ -56,7 +56,10 @@ def wait_again(
     lane = lane or trail.lane
     state = State.BLOCKED if lane else State.READY
     ending = ending_of(job.id, trail) if freed else None
-    return [Move(job.id, job.version, state, delay, lane, trail=trail.dump(), ending=ending), *freed]
+    return [
+        Move(job.id, job.version, state, delay, lane, trail=trail.dump(), ending=ending),
+        *freed,
+    ]
 
 
 def cancelled(job: StoredJob, trail: Trail) -> Move:

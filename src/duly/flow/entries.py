@@ -41,7 +41,11 @@ def enter(
     insert = Insert(
         job_id, job.queue, job.name, payload, options.delay, options.at, options.priority
     )
-    entry, key, expires = Entry(job_id, insert), options.idempotency_key, options.expires or job.expires
+    entry, key, expires = (
+        Entry(job_id, insert),
+        options.idempotency_key,
+        options.expires or job.expires,
+    )
     if options.expires_at is not None:
         expires = round(options.expires_at - time.time(), 3)
     if not (trail or job.unique or job.limits or job.fair_by or key or expires is not None):

@@ -128,7 +128,9 @@ class Gate:
             if not (free := self._free[prefix]).any():
                 pause = _LOOK_AGAIN + random.random() * len(self._full_until) / _LOOKS_A_SECOND
                 if limit.per:  # Never so often that reading a long period's permits is the work.
-                    pause = max(min(free.lapses_at - now, pause, limit.per), limit.per / 1000, 0.003)
+                    pause = max(
+                        min(free.lapses_at - now, pause, limit.per), limit.per / 1000, 0.003
+                    )
                 self._full_until[prefix] = now + pause
                 return False
         return True

@@ -33,16 +33,25 @@ def _give_way(store: Store, entry: Entry) -> bool:
         if value := store.record(put.key):
             entry.id = _holder(value)
             return True
+    holder = equal_job(store, entry)
+    if holder and (not entry.once or store.apply([_naming(holder, put) for put in entry.once])):
+        entry.id = holder
+        return True
+    return False
+
+
+def equal_job(store: Store, entry: Entry) -> str | None:
+    """If there is none, the entry is made ready to take its keys from whoever has them."""
     for put in entry.unique:
         put.expect = holder = store.record(put.key)
         if holder and (job := store.job(holder)) and job.state not in ENDED:
-            glimpse, trail = Glimpse(bool(job.owner), job.enqueued, job.trail), read_trail(job.trail)
+            glimpse, trail = (
+                Glimpse(bool(job.owner), job.enqueued, job.trail),
+                read_trail(job.trail),
+            )
             if _stands(entry, glimpse, trail, 0 if trail.expires is None else store.now()):
-                if entry.once and not store.apply([_naming(holder, once) for once in entry.once]):
-                    return False
-                entry.id = holder
-                return True
-    return False
+                return holder
+    return None
 
 
 def enlist_entries(enlistment: Enlistment, entries: Sequence[Entry]) -> Script[None]:

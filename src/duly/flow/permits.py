@@ -57,7 +57,9 @@ class FreePermits:
     def _ring(self, start: int, count: int) -> Iterator[int]:
         for number, stop in ((start, count), (0, start)):
             while number < stop:
-                page = self._store.records(self._prefix, self._key(number - 1) if number else "", PAGE)
+                page = self._store.records(
+                    self._prefix, self._key(number - 1) if number else "", PAGE
+                )
                 end = stop if len(page) < PAGE else min(int(max(page)[-_DIGITS:]) + 1, stop)
                 for value in page.values():
                     with suppress(ValueError):

@@ -105,7 +105,9 @@ class Storms:
 
     def _count(self, name: str, now: float, done: int, failed: int) -> None:
         with self._lock:
-            seconds = self._seconds.get(name) or self._seconds.setdefault(name, deque((), WINDOW))
+            seconds = self._seconds.get(name) or self._seconds.setdefault(
+                name, deque(maxlen=WINDOW)
+            )
             if seconds and seconds[-1][0] >= int(now):
                 now, done_before, failed_before = seconds.pop()
                 done, failed = done + done_before, failed + failed_before

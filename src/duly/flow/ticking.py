@@ -9,20 +9,22 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from duly.flow import schedules
-from duly.flow.endings import retake_keys
 from duly.flow.entries import enter
+from duly.flow.keys import equal_job
 from duly.flow.schedules import ADDED, DISABLED, EDITION, TICKS, Schedule
 from duly.model.codec import Misfit
 from duly.model.definition import Definition
 from duly.model.errors import InvalidJob
 from duly.model.ids import new_id
-from duly.model.jobs import ENDED, read_trail
+from duly.model.jobs import ENDED
 from duly.stores.changes import Change, Drop, Insert, Put
 from duly.stores.protocol import Slice, Store
 
 MISSED_AFTER = 5.0
 _POLL = 1.0
-_REMEMBERED = 30 * 86400  # After its next tick. A schedule that has left the code is then forgotten.
+_REMEMBERED = (
+    30 * 86400
+)  # After its next tick. A schedule that has left the code is then forgotten.
 _LONGEST_PASS = 0.1
 
 
@@ -31,7 +33,9 @@ class Ticks(Struct, omit_defaults=True):
     ran: float | None = None
     job: str = ""  # The id of the last job.
     owed: list[float] = []  # Missed ticks that wait for that job to end.
-    lines: dict[str, float] = {}  # When each recent line was first seen. Its earlier ticks are void.
+    lines: dict[
+        str, float
+    ] = {}  # When each recent line was first seen. Its earlier ticks are void.
 
 
 def read_ticks(store: Store, schedule: Schedule) -> tuple[Ticks, dict[str, str | None]]:
@@ -86,7 +90,10 @@ class Ticker:
 
     def set_enabled(self, schedule: Schedule, enabled: bool) -> None:
         keys = [DISABLED + name for name in schedule.names]
-        changes = [*(Drop(key) if enabled else Put(key, "") for key in keys), schedules.new_edition()]
+        changes = [
+            *(Drop(key) if enabled else Put(key, "") for key in keys),
+            schedules.new_edition(),
+        ]
         while schedule.enabled != enabled:
             ticks, stored = read_ticks(self._store, schedule)
             ticks.seen = now = self._store.now()  # Those that passed meanwhile were not missed.
@@ -111,7 +118,8 @@ class Ticker:
                 first, *ticks.owed = ticks.owed or due
                 due = [first]
         changes: list[Change] = []
-        for tick in due:
+        job = self._jobs.get(schedule.job)
+        for tick in due[-1:] if job and job.unique else due:
             changes += self._job(schedule, ticks, tick, tick + cron.offset(schedule.name))
         if ticks != before:
             unchanged = _unchanged(schedule)
@@ -125,10 +133,13 @@ class Ticker:
         ticks.ran, ticks.job = tick, new_id()
         options = replace(schedule.options, at=at)
         try:
-            insert = enter(ticks.job, self._jobs[schedule.job], schedule.payload, options).insert
+            entry = enter(ticks.job, self._jobs[schedule.job], schedule.payload, options)
         except (KeyError, Misfit, InvalidJob):  # Stored as it is, it will be parked, visibly.
-            insert = Insert(ticks.job, schedule.queue, schedule.job, schedule.payload, at=at)
-        return [insert, *retake_keys(insert.id, read_trail(insert.trail))]
+            return [Insert(ticks.job, schedule.queue, schedule.job, schedule.payload, at=at)]
+        if holder := equal_job(self._store, entry):
+            ticks.job = holder
+            return []
+        return [entry.insert, *entry.unique]
 
 
 def _saved(

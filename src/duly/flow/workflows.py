@@ -25,6 +25,7 @@ FLOW = "flow/"
 MOST_STEPS = 25_000
 MOST_EDGES = 1_000_000
 MOST_JOINS = 2000  # That one step is a parent in.
+_OVER = (State.DONE, State.CANCELLED)
 
 FlowState = Literal["running", "held", "done", "cancelled", "unknown"]
 
@@ -76,7 +77,7 @@ class Graph:
     def records(self, name: str, keep: float) -> list[Put]:
         counts = {join_key(self.id, n): len(parents) for (parents, _), n in self._joins.items()}
         counts[join_key(self.id, "all")] = len(self.steps)
-        flow = Put(FLOW + self.id, _dump(Flow(name, len(self.steps), keep)))
+        flow = saved(self.id, Flow(name, len(self.steps), keep))
         return [flow, *(Put(key, str(count)) for key, count in counts.items())]
 
 
@@ -91,6 +92,10 @@ class Standing:
     @property
     def counts(self) -> Counter[State]:
         return Counter(job.state for job in self.jobs)
+
+    @property
+    def is_over(self) -> bool:
+        return all(job.state in _OVER for job in self.jobs)
 
     @property
     def holders(self) -> list[str]:
@@ -112,10 +117,20 @@ class Standing:
         return "done" if counts[State.DONE] == self.flow.steps else "cancelled"
 
 
+def flow_of(store: Store, flow_id: str) -> Flow | None:
+    text = store.record(FLOW + flow_id)
+    return None if text is None else msgspec.json.decode(text, type=Flow)
+
+
+def saved(flow_id: str, flow: Flow) -> Put:
+    return Put(
+        FLOW + flow_id, msgspec.json.encode(flow).decode(), flow.keep if flow.ended else None
+    )
+
+
 def read(store: Store, flow_id: str) -> Standing | None:
-    if (text := store.record(FLOW + flow_id)) is None:
+    if (flow := flow_of(store, flow_id)) is None:
         return None
-    flow = msgspec.json.decode(text, type=Flow)
     ids = (step_id(flow_id, number) for number in range(flow.steps))
     return Standing(flow_id, flow, [job for some in batches(ids, 500) for job in store.read(some)])
 
@@ -145,9 +160,6 @@ def cancel(store: Store, flow_id: str, reason: str) -> bool:
     return bool(jobs)
 
 
-_OVER = (State.DONE, State.CANCELLED)
-
-
 def close_ended(store: Store) -> None:
     """Steps stay until their whole workflow is over, and then for as long as it is kept."""
     for key in store.records(FLOW_CHANGED):
@@ -155,15 +167,13 @@ def close_ended(store: Store) -> None:
         store.apply([Put(key, looking := new_id())])
         standing = read(store, key.removeprefix(FLOW_CHANGED))
         changes: list[Change] = [Drop(key, looking, optional=True)]
-        if standing and all(job.state in _OVER for job in standing.jobs):
+        if standing and standing.is_over:
             flow = replace(standing.flow, ended=standing.state)
-            moves = (Move(j.id, j.version, j.state, keep=flow.keep, ended=j.at) for j in standing.jobs)
+            moves = (
+                Move(j.id, j.version, j.state, keep=flow.keep, ended=j.at) for j in standing.jobs
+            )
             drops = map(Drop, store.all_records(join_key(standing.id, "")))
             for some in batches([*moves, *drops], 500):
                 store.apply_each([[change] for change in some])
-            changes.append(Put(FLOW + standing.id, _dump(flow), flow.keep))
+            changes.append(saved(standing.id, flow))
         store.apply(changes)
-
-
-def _dump(flow: Flow) -> str:
-    return msgspec.json.encode(flow).decode()

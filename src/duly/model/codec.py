@@ -1,11 +1,10 @@
 """Values to JSON and back, refusing any that would not come back the same."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, time
-from decimal import Decimal
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
@@ -17,6 +16,7 @@ MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 100
 
 _EXACT = (int, bool, type(None))
+_UNROUNDED = Context(MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX)
 
 
 class Misfit(Exception):
@@ -84,8 +84,8 @@ def canonical(value: Any) -> bytes:
     """One spelling for equal values, whatever their order of keys, precision or time zone."""
     if (parts := _parts(value)) is not None:
         return b"%b[%b]" % (type(value).__name__.encode(), b",".join(map(canonical, parts)))
-    if isinstance(value, float | Decimal) and math.isfinite(value) and not 0 < abs(value) < 1e-300:
-        return b"%d/%d" % value.as_integer_ratio() if value != int(value) else b"%d" % int(value)
+    if type(value) in (int, float, Decimal) and (number := Decimal(value)).is_finite():
+        return b"0" if number.is_zero() else str(number.normalize(_UNROUNDED)).encode()
     if isinstance(value, datetime) and value.utcoffset() is not None:
         value = value.astimezone(UTC)
     try:

@@ -29,5 +29,5 @@ class Definition:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Keys, permits and ticks are taken under every one, so old code and new exclude each other."""
+        """Keys, permits and ticks are taken under each, so old code and new exclude each other."""
         return self.name, *self.aliases

@@ -31,8 +31,8 @@ from duly.stores.protocol import Stats
 from duly.worker import timing
 from duly.worker.cautions import Cautions
 from duly.worker.housekeeping import Gauges
-from duly.worker.logs import Outage, log
 from duly.worker.keeper import Keeper
+from duly.worker.logs import Outage, log
 
 _LEASE, _KNOWLEDGE = "autoscaler/lease/", "autoscaler/knowledge/"
 _KNOWLEDGE_KEPT = 30 * 86400

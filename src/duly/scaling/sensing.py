@@ -20,7 +20,13 @@ Counted = dict[str, dict[int, Totals]]  # What has been seen already of each que
 
 
 class Sensor:
-    def __init__(self, store: Store, catalog: Catalog, stats: Stats, ticks: Mapping[str, list[Slice]] | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        catalog: Catalog,
+        stats: Stats,
+        ticks: Mapping[str, list[Slice]] | None = None,
+    ) -> None:
         """`ticks` are the jobs that cron will soon add to each queue."""
         self._ticks = ticks or {}
         self._store = store
@@ -52,7 +58,9 @@ class Sensor:
             name=queue.name,
             within=queue.within,
             ready=[] if found.paused else sorted(found.ready + stranded),
-            scheduled=[] if found.paused else sorted(found.scheduled + self._ticks.get(queue.name, [])),
+            scheduled=[]
+            if found.paused
+            else sorted(found.scheduled + self._ticks.get(queue.name, [])),
             running=_without_oldest(found.running, count(stranded)),
             recent=recent,
             weight=weight,

@@ -12,18 +12,15 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from queue import SimpleQueue
 from typing import NoReturn
 
-from duly.api.core import Core
 from duly.api.loading import load_app
 from duly.model.errors import Error
-from duly.worker import logs, relay, timing
+from duly.worker import logs, relay
 from duly.worker.board import Board
 from duly.worker.dispatcher import TERMINATED, Dispatcher
 from duly.worker.messages import Assignment, Channel, Failed, Finished, Loaded, Started
-from duly.worker.parking import Unparker
 from duly.worker.signals import stop_signals
 from duly.worker.verdicts import describe
 

@@ -15,13 +15,13 @@ from duly.api.core import Core
 from duly.flow.control import PROGRESS
 from duly.flow.fleet import QUIET
 from duly.flow.permits import mark_used
-from duly.worker.keeper import Keeper
 from duly.model.errors import Error, LeaseLost
 from duly.model.jobs import State, StoredJob, trail_of
 from duly.stores.changes import Drop, Group, Move, Put
 from duly.stores.protocol import Wanted
 from duly.worker import timing
 from duly.worker.board import Board
+from duly.worker.keeper import Keeper
 from duly.worker.logs import log
 from duly.worker.messages import (
     Assignment,

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Collection
 
 from duly.api.core import Core
-from duly.model.definition import Definition
 from duly.model.codec import Misfit
+from duly.model.definition import Definition
 from duly.model.errors import Corrupt, InvalidJob
 from duly.model.jobs import State, StoredJob, trail_of
 from duly.stores.changes import Move

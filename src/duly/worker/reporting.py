@@ -18,7 +18,10 @@ from duly.worker.logs import log, log_many, logger
 from duly.worker.slots import Task, wait_of
 from duly.worker.verdicts import Verdict, describe
 
-_LEVELS = dict.fromkeys(("done", "retry", "parked"), logging.WARNING) | {"dead": logging.ERROR, "held": logging.DEBUG}
+_LEVELS = dict.fromkeys(("done", "retry", "parked"), logging.WARNING) | {
+    "dead": logging.ERROR,
+    "held": logging.DEBUG,
+}
 _MOST_UNHEARD = 1000
 
 

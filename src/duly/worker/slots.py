@@ -12,8 +12,8 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Literal
 
 from duly.api.core import Core
-from duly.model.definition import Definition
 from duly.api.run import Run, Signals, current_run
+from duly.model.definition import Definition
 from duly.model.jobs import StoredJob, Trail
 from duly.worker.board import Board
 

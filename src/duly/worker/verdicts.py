@@ -8,12 +8,12 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from duly.api.core import Core
-from duly.model.definition import Definition
 from duly.api.workflow import inputs_of
 from duly.flow.endings import arrive, cancelled, wait_again
 from duly.flow.lanes import Lane
 from duly.flow.storms import Storms, lift
 from duly.model.codec import MAX_BYTES, Misfit
+from duly.model.definition import Definition
 from duly.model.errors import Corrupt, InvalidJob, Timeout
 from duly.model.jobs import Failure, State, StoredJob, Trail, parse_trail, storable, trail_of
 from duly.model.retry import Snooze
@@ -91,7 +91,9 @@ def judge(storms: Storms, task: Task, now: float) -> Verdict:
     return verdict
 
 
-def _judge(storms: Storms, task: Task, job: StoredJob, trail: Trail, attempt: int, now: float) -> Verdict:
+def _judge(
+    storms: Storms, task: Task, job: StoredJob, trail: Trail, attempt: int, now: float
+) -> Verdict:
     error, definition = task.error, task.definition
     if trail.cancel:
         return Verdict("cancelled", job, attempt, [cancelled(job, trail)], note=trail.cancel.reason)

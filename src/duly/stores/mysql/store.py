@@ -1,26 +1,23 @@
 """The store protocol on MySQL and MariaDB."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
 import msgspec
 
-from duly.stores.borrowed import Script
-from duly.stores.changes import Group, Insert
+from duly.stores.changes import Group
 from duly.stores.mysql import schema
 from duly.stores.mysql.enlistment import IDENTITY, Home, MysqlEnlistment
 from duly.stores.mysql.link import Missing, MysqlLink
 from duly.stores.mysql.options import read_url
-from duly.stores.mysql.transaction import MysqlTransaction, counting
+from duly.stores.mysql.transaction import MysqlTransaction
 from duly.stores.protocol import Clock, check_format, to_milliseconds
 from duly.stores.senders import Senders
 from duly.stores.sql import changes
 from duly.stores.sql.server import Server, unmigrated
 from duly.stores.sql.stepwise import StepwiseStore
-from duly.stores.sql.store import elsewhere
 from duly.stores.sql.transaction import Mode
 from duly.stores.urls import redact
 

@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import repeat
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from duly.model.errors import Error, LeaseLost
 from duly.model.jobs import StoredJob
-from duly.stores.borrowed import Script
 from duly.stores.changes import Group, Insert
 from duly.stores.postgres import health, schema
 from duly.stores.postgres.bookmarks import Bookmarks
@@ -33,7 +32,7 @@ from duly.stores.protocol import (
 from duly.stores.senders import Senders
 from duly.stores.sql.changes import leading_removals
 from duly.stores.sql.server import Server, unmigrated
-from duly.stores.sql.store import Doze, SqlStore, elsewhere
+from duly.stores.sql.store import Doze, SqlStore
 from duly.stores.sql.transaction import Transaction, marks
 from duly.stores.urls import redact
 

@@ -1,18 +1,13 @@
 """The store protocol on SQLite."""
 
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import TypeVar
 
-from duly.stores.borrowed import Script
-from duly.stores.changes import Insert
-from duly.stores.protocol import Clock, check_format, to_milliseconds
-from duly.stores.sql import changes
+from duly.stores.protocol import Clock
 from duly.stores.sql.stepwise import StepwiseStore
-from duly.stores.sql.store import Doze, elsewhere
+from duly.stores.sql.store import Doze
 from duly.stores.sql.transaction import Mode, Writer
 from duly.stores.sqlite import schema
 from duly.stores.sqlite.database import Database

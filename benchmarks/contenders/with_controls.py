@@ -1,0 +1,31 @@
+import duly
+from benchmarks.contenders import JOBS, URL, count
+
+app = duly.App(URL)
+
+
+def noop(number: int, key: int = 0) -> None:
+    count(number)
+
+
+jobs = {
+    name: app.job(within="5s", name=name, **options)(noop)
+    for name, options in {
+        "plain": {},
+        "unique": {"unique": True},
+        "fair": {"fair_by": "key"},
+        "limited": {"limits": [duly.Concurrency(100)]},
+        "keyed": {"limits": [duly.Concurrency(1, key="key")]},
+        "metered": {"limits": [duly.Rate(100, per="1s")]},
+    }.items()
+}
+
+
+def fill(name, keys=1):
+    app.enqueue_many(jobs[name].prepare(number, number % keys) for number in range(JOBS))
+
+
+def fan_in():
+    flow, job = app.workflow(), jobs["plain"]
+    flow.add(job.prepare(0), after=[flow.add(job.prepare(number)) for number in range(1, JOBS)])
+    flow.start()

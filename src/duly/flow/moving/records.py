@@ -1,0 +1,57 @@
+"""The records that follow the jobs."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from duly.flow.entries import ONCE
+from duly.flow.lanes import PERMIT
+from duly.flow.moving.sides import Side
+from duly.flow.schedules import ADDED, DISABLED, TICKS, new_edition
+from duly.flow.status import TARGET
+from duly.stores.changes import Drop, Put
+from duly.stores.protocol import PAUSED, Store
+
+_CARRIED = "moved"
+_TICKS_KEPT = 400 * 86400
+
+
+def carry_settings(source: Side, destination: Side) -> list[str]:
+    """Returns the queues that arrived paused."""
+    # A switch goes over once, or moving again would turn off what has been turned on since.
+    switches = source.store.all_records(PAUSED) | source.store.all_records(DISABLED)
+    off = [key for key, value in switches.items() if not value]
+    records = source.store.all_records(TARGET) | dict.fromkeys(off, "")
+    destination.apply([[Put(key, value)] for key, value in records.items()])
+    source.apply([[Put(key, _CARRIED, expect="")] for key in off])
+
+    ticks, added = source.store.all_records(TICKS), source.store.all_records(ADDED)
+    destination.apply([[_if_absent(key, value, _TICKS_KEPT)] for key, value in ticks.items()])
+    if added or any(key.startswith(DISABLED) for key in off):
+        destination.apply([[_if_absent(key, value, None)] for key, value in added.items()])
+        destination.apply([[new_edition()]])
+        source.apply([*([Drop(key, value)] for key, value in added.items()), [new_edition()]])
+    return [key.removeprefix(PAUSED) for key in off if key.startswith(PAUSED)]
+
+
+def carry_keys(source: Side, destination: Side) -> None:
+    """Idempotency keys and a rate's spent permits. Each value ends with the time that it lapses."""
+    for prefix, now in ((ONCE, time.time()), (PERMIT, source.store.now())):
+        for page in _pages(source.store, prefix):
+            puts = []
+            for key, value in page.items():
+                with suppress(ValueError):
+                    if (ttl := float(value.rpartition(" ")[2]) - now) > 0:
+                        puts.append([_if_absent(key, value, ttl)])
+            destination.apply(puts)
+
+
+def _if_absent(key: str, value: str, ttl: float | None) -> Put:
+    return Put(key, value, ttl, expect=None, optional=True)
+
+
+def _pages(store: Store, prefix: str) -> Iterator[dict[str, str]]:
+    after = ""
+    while page := store.records(prefix, after, 500):
+        yield page
+        after = next(reversed(page))

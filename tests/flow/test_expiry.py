@@ -1,0 +1,41 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+import duly
+
+
+def test_a_job_is_cancelled_instead_of_starting_late(desk):
+    job = desk.job(expires="30s")
+    late, patient = job.enqueue("late"), job.with_options(expires="31s").enqueue("patient")
+    assert desk.run(after=31) == ["patient"]
+    assert (late.state(), patient.state()) == ("cancelled", "unknown")
+    with pytest.raises(duly.JobFailed, match="expired"):
+        late.result()
+
+
+def test_a_run_that_started_in_time_may_finish_but_is_not_retried_late(desk):
+    job = desk.job(expires="30s", keep="1h")
+    handles = job.enqueue(), job.enqueue()
+    good, bad = desk.claim()
+    desk.clock.advance(60)
+    desk.finish(good), desk.finish(bad, error=OSError())
+    assert desk.run(after=60) == []
+    assert [handle.state() for handle in handles] == ["done", "cancelled"]
+
+
+def test_an_expired_job_spends_no_permit(desk):
+    job = desk.job(limits=[duly.Rate(1, per="1m")])
+    job.enqueue("first"), job.with_options(expires="30s").enqueue("stale"), job.enqueue("last")
+    assert (desk.run(), desk.run(after=60)) == (["first"], ["last"])
+    assert desk.leftovers(after=60) == []
+
+
+def test_a_worker_honours_a_moment(project):
+    add, now = project.shop.add, datetime.now(UTC)
+    past = add.with_options(expires=now - timedelta(seconds=5)).enqueue(1, 1)
+    future = add.with_options(expires=now + timedelta(hours=1)).enqueue(1, 2)
+    project.worker()
+    assert future.result("30s") == 3
+    project.wait_state(past, "cancelled")
+    assert "expired" in project.json("jobs", "show", past.id)["cancelled"]

@@ -1,0 +1,179 @@
+"""Unique jobs and idempotency keys."""
+
+import asyncio
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta, timezone
+from decimal import Decimal
+from threading import Barrier
+
+import pytest
+
+import duly
+from duly.flow import control
+from duly.model.codec import canonical
+
+
+def test_equal_means_equal_after_binding(desk):
+    job = desk.job(unique=True)
+    first = job.enqueue(1)
+    assert first == job.enqueue(key=1) == job.enqueue(other=0, key=1)
+    assert first == asyncio.run(job.aenqueue(1))
+    assert len({first, job.enqueue(2), job.enqueue("1"), job.enqueue(1, 1)}) == 4
+    assert desk.job(name="else", unique=True).enqueue(1) != first
+    assert (len(desk.drain()), desk.leftovers()) == (5, [])
+
+
+NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
+
+
+@pytest.mark.parametrize(
+    ("one", "same", "different"),
+    [
+        ({"a": 1, "b": [2]}, {"b": [2], "a": 1}, {"a": [2], "b": 1}),
+        ({"a", "b", "c"}, {"c", "b", "a"}, {"a", "b"}),
+        (Decimal("1.50"), Decimal("1.5"), Decimal("1.51")),
+        (Decimal("1e999999"), Decimal("10e999998"), Decimal("1e-999999")),
+        (Decimal("1." + "0" * 40), Decimal(1), Decimal("1." + "0" * 40 + "1")),
+        (2.0, 2, 2.5),
+        (0.0, Decimal("-0.00"), False),
+        (NOON, NOON.astimezone(timezone(timedelta(hours=2))), NOON.replace(tzinfo=None)),
+        (["a,b"], ["a,b"], ["a", "b"]),
+    ],
+)
+def test_equal_values_have_one_spelling(one, same, different):
+    assert canonical(one) == canonical(same) != canonical(different)
+
+
+def test_a_key_may_be_some_of_the_arguments_and_holds_within_a_batch(desk):
+    job = desk.job(unique=("key",))
+    handles = desk.app.enqueue_many(job.prepare(n % 2, n) for n in range(5))
+    assert list(handles) == [handles[0], handles[1]] * 2 + [handles[0]]
+    assert desk.drain() == [0, 1]
+
+
+@pytest.mark.parametrize("end", ["done", "dead", "cancelled", "expired"])
+def test_the_key_is_free_as_soon_as_the_job_ends(desk, end):
+    job = desk.job(unique=True, expires="1m", keep="1h")
+    first = job.enqueue("a")
+    if end == "cancelled":
+        first.cancel()
+    desk.run(after=61 * (end == "expired"), error=duly.Abort() if end == "dead" else None)
+    assert desk.leftovers() == []
+    assert job.enqueue("a") != first
+
+
+def test_the_key_stays_through_a_run_a_retry_and_a_crash(desk):
+    job = desk.job(unique=True)
+    first = job.enqueue("a")
+    [task] = desk.claim()
+    assert job.enqueue("a") == first
+    desk.finish(task, error=OSError())
+    assert job.enqueue("a") == first
+    desk.claim(after=60), desk.crash()
+    assert job.enqueue("a") == first
+    assert (desk.drain(), desk.leftovers()) == (["a"], [])
+
+
+def test_until_start_gives_a_change_during_a_run_its_own_run(desk):
+    job = desk.job(unique=duly.Unique(until="start"))
+    first = job.enqueue("a")
+    assert job.enqueue("a") == first
+    [task] = desk.claim()
+    second = job.enqueue("a")
+    desk.finish(task)
+    assert first != second == job.enqueue("a")
+    assert (desk.drain(), desk.leftovers()) == (["a"], [])
+
+
+def test_a_job_that_will_not_run_stands_for_no_other(desk):
+    job = desk.job(unique=True)
+    stale = job.with_options(expires="1s").enqueue("a")
+    desk.clock.advance(2)
+    doomed = job.enqueue("a")
+    desk.claim(), doomed.cancel()
+    assert len({stale, doomed, job.enqueue("a")}) == 3
+
+
+def test_a_retried_dead_job_takes_its_key_back_but_never_anothers(desk):
+    job = desk.job(unique=True)
+    dead = [job.enqueue("a"), job.enqueue("b")]
+    desk.run(error=duly.Abort())
+    newer = job.with_options(delay="1h").enqueue("b")
+    control.retry_dead(desk.store, desk.store.read([handle.id for handle in dead]))
+    assert job.enqueue("a") == dead[0]
+    desk.drain()
+    assert job.enqueue("b") == newer
+
+
+def test_a_renamed_job_shares_its_keys_with_the_old_code(desk):
+    old = desk.job(unique=True)
+    new = desk.another().job(name="renamed", aliases=["job"], unique=True)
+    assert old.enqueue("a") == new.enqueue("a")
+    assert new.enqueue("b") == old.enqueue("b")
+
+
+@pytest.mark.parametrize(("ttl", "seconds"), [(None, 86400), ("1m", 60)])
+def test_an_idempotency_key_outlives_its_job_for_as_long_as_it_says(desk, ttl, seconds):
+    job = desk.job()
+    once = job.with_options(idempotency_key="ride-7", idempotency_ttl=ttl)
+    first = once.enqueue("a")
+    assert (desk.run(), once.enqueue("b"), desk.run(after=seconds - 1)) == (["a"], first, [])
+    assert once.enqueue("c") == first != job.with_options(idempotency_key="ride-8").enqueue("d")
+    desk.clock.advance(1)
+    assert once.enqueue("e") != first
+    assert desk.drain() == ["d", "e"]
+
+
+def test_an_idempotency_key_passes_to_the_unique_job_that_stood_in(desk):
+    job = desk.job(unique=True)
+    first, once = job.enqueue("a"), job.with_options(idempotency_key="k")
+    assert (once.enqueue("a"), desk.drain()) == (first, ["a"])
+    assert (once.enqueue("a"), desk.drain()) == (first, [])
+
+
+def test_a_runs_key_is_the_same_in_every_attempt(desk):
+    job = desk.job(retry=duly.Retry(attempts=2))
+    plain, keyed = job.enqueue(), job.with_options(idempotency_key="ride-7").enqueue()
+    for _ in range(2):
+        for _ in range(2):
+            tasks = desk.claim(after=60)
+            assert {task.run.idempotency_key for task in tasks} == {plain.id, "ride-7"}
+            desk.finish(*tasks, error=OSError())
+        assert control.retry_dead(desk.store, desk.store.read([plain.id, keyed.id])) == 2
+
+
+UNIQUE = """
+    @app.job(within="5s", unique=True, keep="1h")
+    def sync(key: str) -> None:
+        begin(key)
+        pass_gate("main")
+"""
+
+
+@pytest.mark.parametrize("kind", ["unique", "idempotent"])
+def test_fifty_racing_enqueues_make_one_job(project, kind):
+    shop, line = project.deploy(UNIQUE), Barrier(50)
+    job = shop.sync if kind == "unique" else shop.quick.with_options(idempotency_key="k")
+
+    def race(_):
+        line.wait()
+        return job.enqueue("a")
+
+    with ThreadPoolExecutor(50) as pool:
+        assert len(set(pool.map(race, range(50)))) == 1
+    assert project.queue().ready == 1
+
+
+def test_the_key_of_a_killed_workers_job_stays_with_it(project):
+    job = project.deploy(UNIQUE).sync
+    first, doomed = job.enqueue("a"), project.worker()
+    project.wait_for("start")
+    project.workers(2)
+    doomed.signal(signal.SIGKILL, everyone=True)
+    assert job.enqueue("a") == first
+    project.wait_for("start", count=2)
+    assert job.enqueue("a") == first
+    project.open_gate()
+    first.result("30s")
+    project.wait_clean()

@@ -1,0 +1,11 @@
+from duly.flow import workflows
+
+# Statistics and settings, which no job owns, and records that are kept for a stated time.
+_KEPT = ("history", "autoscaler/", "target/", "store-id", "schedules", "cron/", "once/", "storm/")
+
+
+def leftovers(store):
+    """Every lock, permit, count and blocked lane that is still there."""
+    ended = {workflows.FLOW + flow_id for flow_id, flow in workflows.listed(store) if flow.ended}
+    records = [key for key in store.all_records("") if not key.startswith(_KEPT)]
+    return [*(key for key in records if key not in ended), *store.lanes("")]
