@@ -3,15 +3,15 @@ BIN := .venv/bin
 # Most tests spend their time waiting on other processes, so more run at once than there are cores.
 PYTEST := $(BIN)/pytest -n 4
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all lint bench compiled
 
 demo: .venv/.demo
 	$(BIN)/python -m examples.shop.demo
 
-test: .venv/.dev
+test: compiled
 	$(PYTEST) -m "not slow"
 
-test-all: .venv/.dev
+test-all: compiled
 	CI=true $(PYTEST)
 
 lint: .venv/.dev
@@ -22,6 +22,10 @@ lint: .venv/.dev
 
 bench: .venv-bench/.ready
 	.venv-bench/bin/python -m benchmarks
+
+# Tests start thousands of processes, which may not be allowed to cache their own bytecode.
+compiled: .venv/.dev
+	$(BIN)/python -m compileall -q src
 
 .venv/.demo: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

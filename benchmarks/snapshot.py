@@ -34,16 +34,17 @@ def flow(rig, store, seconds):
         with rig.calling("with_duly", f"trickle({RATE})"), psycopg.connect(rig.url) as watcher:
             watcher.autocommit = True
             for minute in range(1, seconds // 60 + 1):
-                backlog = wait = 0
-                for _ in range(60):
-                    time.sleep(1)
+                backlog, wait, end = 0, 0, time.monotonic() + 60
+                while (asked := time.monotonic()) < end:
                     stats = store.stats()
+                    took = time.monotonic() - asked
+                    time.sleep(5 - took)  # As often as an autoscaler decides.
                     for queue in stats.queues.values():
                         backlog = max(backlog, queue.count(State.READY))
                         wait = max([wait, *(stats.now - at for at, _ in queue.ready)])
                 [size] = watcher.execute(_SIZE).fetchone()
                 figures = f"backlog {backlog:,}, wait {wait:.2f} s, {size / 2**20:.0f} MB"
-                print(f"    minute {minute}: {figures}", flush=True)
+                print(f"    minute {minute}: {figures}, status {took:.2f} s", flush=True)
         wait_until(lambda: not store.stats().queues, "the last jobs")
         worker.terminate()
         worker.wait()

@@ -78,7 +78,7 @@ def test_a_workflow_takes_only_its_own_steps_and_starts_once(app):
     for stranger in (other.add(job.prepare(1)), job.enqueue(1), job.prepare(1), "abc", None):
         with pytest.raises(duly.InvalidArguments, match="not a step of this workflow"):
             flow.add(job.prepare(2), after=[stranger])
-    with pytest.raises(duly.InvalidArguments, match="job.prepare"):
+    with pytest.raises(duly.InvalidArguments, match=r"job\.prepare"):
         flow.add(job)
     with pytest.raises(duly.InvalidArguments, match="idempotency_key"):
         flow.add(job.with_options(idempotency_key="k").prepare(1))

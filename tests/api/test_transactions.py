@@ -286,7 +286,8 @@ def test_keys_and_workflows_commit_or_roll_back_with_the_caller(project, connect
         assert caller.enqueue(shop.guarded, "a") == earlier
         handles = caller.enqueue_many(shop.app, map(shop.guarded.prepare, "bb"))
         assert handles[0] == handles[1] == caller.enqueue(shop.guarded, "b")
-        assert (paid := caller.enqueue(once, "paid")) == caller.enqueue(once, "paid")
+        paid = caller.enqueue(once, "paid")
+        assert caller.enqueue(once, "paid") == paid
         flow = shop.app.workflow()
         flow.add(shop.quick.prepare("child"), after=flow.add(shop.guarded.prepare("parent")))
         caller.finish(

@@ -156,7 +156,7 @@ def test_a_worker_whose_clock_is_ten_minutes_fast_ticks_by_the_stores(project_on
 
 def test_the_command_lists_runs_and_disables(local):
     local.deploy("""
-        @app.job(within="5s", keep="1h", cron=duly.Cron("0 9 1 1 *", tz="Asia/Tokyo", args={"n": 4}))
+        @app.job(within="5s", keep=600, cron=duly.Cron("0 9 1 1 *", tz="Asia/Tokyo", args={"n": 4}))
         def yearly(n: int) -> int:
             return n * n
     """)

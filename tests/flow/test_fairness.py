@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.desk import keys_of
 
 
@@ -15,14 +17,15 @@ def test_priority_comes_before_turns(desk):
     assert desk.run() == ["a", "a", "b"]
 
 
-def test_a_new_tenant_starts_next_behind_a_flood_that_had_every_slot(project):
+@pytest.mark.parametrize("flood", [2000, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_a_new_tenant_starts_next_behind_a_flood_that_had_every_slot(project, flood):
     shop = project.deploy("""
         @app.job(within="5s", fair_by="tenant")
         def shared(tenant: str, n: int) -> None:
             begin(tenant)
             pass_gate("main" if n < 4 else "never")
     """)
-    shop.app.enqueue_many(shop.shared.prepare("a", n) for n in range(100_000))
+    shop.app.enqueue_many(shop.shared.prepare("a", n) for n in range(flood))
     project.workers(2, "-c", 2)
     project.wait_for("start", count=4)
     shop.shared.enqueue("b", 4)

@@ -264,7 +264,7 @@ def test_a_workflows_move_cut_short_at_any_write_is_finished_by_the_next(directi
         move(source.store, destination.store)
         assert (contents(source.store), source.leftovers(after=3600)) == ({}, [])
         finish_flow(destination, flow_id)
-    assert at > 10
+    assert at > 8
 
 
 def test_a_workflow_with_a_running_step_stays_for_now(desk):

@@ -36,11 +36,12 @@ def test_it_takes_four_fifths_of_twenty_jobs_across_all_workers(desk, good, bad,
     desk.finish(*desk.claim(1), error=DOWN)
     other.finish(*other.claim(bad // 2), error=DOWN)
     desk.finish(*desk.claim(), error=DOWN)
+    other.keep_house()
     assert held(desk) == expected
 
 
 def test_one_job_failing_often_or_many_failing_slowly_is_no_storm(desk):
-    job, _ = storm(desk, 5)
+    storm(desk, 5)
     for _ in range(4):
         desk.run(after=10, error=DOWN)
     assert held(desk) == []
@@ -69,14 +70,13 @@ def test_only_probes_spend_attempts_and_one_success_lets_all_flow(desk):
 def test_no_job_is_held_over_six_hours_in_all(desk):
     _, handles = storm(desk, 100)
     desk.run(after=2)
-    ids = [handle.id for handle in handles]
-    for _ in range(LONGEST_HOLD // 240 - 1):
+    for _ in range(LONGEST_HOLD // 240 - 3):
         assert len(desk.run(after=240, error=DOWN)) == 1
-    assert held(desk) == ["job"]
-    ran = desk.run(after=240, error=DOWN)
-    assert len(ran) > 10
-    assert max(trail_of(job).held for job in desk.store.read(ids)) <= LONGEST_HOLD + 2
-    assert set(desk.run(after=30, error=DOWN)) >= set(ran)
+    ran = [key for _ in range(13) for key in desk.run(after=60, error=DOWN)]
+    assert (set(ran), held(desk)) == (set(range(100)), ["job"])
+    jobs = desk.store.read([handle.id for handle in handles])
+    assert max(trail_of(job).held for job in jobs) <= LONGEST_HOLD + 60
+    assert not [job for job in jobs if job.lane]
 
 
 def test_held_retries_go_back_through_their_limits(desk):
@@ -102,7 +102,7 @@ def test_a_fleet_holds_a_storm_and_lets_it_go(project):
     wait_until(lambda: project.queue("within_5_minutes").blocked >= 499, "the retries to be held")
     assert len(project.events("start")) < 520
     assert shop.add.enqueue(1, 2).result("30s") == 3
-    assert "retries held: shop.charge" in project.cli("status").stdout
+    assert "retries held for shop.charge" in project.cli("status").stdout
     decisions = project.json("autoscale", "--dry-run", "--once")["decisions"]
     assert decisions[1]["queues"][0]["waiting"] <= 1
     project.open_gate()

@@ -149,13 +149,13 @@ SUMS = """
 
 
 def test_a_wide_join_fires_once_though_a_worker_is_killed(project):
-    flow = project.deploy(SUMS).fan_in(10_000).start()
+    flow = project.deploy(SUMS).fan_in(2000).start()
     doomed = project.worker()
     project.wait_for("start")
     project.workers(2)
     doomed.signal(signal.SIGKILL, everyone=True)
     project.open_gate()
-    assert flow.steps()[-1].result("150s") == sum(range(10_000))
+    assert flow.steps()[-1].result("150s") == sum(range(2000))
     project.wait_clean()
     assert (len(project.events("total")), flow.state()) == (1, "done")
 

@@ -41,7 +41,7 @@ def test_a_frequent_line_follows_real_time(since, line, gap):
 @pytest.mark.parametrize("since", ["2026-03-08", "2026-11-01"])
 def test_the_ticks_do_not_depend_on_when_one_looks(line, since):
     moments, cron = (
-        ticks(line, "America/New_York", since, 12),
+        ticks(line, "America/New_York", since, 20),
         duly.Cron(line, tz="America/New_York"),
     )
     for now in range(int(moments[0]), int(moments[0]) + 3 * 3600, 450):

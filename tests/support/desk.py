@@ -2,8 +2,11 @@
 
 import itertools
 
+import msgspec
+
 import duly
 from duly.flow import workflows
+from duly.flow.fleet import Worker
 from duly.flow.permits import mark_used
 from duly.model.jobs import trail_of
 from duly.stores.protocol import Lease, Wanted
@@ -92,7 +95,8 @@ class Desk:
 
     def _hire(self):
         self._owner = f"desk-{next(_names)}"
-        self.store.heartbeat([Lease(self._owner, 10**8, new=True)])
+        info = msgspec.json.encode(Worker(self._owner, "host", 1, [])).decode()
+        self.store.heartbeat([Lease(self._owner, 10**8, info, new=True)])
 
     def _exchange(self, outcomes, wanted=None):
         wanted = wanted or Wanted(0, [])

@@ -129,7 +129,7 @@ class Workflow(WorkflowHandle):
 def inputs_of(core: Core, step: Step) -> list[Any]:
     ids = [step_id(step.flow, number) for number in step.parents]
     jobs = {job.id: job for some in batches(ids, 500) for job in core.store.read(some)}
-    inputs = []
+    inputs: list[Any] = []
     for job_id in ids:
         job = jobs.get(job_id)
         if job and job.state == "done":

@@ -43,7 +43,8 @@ def list_flows(limit: LimitFlag = None, app: AppFlag = None, json: JsonFlag = Fa
 def show(flow_id: IdArgument, app: AppFlag = None, json: JsonFlag = False) -> None:
     """Show a workflow's steps, and which of them hold it."""
     standing = _known(open_app(app), flow_id)
-    summary, steps = _summary(standing), []
+    summary = _summary(standing)
+    steps: list[dict[str, Any]] = []
     for job in standing.jobs:
         step = trail_of(job).step
         after = [step_id(standing.id, number) for number in (step.parents if step else ())]

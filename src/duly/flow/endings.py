@@ -9,6 +9,7 @@ from duly.stores.changes import Change, CountDown, Drop, Ending, Move, Put, Rele
 JOIN = "join/"
 FLOW_CHANGED = "flow-changed/"
 CANCELLED_KEPT = 86400
+_LONGEST_WRITE = 5  # A delay counts from when the store applies it.
 
 
 def ending_of(job_id: str, trail: Trail) -> tuple[Ending, ...]:
@@ -45,13 +46,18 @@ def retake_keys(job_id: str, trail: Trail) -> list[Put]:
     return [Put(key, job_id, expect=None, optional=True) for key in trail.keys]
 
 
+def to_front(job: StoredJob, now: float) -> float:
+    """The delay that puts a job back ahead of those that were enqueued after it."""
+    return min(job.enqueued - now, 0) - _LONGEST_WRITE
+
+
 def wait_again(
     job: StoredJob, trail: Trail, now: float, delay: float | None = None, lane: str = ""
 ) -> list[Change]:
     """With no delay the job keeps its place. A limited one needs new permits, so it is blocked."""
     freed = give_back(trail)
     if freed and delay is None:
-        delay = min(job.enqueued - now, 0)
+        delay = to_front(job, now)
     trail.permits, trail.ticket = {}, ""
     lane = lane or trail.lane
     state = State.BLOCKED if lane else State.READY

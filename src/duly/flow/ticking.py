@@ -55,13 +55,7 @@ class Ticker:
 
     def step(self) -> float:
         self.let_out = False
-        if (edition := self._store.record(EDITION)) != self._edition:
-            known, self._schedules = self._schedules, schedules.load(self._store, self._jobs)
-            self._edition = edition
-            self._look_at = {
-                name: self._look_at[name] if known.get(name) == schedule else 0
-                for name, schedule in self._schedules.items()
-            }
+        self._refresh()
         if not self._schedules:
             return _POLL
         now, started = self._store.now(), time.monotonic()
@@ -71,11 +65,13 @@ class Ticker:
                 break
         return min(min(self._look_at.values()) - now - (time.monotonic() - started) + 0.002, _POLL)
 
-    def upcoming(self) -> dict[str, list[Slice]]:
+    def upcoming(self, now: float) -> dict[str, list[Slice]]:
         """For each queue, when each schedule's next job will be due."""
         found: dict[str, list[Slice]] = {}
+        self._refresh()
         for name, schedule in self._schedules.items():
-            if schedule.enabled and 0 < (at := self._look_at[name]) < math.inf:
+            at = self._look_at[name] or next(schedule.cron.after(now), math.inf)
+            if schedule.enabled and at < math.inf:
                 job = self._jobs.get(schedule.job)
                 due = at + schedule.cron.offset(name)
                 found.setdefault(job.queue if job else schedule.queue, []).append((due, 1))
@@ -99,6 +95,15 @@ class Ticker:
             ticks.seen = now = self._store.now()  # Those that passed meanwhile were not missed.
             if self._store.apply([*_saved(schedule, ticks, stored, now), *changes]):
                 return
+
+    def _refresh(self) -> None:
+        if (edition := self._store.record(EDITION)) != self._edition:
+            known, self._schedules = self._schedules, schedules.load(self._store, self._jobs)
+            self._edition = edition
+            self._look_at = {
+                name: self._look_at[name] if known.get(name) == schedule else 0
+                for name, schedule in self._schedules.items()
+            }
 
     def _tick(self, schedule: Schedule, now: float) -> float:
         """Returns when to look at it again."""

@@ -173,7 +173,8 @@ def close_ended(store: Store) -> None:
                 Move(j.id, j.version, j.state, keep=flow.keep, ended=j.at) for j in standing.jobs
             )
             drops = map(Drop, store.all_records(join_key(standing.id, "")))
-            for some in batches([*moves, *drops], 500):
+            closing: list[Change] = [*moves, *drops]
+            for some in batches(closing, 500):
                 store.apply_each([[change] for change in some])
             changes.append(saved(standing.id, flow))
         store.apply(changes)

@@ -5,7 +5,15 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from duly.flow.endings import FLOW_CHANGED, JOIN, ending_of, give_back, join_key, retake_keys
+from duly.flow.endings import (
+    FLOW_CHANGED,
+    JOIN,
+    ending_of,
+    give_back,
+    join_key,
+    retake_keys,
+    to_front,
+)
 from duly.flow.workflows import step_id
 from duly.model.jobs import ENDED, State, StoredJob, trail_of
 from duly.stores.changes import Change, Insert, Move, Put
@@ -41,7 +49,7 @@ def block(job: StoredJob, destination: str, now: float) -> list[Change]:
     if freed:
         mark = mark._replace(state=State.BLOCKED, detail=trail.lane)
         trail.permits, trail.ticket = {}, ""
-        move.trail, move.delay = trail.dump(), min(job.enqueued - now, 0)
+        move.trail, move.delay = trail.dump(), to_front(job, now)
     move.lane, move.ending = (
         mark.lane,
         () if ended else ending_of(job.id, replace(trail, step=None)),
