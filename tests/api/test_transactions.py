@@ -344,3 +344,26 @@ def test_an_open_transaction_that_met_a_unique_job_holds_up_no_worker(project, c
     project.wait_for("end")
     assert shop.add.enqueue(1, 2).result("30s") == 3
     project.wait_clean()
+
+
+@pytest.mark.parametrize("store", ["postgres", "mysql"])
+def test_a_transaction_that_takes_a_running_jobs_key_or_pins_a_limited_one_stalls_nothing(
+    project, caller
+):
+    shop = project.deploy("""
+        @app.job(within="5s", keep="1h", unique=duly.Unique(until="start"),
+                 limits=[duly.Concurrency(1, key="key")])
+        def reindex(key: str) -> None:
+            begin(key)
+            pass_gate("main")
+    """)
+    pinned, running = shop.reindex.enqueue("pinned"), shop.reindex.enqueue("running")
+    assert caller.enqueue(shop.reindex, "pinned") == pinned
+    project.worker()
+    project.wait_for("start", "running")
+    again = caller.enqueue(shop.reindex, "running")
+    project.open_gate()
+    running.result("30s"), shop.reindex.enqueue("other").result("30s")
+    assert pinned.state() == "blocked"
+    caller.commit()
+    pinned.result("30s"), again.result("30s"), project.wait_clean()

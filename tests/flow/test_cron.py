@@ -4,8 +4,9 @@ from itertools import pairwise
 import pytest
 
 import duly
-from duly.flow import schedules
+from duly.flow import records, schedules
 from duly.model.jobs import State
+from duly.stores.changes import Put
 from tests.support.waiting import wait_until
 
 
@@ -56,9 +57,12 @@ def test_a_dead_tick_does_not_stop_the_next(desk):
 
 def test_a_spread_job_is_due_at_its_own_offset(desk):
     every_minute(desk, spread="50s")
-    offset = schedule(desk).cron.offset("job")
-    assert desk.run(after=60) == desk.run(after=offset - 0.01) == []
-    assert desk.run(after=0.01) == ["tick"]
+    assert desk.run(after=schedule(desk).offset - 0.01) == []
+    assert (desk.run(after=0.02), desk.run(after=59.9), desk.run(after=0.1)) == (
+        ["tick"],
+        [],
+        ["tick"],
+    )
 
 
 def test_a_tick_gives_way_to_an_equal_unique_job(desk):
@@ -187,3 +191,28 @@ def test_a_pool_at_zero_is_woken_ahead_of_its_tick(project):
     }
     project.start("run", "--tick", 0.3)
     project.wait_for("soon")
+
+
+def test_spread_costs_no_tick_to_overlap_or_expiry(desk):
+    desk.job(name="report-4", cron=duly.Cron("* * * * *", spread="10m"), expires="10s")
+    desk.keep_house()
+    assert schedule(desk, "report-4").offset > 60
+    assert sum(len(desk.run(after=5)) for _ in range(36)) == 3
+
+
+def test_a_stored_schedule_counts_from_when_it_was_added(desk):
+    call = desk.job().prepare("tick")
+    desk.app.schedule("eu", call, "0 * * * *"), desk.keep_house()
+    desk.app.unschedule("eu"), desk.clock.advance(0.5), desk.app.schedule("eu", call, "0 * * * *")
+    assert desk.run(after=3600) == ["tick"]
+
+
+def test_a_record_that_cannot_be_read_stops_no_other_schedule(desk, caplog):
+    desk.app.schedule("far", desk.job(name="other").prepare(), "* * * * *")
+    far = desk.store.record("schedule/far").replace("UTC", "Mars/Olympus")
+    keys = "schedule/bad", "cron/job", "storm/hold/job", "storm/counts/a job", "flow/bad"
+    desk.store.apply([Put("schedule/far", far), *(Put(key, "{") for key in keys)])
+    records.skip.cache_clear()
+    every_minute(desk)
+    assert desk.run(after=60) == ["tick"]
+    assert "schedule/far is ignored" in caplog.text

@@ -24,6 +24,7 @@ def test_equal_means_equal_after_binding(desk):
     assert (len(desk.drain()), desk.leftovers()) == (5, [])
 
 
+END = datetime.max.replace(tzinfo=timezone(timedelta(hours=-2)))
 NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
 
 
@@ -36,6 +37,8 @@ NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
         (Decimal("1e999999"), Decimal("10e999998"), Decimal("1e-999999")),
         (Decimal("1." + "0" * 40), Decimal(1), Decimal("1." + "0" * 40 + "1")),
         (2.0, 2, 2.5),
+        ({frozenset([0, 8]), frozenset([1])}, {frozenset([8, 0]), frozenset([1])}, {0, 1, 8}),
+        (END, END, END.replace(tzinfo=UTC)),
         (0.0, Decimal("-0.00"), False),
         (NOON, NOON.astimezone(timezone(timedelta(hours=2))), NOON.replace(tzinfo=None)),
         (["a,b"], ["a,b"], ["a", "b"]),
@@ -177,3 +180,14 @@ def test_the_key_of_a_killed_workers_job_stays_with_it(project):
     project.open_gate()
     first.result("30s")
     project.wait_clean()
+
+
+def test_a_batch_that_fails_halfway_does_not_say_that_nothing_was_stored(desk, monkeypatch):
+    def fail(key):
+        raise duly.Unavailable("It went down.")
+
+    job = desk.job(unique=True)
+    job.enqueue("old")
+    monkeypatch.setattr(desk.store, "record", fail)
+    with pytest.raises(duly.Unavailable, match="may or may not be stored"):
+        desk.app.enqueue_many(map(job.prepare, ["new", "old"]))

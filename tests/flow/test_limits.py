@@ -8,6 +8,7 @@ import duly
 from duly import Concurrency, Rate
 from duly.flow import control
 from duly.model.jobs import State
+from duly.stores.changes import Move
 from tests.support.desk import keys_of
 from tests.support.waiting import wait_until
 
@@ -202,3 +203,31 @@ def test_throttled_jobs_are_not_demand_and_a_pool_at_zero_wakes_for_the_rest(pro
     row = project.queue("within_5_minutes")
     assert (row.blocked, row.latency) == (4998, 0)
     assert max(line["to"] for line in runner.lines("scaling up")) == 1
+
+
+def test_jobs_with_no_tenant_take_turns_at_a_shared_limit_too(desk):
+    bank = Concurrency(1, name="bank")
+    fill(desk, desk.job(limits=[bank]), range(5))
+    fill(desk, desk.job(name="fair", limits=[bank], fair_by="other"), "ab")
+    assert {"a", "b"} <= set(desk.drain()[:4])
+
+
+def test_a_lowered_limit_waits_for_the_runs_above_it(desk):
+    fill(desk, desk.job(limits=[Concurrency(3)]), range(4))
+    new, running = desk.another(), desk.claim()
+    new.job(limits=[Concurrency(1)])
+    for task, expected in zip(running, ([], [], [3]), strict=True):
+        desk.finish(task)
+        assert new.run(after=1) == expected
+
+
+def test_a_delayed_limited_job_is_coming_work(desk):
+    desk.job(limits=[Concurrency(1)]).with_options(delay=90).enqueue()
+    assert desk.keeper.upcoming(desk.clock()) == {"within_5_seconds": [(desk.clock() + 90, 1)]}
+
+
+def test_a_corrupt_limited_job_goes_to_the_dead_letters_and_frees_its_key(desk):
+    handle = desk.job(limits=[Concurrency(1)], unique=True).enqueue()
+    lane = desk.store.job(handle.id).lane
+    desk.store.apply([Move(handle.id, 1, State.BLOCKED, lane=lane, trail="{")])
+    assert (desk.run(), handle.state(), desk.leftovers()) == ([], "dead", [])

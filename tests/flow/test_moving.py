@@ -289,3 +289,12 @@ def test_keys_rates_and_schedules_follow_the_jobs(desk):
     assert (desk.run(), desk.leftovers()) == ([], [])
     there.app.unschedule("hourly")
     assert there.leftovers(after=3600) == []
+
+
+def test_a_tick_that_ran_elsewhere_does_not_run_again_after_moving_back(desk):
+    there = Desk(MemoryStore(desk.clock), desk.clock)
+    desk.job(cron="0 * * * *"), there.job(cron="0 * * * *"), desk.keep_house()
+    move(desk.store, there.store)
+    assert there.run(after=3600) == [""]
+    move(there.store, desk.store)
+    assert desk.run() == []

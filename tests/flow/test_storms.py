@@ -109,3 +109,18 @@ def test_a_fleet_holds_a_storm_and_lets_it_go(project):
     project.wait_for("end", count=500, timeout=90)
     assert project.queue("within_5_minutes").held == []
     project.wait_clean()
+
+
+def test_expired_retries_use_up_no_probes(desk):
+    job, _ = storm(desk, expires="3s")
+    desk.run(after=2)
+    job.with_options(expires="1h").enqueue("live"), desk.run(error=DOWN)
+    assert (desk.run(after=5), desk.leftovers(after=61)) == (["live"], [])
+
+
+def test_a_hold_is_lifted_when_another_process_turns_out_to_be_succeeding(desk):
+    other = desk.another()
+    other.app.enqueue_many(map(other.job().prepare, range(100)))
+    other.run(), storm(desk)
+    desk.keep_house(), other.keep_house(1)
+    assert (held(desk), len(desk.run(after=1))) == ([], 20)

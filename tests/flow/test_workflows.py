@@ -107,7 +107,7 @@ def test_steps_keep_their_limits_delays_and_keys(desk):
     steps = [flow.add(job.prepare(key), after=top) for key in "ab"]
     flow.add(job.with_options(delay="1h").prepare("late"), after=steps)
     flow.start()
-    assert job.enqueue("b") == steps[1]
+    assert job.enqueue("top") == top
     assert [keys for _ in range(9) if (keys := desk.run())] == [["top"], ["a"], ["b"]]
     assert (desk.run(after=3600) + desk.run(), desk.leftovers()) == (["late"], [])
 
@@ -213,3 +213,22 @@ def test_the_commands_show_what_holds_a_flow_and_resume_or_cancel_it(local):
     assert "already ended" in local.refusal("flows", "cancel", resumed.id, status=1)
     assert "no record" in local.refusal("flows", "show", "nothing", status=1)
     local.wait_clean()
+
+
+def test_limited_steps_are_never_demand(desk):
+    flow, metered = desk.app.workflow(), desk.job(name="metered", limits=[duly.Rate(1, per="1h")])
+    top = flow.add(desk.job().prepare("top"))
+    steps = [flow.add(metered.prepare(n), after=top) for n in range(3)]
+    flow.start(), desk.run()
+    assert [step.state() for step in steps] == ["blocked"] * 3
+    assert [desk.run(after=3600) for _ in steps] == [[0], [1], [2]]
+    assert desk.leftovers(after=3600) == []
+
+
+def test_many_flows_close_in_one_round(desk):
+    job = desk.job()
+    for _ in range(120):
+        flow = desk.app.workflow()
+        flow.add(job.prepare()), flow.start()
+    desk.finish(*desk.claim(120))
+    assert desk.leftovers() == []

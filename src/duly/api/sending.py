@@ -196,7 +196,7 @@ def _enlist(core: Core, parcel: Parcel, borrowed: Borrowed | AsyncBorrowed) -> S
         return
     for put in parcel.records:
         yield from enlistment.reserve(put)
-    yield from enlist_entries(enlistment, parcel.entries)
+    yield from enlist_entries(core.store, enlistment, parcel.entries)
 
 
 def _write(core: Core, parcel: Parcel, queued_at: float | None = None) -> None:

@@ -1,7 +1,7 @@
 """Building a graph of jobs, and following it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from duly.api import sending
@@ -79,7 +79,8 @@ class Workflow(WorkflowHandle):
                 "stored whole. Give connection= to start()."
             )
         parents = after if isinstance(after, Iterable) else [after]
-        job_id = self._graph.add([self._number(parent) for parent in parents], bool(always))
+        numbers = [self._number(parent) for parent in parents]
+        job_id = self._graph.add(numbers, bool(always), bool(call._definition.limits))
         self._numbers[job_id] = len(self._calls)
         self._calls.append(call)
         return Handle(self._core, job_id)
@@ -117,7 +118,8 @@ class Workflow(WorkflowHandle):
         for job_id, call, step, lane in zip(
             self._numbers, self._calls, graph.steps, graph.lanes, strict=True
         ):
-            job = call._definition
+            # A step that may wait for ever on its parents stands for no other job.
+            job = replace(call._definition, unique=None) if lane else call._definition
             insert = enter(job_id, job, call._payload, call._options, Trail(step=step)).insert
             insert.lane = lane or insert.lane
             entries.append(Entry(job_id, insert))

@@ -9,7 +9,7 @@ from duly.cli.common import AppFlag, JsonFlag, open_app
 from duly.cli.output import local_time, print_json, print_table, say
 from duly.flow import schedules
 from duly.flow.schedules import Schedule
-from duly.flow.ticking import Ticker, read_ticks
+from duly.flow.ticking import Ticker, next_run, read_ticks
 from duly.model.errors import InvalidJob, suggestion
 
 group = typer.Typer(rich_markup_mode=None)
@@ -46,8 +46,7 @@ def list_schedules(app: AppFlag = None, json: JsonFlag = False) -> None:
 
 
 def _row(core: Core, schedule: Schedule, now: float) -> dict[str, Any]:
-    ticks, offset = read_ticks(core.store, schedule)[0], schedule.cron.offset(schedule.name)
-    upcoming = next(schedule.cron.after(now - offset), None) if schedule.enabled else None
+    ticks = read_ticks(core.store, schedule)[0]
     return {
         "name": schedule.name,
         "job": schedule.job,
@@ -56,7 +55,7 @@ def _row(core: Core, schedule: Schedule, now: float) -> dict[str, Any]:
         "enabled": schedule.enabled,
         "last": ticks.ran,
         "last_id": ticks.job or None,
-        "next": upcoming and upcoming + offset,
+        "next": next_run(schedule, now) if schedule.enabled else None,
     }
 
 

@@ -6,7 +6,7 @@ All of it follows from the job's trail, so a process without the app's code can 
 from duly.model.jobs import State, StoredJob, Trail
 from duly.stores.changes import Change, CountDown, Drop, Ending, Move, Put, Release
 
-JOIN = "join/"
+JOIN, JOINED = "join/", "joined/"
 FLOW_CHANGED = "flow-changed/"
 CANCELLED_KEPT = 86400
 _LONGEST_WRITE = 5  # A delay counts from when the store applies it.
@@ -31,7 +31,9 @@ def join_key(flow: str, join: int | str) -> str:
 
 
 def arrive(flow: str, join: int) -> CountDown:
-    return CountDown(join_key(flow, join), (Release(join_key(flow, join)),))
+    """A join of limited steps has a negative number. They go to a gate, and are never demand."""
+    key = join_key(flow, join)
+    return CountDown(key, (Release(key) if join >= 0 else Put(f"{JOINED}{flow}/{join}", key),))
 
 
 def give_back(trail: Trail) -> list[Ending]:

@@ -10,8 +10,10 @@ import time
 from collections import deque
 from collections.abc import Iterable, Mapping
 
+from msgspec.structs import replace
+
 from duly.flow import permits
-from duly.flow.endings import cancelled, ending_of
+from duly.flow.endings import JOINED, cancelled, ending_of, wait_again
 from duly.flow.lanes import LIMITED, Lane
 from duly.flow.permits import FreePermits
 from duly.model.codec import Misfit
@@ -19,13 +21,14 @@ from duly.model.controls import Limit
 from duly.model.definition import Definition
 from duly.model.errors import Corrupt, InvalidJob
 from duly.model.ids import new_id
-from duly.model.jobs import State, StoredJob, trail_of
-from duly.stores.changes import Group, Move, Put
+from duly.model.jobs import State, StoredJob, parse_trail, trail_of
+from duly.stores.changes import Drop, Group, Move, Put
 from duly.stores.protocol import PAUSED, Store
 
 _POLL, _POLL_WITHOUT_LIMITS = 0.1, 2.0
 _LOOK_AGAIN = 0.4  # At a full limit, in case another process freed a permit and then left.
 _LOOKS_A_SECOND = 100
+_AFTER_LOSING = 0.02
 _MOST_AT_ONCE = 200
 _LONGEST_PASS = 0.1
 
@@ -40,6 +43,7 @@ class Gate:
         self._full_until: dict[str, float] = {}
         self._positions: dict[str, int] = {}
         self._turns: dict[str, int] = {}
+        self._shared_by_tenants = False
         self._served = itertools.count(1)
         self._freed: deque[str] = deque()
         self._free: dict[str, FreePermits] = {}
@@ -53,21 +57,41 @@ class Gate:
         self.let_out, started = False, time.monotonic()
         while self._freed:
             self._full_until.pop(self._freed.popleft(), None)
+        joined = self._take_in_steps()
         known, self._heads = self._heads, self._store.lanes(LIMITED)
         if not self._heads:
             self._full_until, self._turns = {}, {}
-            return self._poll
+            return 0 if joined else self._poll
         now = self._store.now()
         self._full_until = {key: at for key, at in self._full_until.items() if at > now}
         lanes = self._open_lanes(known, now)
         listed = time.monotonic() - started
         if groups := self._choose(lanes, now, time.monotonic() + max(_LONGEST_PASS, 4 * listed)):
             self.let_out = any(self._store.apply_each(groups))
-        if lanes or (groups and not self.let_out):
+        if groups and not self.let_out:
+            return _AFTER_LOSING
+        if lanes or joined:
             return 0
         moments = [at for at in (*self._full_until.values(), *self._heads.values()) if at > now]
         until = min(moments, default=now + self._poll) - now - (time.monotonic() - started)
         return max(min(until, self._poll), 2 * listed)
+
+    def upcoming(self, now: float) -> list[tuple[str, float]]:
+        """The queue and due time of each lane's first job, if that is still to come."""
+        heads = self._store.lanes(LIMITED) if self._poll == _POLL else {}
+        later = [
+            (self._jobs.get(Lane.named(name).job), at) for name, at in heads.items() if at > now
+        ]
+        return [(job.queue, at) for job, at in later if job]
+
+    def _take_in_steps(self) -> bool:
+        """Limited steps whose parents have finished go to their limits' lanes."""
+        moves: list[Group] = []
+        for key, lane in (joined := self._store.records(JOINED, limit=20)).items():
+            now, jobs = self._store.now(), self._store.scan(lane, limit=_MOST_AT_ONCE)
+            moves += [wait_again(j, trail_of(j), now, None if j.due > now else 0) for j in jobs]
+            moves += [[Drop(key)]] if not jobs else []
+        return bool(joined) and any(self._store.apply_each(moves))
 
     def _open_lanes(self, known: dict[str, float], now: float) -> list[tuple[int, int, float, str]]:
         """A heap of those that may have a job to let out: by priority, tenant's turn, and age."""
@@ -82,6 +106,7 @@ class Gate:
                     self._full_until.pop(prefix, None)
                 lanes.append((-lane.priority, self._turns.get(lane.tenant, 0), head, name))
         self._turns = {tenant: turn for tenant, turn in self._turns.items() if tenant in tenants}
+        self._shared_by_tenants = len(tenants) > 1
         heapq.heapify(lanes)
         return lanes
 
@@ -106,8 +131,9 @@ class Gate:
                 paused[job.queue] = self._store.record(PAUSED + job.queue) is not None
             if paused[job.queue]:  # Its jobs would sit on permits that other queues could use.
                 continue
-            groups.append(self._let_out(job, definition, now))
-            if lane.tenant:
+            move, taken = self._let_out(job, definition, now)
+            groups.append([replace(move, impatient=True), *taken])
+            if self._shared_by_tenants:
                 self._turns[lane.tenant] = next(self._served)
             if not page:
                 page += self._store.scan(name, (job.at, job.id), self._page_size(definition))
@@ -135,25 +161,27 @@ class Gate:
                 return False
         return True
 
-    def _let_out(self, job: StoredJob, definition: Definition, now: float) -> Group:
-        trail = trail_of(job)
-        if trail.is_expired(job.enqueued, now):
-            return [cancelled(job, trail.expired())]
+    def _let_out(
+        self, job: StoredJob, definition: Definition, now: float
+    ) -> tuple[Move, list[Put]]:
         try:
+            trail = parse_trail(job.trail)
+            if trail.is_expired(job.enqueued, now):
+                return cancelled(job, trail.expired()), []
             arguments = definition.signature.values(job.payload)
         except (Misfit, InvalidJob, Corrupt):  # A worker will see to it, and can't run it as it is.
-            return [Move(job.id, job.version, State.READY, 0)]
+            return Move(job.id, job.version, State.READY, 0), []
         lane = Lane.for_job(definition, arguments, job.priority, job.tenant)
         trail.lane = lane.name if definition.limits else ""
         if trail.lane and trail.lane != job.lane:  # The code has changed since its enqueue.
-            return [Move(job.id, job.version, State.BLOCKED, None, trail.lane, trail=trail.dump())]
+            return Move(
+                job.id, job.version, State.BLOCKED, None, trail.lane, trail=trail.dump()
+            ), []
         trail.ticket = f"job {new_id()}"
         for prefix, limit in lane.needs(definition).items():
             trail.permits[self._free[prefix].take()] = limit.per
             if limit.count > permits.PAGE:
                 self._positions[prefix] = self._free[prefix].position
         ending = ending_of(job.id, trail)
-        return [
-            *(Put(key, trail.ticket, expect=None) for key in trail.permits),
-            Move(job.id, job.version, State.READY, 0, trail=trail.dump(), ending=ending),
-        ]
+        move = Move(job.id, job.version, State.READY, 0, trail=trail.dump(), ending=ending)
+        return move, [Put(key, trail.ticket, expect=None) for key in trail.permits]

@@ -1,13 +1,16 @@
 """Storing entries, so that one with an idempotency or unique key gives way to the key's holder."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
 from duly.flow.entries import Entry
+from duly.model.errors import Unavailable
 from duly.model.jobs import ENDED, Trail, read_trail
 from duly.stores.borrowed import Script
-from duly.stores.changes import Put
+from duly.stores.changes import Drop, Put
 from duly.stores.enlistment import Enlistment, Glimpse
 from duly.stores.protocol import Store
 
@@ -21,10 +24,16 @@ def store_entries(store: Store, entries: Sequence[Entry], records: Sequence[Put]
     if not has_keys(entries):
         store.apply([*records, *[entry.insert for entry in entries]])
         return
-    while entries:
-        applied = store.apply_each([[*e.once, *e.unique, e.insert] for e in entries])
-        refused = [entry for entry, stored in zip(entries, applied, strict=True) if not stored]
-        entries = [entry for entry in refused if not _give_way(store, entry)]
+    some_stored = False
+    try:
+        while entries:
+            applied = store.apply_each([[*e.once, *e.unique, e.insert] for e in entries])
+            some_stored |= any(applied)
+            refused = [entry for entry, stored in zip(entries, applied, strict=True) if not stored]
+            entries = [entry for entry in refused if not _give_way(store, entry)]
+    except Unavailable as error:
+        error.uncertain |= some_stored
+        raise
 
 
 def _give_way(store: Store, entry: Entry) -> bool:
@@ -54,16 +63,18 @@ def equal_job(store: Store, entry: Entry) -> str | None:
     return None
 
 
-def enlist_entries(enlistment: Enlistment, entries: Sequence[Entry]) -> Script[None]:
+def enlist_entries(store: Store, enlistment: Enlistment, entries: Sequence[Entry]) -> Script[None]:
     batch: set[str] = set()
     for entry in entries:
-        entry.id = (yield from _reserve(enlistment, entry, batch)) or entry.id
+        entry.id = (yield from _reserve(store, enlistment, entry, batch)) or entry.id
         batch.add(entry.insert.id)
     if inserts := [entry.insert for entry in entries if entry.id == entry.insert.id]:
         yield from enlistment.add(inserts)
 
 
-def _reserve(enlistment: Enlistment, entry: Entry, batch: set[str]) -> Script[str | None]:
+def _reserve(
+    store: Store, enlistment: Enlistment, entry: Entry, batch: set[str]
+) -> Script[str | None]:
     taken: list[Put] = []
     for put in (*entry.once, *entry.unique):
         while (value := (yield from enlistment.reserve(put))) != put.value:
@@ -74,6 +85,8 @@ def _reserve(enlistment: Enlistment, entry: Entry, batch: set[str]) -> Script[st
                 now = enlistment.now / 1000
                 if not (found and _stands(entry, found, read_trail(found.trail), now)):
                     put.expect = value
+                    if enlistment.sees_commits:
+                        yield partial(_evict, store, put.key, value)
                     continue
             for ours in taken:  # An idempotency key passes to the holder. A unique one lapses now.
                 passed = replace(_naming(holder, ours), expect=ours.value, ttl=ours.ttl or 0)
@@ -81,6 +94,13 @@ def _reserve(enlistment: Enlistment, entry: Entry, batch: set[str]) -> Script[st
             return holder
         taken.append(put)
     return None
+
+
+def _evict(store: Store, key: str, holder: str) -> None:
+    """Outside the caller's transaction, whose lock on the key would hold up its holder's ending."""
+    with suppress(Unavailable):
+        if store.record(key) == holder:
+            store.apply([Drop(key, holder)])
 
 
 def _stands(entry: Entry, holder: Glimpse, trail: Trail, now: float) -> bool:

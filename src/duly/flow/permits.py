@@ -7,6 +7,7 @@ so no span of that length sees more than n starts.
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain, islice
 
 from duly.model.controls import Limit
 from duly.model.jobs import Trail
@@ -38,8 +39,9 @@ class FreePermits:
         self.position = start % limit.count
         self._store = store
         self._prefix = prefix
-        self._numbers = self._ring(self.position, limit.count)
+        self._numbers = self._within(limit.count)
         self._next: int | None = None
+        self._seen: dict[str, str] = {}
 
     def any(self) -> bool:
         if self._next is None:
@@ -54,12 +56,25 @@ class FreePermits:
     def _key(self, number: int) -> str:
         return f"{self._prefix}{number:0{_DIGITS}}"
 
+    def _within(self, count: int) -> Iterator[int]:
+        """After a limit is lowered, each permit held above it cancels a free one."""
+        free = self._ring(self.position, count)
+        if (first := next(free, None)) is not None:
+            above = (
+                self._seen
+                if count < PAGE
+                else self._store.all_records(self._prefix, self._key(count - 1))
+            )
+            surplus = sum(key >= self._key(count) for key in above)
+            yield from islice(chain([first], free), surplus, None)
+
     def _ring(self, start: int, count: int) -> Iterator[int]:
         for number, stop in ((start, count), (0, start)):
             while number < stop:
                 page = self._store.records(
                     self._prefix, self._key(number - 1) if number else "", PAGE
                 )
+                self._seen = page
                 end = stop if len(page) < PAGE else min(int(max(page)[-_DIGITS:]) + 1, stop)
                 for value in page.values():
                     with suppress(ValueError):

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from duly.flow.entries import Options
+from duly.flow.records import dump, parse, skip
 from duly.model.cron import Cron
 from duly.model.definition import Definition
+from duly.model.errors import InvalidJob
 from duly.model.ids import new_id
 from duly.stores.changes import Drop, Put
 from duly.stores.protocol import Store
@@ -28,6 +30,7 @@ class Added(Struct):
     catch_up: int
     priority: int = 0
     expires: float | None = None
+    since: float = 0  # Its earlier ticks are void.
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,15 @@ class Schedule:
     options: Options
     enabled: bool
     record: str | None = None  # What it is stored as, if it was added at run time.
+    since: float | None = None
 
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @property
+    def offset(self) -> float:
+        return self.cron.offset(self.name)
 
 
 def payload_of(job: Definition, cron: Cron) -> bytes:
@@ -55,10 +63,18 @@ def load(store: Store, jobs: Mapping[str, Definition]) -> dict[str, Schedule]:
     off = {key.removeprefix(DISABLED) for key in store.all_records(DISABLED)}
     found = {}
     for key, text in store.all_records(ADDED).items():
-        name, it = key.removeprefix(ADDED), msgspec.json.decode(text, type=Added)
-        cron = Cron(it.line, tz=it.tz, spread=it.spread, overlap=it.overlap, catch_up=it.catch_up)
-        call = it.job, it.queue, it.payload.encode(), Options(0, 0, it.priority, it.expires)
-        found[name] = Schedule((name,), cron, *call, name not in off, text)
+        if (it := parse(key, text, Added)) is None:
+            continue
+        try:
+            cron = Cron(
+                it.line, tz=it.tz, spread=it.spread, overlap=it.overlap, catch_up=it.catch_up
+            )
+        except InvalidJob as error:  # Perhaps a time zone that this machine lacks.
+            skip(key, str(error))
+            continue
+        name, options = key.removeprefix(ADDED), Options(0, 0, it.priority, it.expires)
+        call = it.job, it.queue, it.payload.encode(), options
+        found[name] = Schedule((name,), cron, *call, name not in off, text, it.since)
     for job in jobs.values():
         if job.cron:
             call = job.name, job.queue, payload_of(job, job.cron), Options()
@@ -71,9 +87,9 @@ def add(
 ) -> None:
     when = cron.line, cron.tz, cron.spread, cron.overlap, cron.catch_up
     added = Added(job.name, job.queue, payload.decode(), *when, options.priority, options.expires)
-    text = msgspec.json.encode(added).decode()
-    if store.record(ADDED + name) != text:
-        store.apply([Put(ADDED + name, text), new_edition()])
+    stored = parse(ADDED + name, store.record(ADDED + name), Added)
+    if stored is None or replace(stored, since=0) != added:
+        store.apply([Put(ADDED + name, dump(replace(added, since=store.now()))), new_edition()])
 
 
 def remove(store: Store, name: str) -> bool:

@@ -8,11 +8,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from duly.flow.endings import wait_again
+from duly.flow.endings import cancelled, wait_again
+from duly.flow.records import dump, parse
 from duly.model.ids import new_id
 from duly.model.jobs import StoredJob, Trail, trail_of
 from duly.stores.changes import Change, Drop, Put
@@ -37,7 +37,8 @@ class Hold(Struct):
     since: float
     probe_at: float = 0
     gap: float = FIRST_PROBE
-    lifted: bool = False  # Then `since` is when, and outcomes before it no longer count.
+    lifted: bool = False  # Then `since` is when.
+    afresh: float = 0  # When the last hold was lifted. Outcomes before it no longer count.
 
 
 def holds(store: Store) -> dict[str, Hold]:
@@ -46,7 +47,7 @@ def holds(store: Store) -> dict[str, Hold]:
 
 
 def lift(name: str, queue: str, now: float) -> Put:
-    return Put(_HOLD + name, _dump(Hold(queue, now, lifted=True)), WINDOW)
+    return Put(_HOLD + name, dump(Hold(queue, now, lifted=True, afresh=now)), WINDOW)
 
 
 class Storms:
@@ -75,7 +76,7 @@ class Storms:
     def failed(self, name: str, job: StoredJob, now: float) -> bool:
         """Takes the job as it was before it failed. Says whether a storm may be starting."""
         hold, earlier = self._holds.get(name), trail_of(job).failures
-        afresh = max(now - WINDOW, hold.since if hold and hold.lifted else 0)
+        afresh = max(now - WINDOW, hold.afresh if hold else 0)
         self._queues[name] = job.queue
         if earlier and earlier[-1].at >= afresh:  # A job that keeps failing is still one job.
             return False
@@ -123,11 +124,11 @@ class Storms:
             if key.startswith(_COUNTS):
                 author, _, name = key.removeprefix(_COUNTS).partition(" ")
                 if author != self._name:
-                    theirs.setdefault(name, []).extend(msgspec.json.decode(text, type=list[Second]))
+                    theirs.setdefault(name, []).extend(parse(key, text, list[Second]) or ())
         changes: list[Change] = []
         for name in {*theirs, *list(self._queues), *self._published}:
             hold = self._holds.get(name)
-            since = max(now - WINDOW, hold.since if hold else 0)
+            since = max(now - WINDOW, hold.afresh if hold else 0)
             ours = self._ours(name, since)
             done, failed = _totals(ours + [s for s in theirs.get(name, ()) if s[0] >= since])
             key = f"{_COUNTS}{self._name} {name}"
@@ -136,21 +137,33 @@ class Storms:
                 changes += [Drop(key)] if self._published.pop(name, None) else []
             elif ours != self._published.get(name, []):
                 self._published[name] = ours
-                changes.append(Put(key, _dump(ours), WINDOW))
+                changes.append(Put(key, dump(ours), WINDOW))
             storm = done + failed >= LEAST_JOBS and failed >= FAILING_SHARE * (done + failed)
             if storm and (not hold or hold.lifted) and (queue := self._queues.get(name)):
-                self._holds[name] = hold = Hold(queue, now, now + FIRST_PROBE)
+                self._holds[name] = hold = Hold(queue, now, now + FIRST_PROBE, afresh=since)
                 was = records.get(_HOLD + name)
-                changes.append(Put(_HOLD + name, _dump(hold), _HOLD_KEPT, was, optional=True))
+                changes.append(Put(_HOLD + name, dump(hold), _HOLD_KEPT, was, optional=True))
                 self._on_hold(name)
+            elif (
+                hold
+                and not hold.lifted
+                and now < hold.since + FIRST_PROBE
+                and failed < FAILING_SHARE * (done + failed)
+            ):
+                changes.append(lift(name, hold.queue, now))  # Others had successes yet to publish.
         if changes:
             self._store.apply(changes)
 
     def _probe(self, name: str, stored: str, lane: str, now: float) -> None:
         gap = min(2 * self._holds[name].gap, SLOWEST_PROBE)
         hold = replace(self._holds[name], probe_at=now + gap, gap=gap)
-        for job in self._store.scan(lane, limit=1):
-            renewal = Put(_HOLD + name, _dump(hold), _HOLD_KEPT, stored)
+        job = next(iter(self._store.scan(lane, limit=1)), None)
+        if job and trail_of(job).is_expired(job.enqueued, now):  # It would tell nothing.
+            page = [(each, trail_of(each)) for each in self._store.scan(lane, limit=_PAGE)]
+            over = [[cancelled(j, t.expired())] for j, t in page if t.is_expired(j.enqueued, now)]
+            self.let_out |= any(self._store.apply_each(over))
+        elif job:
+            renewal = Put(_HOLD + name, dump(hold), _HOLD_KEPT, stored)
             self.let_out |= self._store.apply([renewal, *_let_go(job, now, probe=True)])
 
     def _release(self, lane: str, until: float, now: float) -> None:
@@ -170,12 +183,5 @@ def _totals(seconds: list[Second]) -> tuple[int, int]:
 
 
 def _holds_in(records: Mapping[str, str]) -> dict[str, Hold]:
-    return {
-        key.removeprefix(_HOLD): msgspec.json.decode(text, type=Hold)
-        for key, text in records.items()
-        if key.startswith(_HOLD)
-    }
-
-
-def _dump(value: object) -> str:
-    return msgspec.json.encode(value).decode()
+    found = {key: parse(key, text, Hold) for key, text in records.items() if key.startswith(_HOLD)}
+    return {key.removeprefix(_HOLD): hold for key, hold in found.items() if hold}

@@ -4,21 +4,21 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from duly.flow import schedules
 from duly.flow.entries import enter
 from duly.flow.keys import equal_job
+from duly.flow.records import dump, parse
 from duly.flow.schedules import ADDED, DISABLED, EDITION, TICKS, Schedule
 from duly.model.codec import Misfit
 from duly.model.definition import Definition
 from duly.model.errors import InvalidJob
 from duly.model.ids import new_id
-from duly.model.jobs import ENDED
+from duly.model.jobs import ENDED, Trail
 from duly.stores.changes import Change, Drop, Insert, Put
-from duly.stores.protocol import Slice, Store
+from duly.stores.protocol import Store
 
 MISSED_AFTER = 5.0
 _POLL = 1.0
@@ -40,8 +40,12 @@ class Ticks(Struct, omit_defaults=True):
 
 def read_ticks(store: Store, schedule: Schedule) -> tuple[Ticks, dict[str, str | None]]:
     stored = {TICKS + name: store.record(TICKS + name) for name in schedule.names}
-    found = [msgspec.json.decode(text or "{}", type=Ticks) for text in stored.values()]
+    found = [parse(key, text, Ticks) or Ticks() for key, text in stored.items()]
     return max(found, key=lambda ticks: (ticks.seen, len(ticks.lines))), stored
+
+
+def next_run(schedule: Schedule, now: float) -> float:
+    return next(schedule.cron.after(now - schedule.offset), math.inf) + schedule.offset
 
 
 class Ticker:
@@ -65,22 +69,21 @@ class Ticker:
                 break
         return min(min(self._look_at.values()) - now - (time.monotonic() - started) + 0.002, _POLL)
 
-    def upcoming(self, now: float) -> dict[str, list[Slice]]:
-        """For each queue, when each schedule's next job will be due."""
-        found: dict[str, list[Slice]] = {}
+    def upcoming(self, now: float) -> list[tuple[str, float]]:
+        """The queue and due time of each schedule's next job."""
         self._refresh()
+        found = []
         for name, schedule in self._schedules.items():
-            at = self._look_at[name] or next(schedule.cron.after(now), math.inf)
+            at = self._look_at[name] or next_run(schedule, now)
             if schedule.enabled and at < math.inf:
                 job = self._jobs.get(schedule.job)
-                due = at + schedule.cron.offset(name)
-                found.setdefault(job.queue if job else schedule.queue, []).append((due, 1))
+                found.append((job.queue if job else schedule.queue, at))
         return found
 
     def run_now(self, schedule: Schedule) -> str:
         while True:
             ticks, stored = read_ticks(self._store, schedule)
-            changes = self._job(schedule, ticks, now := self._store.now(), 0)
+            changes = self._job(schedule, ticks, now := self._store.now())
             if self._store.apply([*_saved(schedule, ticks, stored, now), *changes]):
                 return ticks.job
 
@@ -92,7 +95,8 @@ class Ticker:
         ]
         while schedule.enabled != enabled:
             ticks, stored = read_ticks(self._store, schedule)
-            ticks.seen = now = self._store.now()  # Those that passed meanwhile were not missed.
+            now = self._store.now()
+            ticks.seen = now - schedule.offset  # Those that passed meanwhile were not missed.
             if self._store.apply([*_saved(schedule, ticks, stored, now), *changes]):
                 return
 
@@ -109,11 +113,15 @@ class Ticker:
         """Returns when to look at it again."""
         cron, (ticks, stored) = schedule.cron, read_ticks(self._store, schedule)
         before, line = replace(ticks), f"{cron.line} {cron.tz}"
-        if line not in ticks.lines:
+        offset = schedule.offset  # A spread schedule keeps a clock that is this far behind.
+        if not schedule.since and line not in ticks.lines:
             ticks.lines = dict([*list(ticks.lines.items())[-3:], (line, now)])
-        due = cron.latest(max(ticks.seen, ticks.lines[line]), now, cron.catch_up or 1)
+        since = max(ticks.seen, (schedule.since or ticks.lines[line]) - offset)
+        due = cron.latest(since, now - offset, cron.catch_up or 1)
         ticks.seen = max([ticks.seen, *due])
-        due = [tick for tick in due if cron.catch_up or now - tick <= MISSED_AFTER]
+        due = [
+            tick + offset for tick in due if cron.catch_up or now - offset - tick <= MISSED_AFTER
+        ]
         if not schedule.enabled:
             due, ticks.owed = [], []
         elif not cron.overlap and (due or ticks.owed):
@@ -125,22 +133,24 @@ class Ticker:
         changes: list[Change] = []
         job = self._jobs.get(schedule.job)
         for tick in due[-1:] if job and job.unique else due:
-            changes += self._job(schedule, ticks, tick, tick + cron.offset(schedule.name))
+            changes += self._job(schedule, ticks, tick)
         if ticks != before:
             unchanged = _unchanged(schedule)
             if not self._store.apply([*_saved(schedule, ticks, stored, now), *unchanged, *changes]):
                 return now + 0.05
             self.let_out |= bool(changes)
-        upcoming = next(cron.after(max(now, ticks.seen)), math.inf)
+        upcoming = next_run(schedule, max(now, ticks.seen + offset + 0.001))
         return min(upcoming, now + _POLL / 4) if ticks.owed else upcoming
 
-    def _job(self, schedule: Schedule, ticks: Ticks, tick: float, at: float) -> Sequence[Change]:
+    def _job(self, schedule: Schedule, ticks: Ticks, tick: float) -> Sequence[Change]:
         ticks.ran, ticks.job = tick, new_id()
-        options = replace(schedule.options, at=at)
+        options = schedule.options
         try:
             entry = enter(ticks.job, self._jobs[schedule.job], schedule.payload, options)
         except (KeyError, Misfit, InvalidJob):  # Stored as it is, it will be parked, visibly.
-            return [Insert(ticks.job, schedule.queue, schedule.job, schedule.payload, at=at)]
+            call = schedule.queue, schedule.job, schedule.payload
+            trail = Trail(expires=options.expires).dump()
+            return [Insert(ticks.job, *call, priority=options.priority, trail=trail)]
         if holder := equal_job(self._store, entry):
             ticks.job = holder
             return []
@@ -151,7 +161,7 @@ def _saved(
     schedule: Schedule, ticks: Ticks, stored: Mapping[str, str | None], now: float
 ) -> list[Put]:
     kept = next(schedule.cron.after(now), now) - now + _REMEMBERED
-    return [Put(key, msgspec.json.encode(ticks).decode(), kept, was) for key, was in stored.items()]
+    return [Put(key, dump(ticks), kept, was) for key, was in stored.items()]
 
 
 def _unchanged(schedule: Schedule) -> list[Change]:

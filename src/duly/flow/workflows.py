@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from duly.flow import control
 from duly.flow.endings import FLOW_CHANGED, JOIN, cancelled, join_key
+from duly.flow.records import dump, parse
 from duly.model.batches import batches
 from duly.model.errors import InvalidArguments
 from duly.model.ids import new_id
@@ -48,11 +48,11 @@ class Graph:
         self.id = new_id()
         self.steps: list[Step] = []
         self.lanes: list[str] = []
-        self._joins: dict[tuple[frozenset[int], bool], int] = {}
+        self._joins: dict[tuple[frozenset[int], bool, bool], int] = {}
         self._edges = 0
 
-    def add(self, parents: Sequence[int], always: bool) -> str:
-        join = frozenset(parents), always
+    def add(self, parents: Sequence[int], always: bool, limited: bool) -> str:
+        join = frozenset(parents), always, limited
         is_new = bool(parents) and join not in self._joins
         steps = [self.steps[number] for number in join[0]] if is_new else []
         fullest = max((len(s.joins_on_done) + len(s.joins_on_end) for s in steps), default=0)
@@ -65,17 +65,17 @@ class Graph:
                 raise InvalidArguments(
                     f"A workflow may have {most:,} {what}. Split it, or let a step do more."
                 )
-        for parent in steps:
-            (parent.joins_on_end if always else parent.joins_on_done).append(len(self._joins))
         if is_new:
-            self._joins[join] = len(self._joins)
+            self._joins[join] = ~len(self._joins) if limited else len(self._joins)
+        for parent in steps:
+            (parent.joins_on_end if always else parent.joins_on_done).append(self._joins[join])
         self._edges += len(parents)
         self.steps.append(Step(self.id, list(parents), always))
         self.lanes.append(join_key(self.id, self._joins[join]) if parents else "")
         return step_id(self.id, len(self.steps) - 1)
 
     def records(self, name: str, keep: float) -> list[Put]:
-        counts = {join_key(self.id, n): len(parents) for (parents, _), n in self._joins.items()}
+        counts = {join_key(self.id, n): len(parents) for (parents, *_), n in self._joins.items()}
         counts[join_key(self.id, "all")] = len(self.steps)
         flow = saved(self.id, Flow(name, len(self.steps), keep))
         return [flow, *(Put(key, str(count)) for key, count in counts.items())]
@@ -118,14 +118,11 @@ class Standing:
 
 
 def flow_of(store: Store, flow_id: str) -> Flow | None:
-    text = store.record(FLOW + flow_id)
-    return None if text is None else msgspec.json.decode(text, type=Flow)
+    return parse(FLOW + flow_id, store.record(FLOW + flow_id), Flow)
 
 
 def saved(flow_id: str, flow: Flow) -> Put:
-    return Put(
-        FLOW + flow_id, msgspec.json.encode(flow).decode(), flow.keep if flow.ended else None
-    )
+    return Put(FLOW + flow_id, dump(flow), flow.keep if flow.ended else None)
 
 
 def read(store: Store, flow_id: str) -> Standing | None:
@@ -139,7 +136,8 @@ def listed(store: Store) -> Iterator[tuple[str, Flow]]:
     after = ""
     while page := store.records(FLOW, after):
         for after, text in page.items():
-            yield after.removeprefix(FLOW), msgspec.json.decode(text, type=Flow)
+            if flow := parse(after, text, Flow):
+                yield after.removeprefix(FLOW), flow
 
 
 def cancel(store: Store, flow_id: str, reason: str) -> bool:
@@ -162,7 +160,7 @@ def cancel(store: Store, flow_id: str, reason: str) -> bool:
 
 def close_ended(store: Store) -> None:
     """Steps stay until their whole workflow is over, and then for as long as it is kept."""
-    for key in store.records(FLOW_CHANGED):
+    for key in store.all_records(FLOW_CHANGED):
         # A step that ends from here on replaces this, and so brings another look.
         store.apply([Put(key, looking := new_id())])
         standing = read(store, key.removeprefix(FLOW_CHANGED))

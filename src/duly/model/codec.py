@@ -82,12 +82,14 @@ class Codec:
 
 def canonical(value: Any) -> bytes:
     """One spelling for equal values, whatever their order of keys, precision or time zone."""
+    if isinstance(value, set | frozenset):
+        return b"{%b}" % b",".join(sorted(map(canonical, value)))
     if (parts := _parts(value)) is not None:
         return b"%b[%b]" % (type(value).__name__.encode(), b",".join(map(canonical, parts)))
     if type(value) in (int, float, Decimal) and (number := Decimal(value)).is_finite():
         return b"0" if number.is_zero() else str(number.normalize(_UNROUNDED)).encode()
     if isinstance(value, datetime) and value.utcoffset() is not None:
-        value = value.astimezone(UTC)
+        return b"@%b" % str(value - datetime.fromtimestamp(0, UTC)).encode()
     try:
         return _encode(value)
     except TypeError:  # A default, which never travels, may be anything.

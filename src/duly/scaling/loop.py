@@ -170,7 +170,7 @@ class Autoscaler:
     def _decide(
         self, held: list[_Held], stats: Stats, workers: dict[str, Worker]
     ) -> list[journal.Entry]:
-        ticks = self._keeper.ticker.upcoming(stats.now)
+        ticks = self._keeper.upcoming(stats.now)
         sensor, entries = Sensor(self._store, self._core.catalog, stats, ticks), []
         all_rules = [self._rules(each.pool) for each in held]
         # Each pool's minimum is set aside, and what is left goes to the most urgent first.

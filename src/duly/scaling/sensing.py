@@ -27,7 +27,7 @@ class Sensor:
         stats: Stats,
         ticks: Mapping[str, list[Slice]] | None = None,
     ) -> None:
-        """`ticks` are the jobs that cron will soon add to each queue."""
+        """`ticks` are the jobs that cron, or a limit, will later add to each queue."""
         self._ticks = ticks or {}
         self._store = store
         self._catalog = catalog

@@ -89,6 +89,7 @@ class Move(_Change):
     keep: float | None = None  # How long an ended job stays. None is for ever.
     ending: tuple[Ending, ...] | None = None
     ended: float | None = None  # When an ended job ended, if that was not now.
+    impatient: bool = False  # Be refused, rather than wait for a caller's open transaction.
 
 
 class Remove(_Change):

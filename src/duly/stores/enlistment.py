@@ -18,6 +18,8 @@ class Enlistment(ABC):
     """No duplicate key aborts the transaction, and no lock that it takes holds up a claim."""
 
     now: int  # In milliseconds, from `begin` on.
+    # Whether others can write meanwhile, and it then sees what they wrote. Also from `begin` on.
+    sees_commits = False
 
     @abstractmethod
     def begin(self) -> Script[None]:

@@ -12,6 +12,7 @@ from duly.flow.gate import Gate
 from duly.flow.storms import Storms
 from duly.flow.ticking import Ticker
 from duly.model.errors import Error
+from duly.stores.protocol import Slice
 from duly.worker import timing
 from duly.worker.logs import log, logger
 from duly.worker.parking import Unparker
@@ -39,6 +40,13 @@ class Keeper:
             stop = time.monotonic() + timing.HEARTBEAT / 2
             while chore.step() <= 0 and time.monotonic() < stop:
                 pass
+
+    def upcoming(self, now: float) -> dict[str, list[Slice]]:
+        """Work that is due later, and that each queue does not yet show as scheduled."""
+        found: dict[str, list[Slice]] = {}
+        for queue, at in (*self.ticker.upcoming(now), *self.gate.upcoming(now)):
+            found.setdefault(queue, []).append((at, 1))
+        return found
 
     def start(self, queues: Callable[[], Collection[str]], on_ready: Callable[[], None]) -> None:
         arguments = queues, on_ready

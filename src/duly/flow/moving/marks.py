@@ -85,7 +85,8 @@ def land_steps(flow: str, jobs: Sequence[StoredJob]) -> list[Change]:
     """Joins are counted afresh from the steps, since one may have been cancelled on the way."""
     landings = [land(job) for job in moving(jobs)]
     states = {job.id: job.state for job in jobs} | {move.id: move.to for move, _ in landings}
-    steps = {job.id: step for job in jobs if (step := trail_of(job).step)}
+    trails = {job.id: trail_of(job) for job in jobs}
+    steps = {job_id: trail.step for job_id, trail in trails.items() if trail.step}
     to_end = {i for i, step in steps.items() if states[i] not in ENDED and not step.counted}
     counts = {join_key(flow, "all"): len(to_end)}
     for move, _ in landings:
@@ -95,7 +96,8 @@ def land_steps(flow: str, jobs: Sequence[StoredJob]) -> list[Change]:
                 undone = {i for i in parents if states.get(i) is not State.DONE}
                 counts[move.lane] = len(parents & to_end if steps[move.id].always else undone)
             if not counts[move.lane]:
-                move.to, move.lane = State.READY, ""
+                move.lane = trails[move.id].lane
+                move.to = State.BLOCKED if move.lane else State.READY
     return [
         *(move for move, _ in landings),
         *{put.key: put for _, keys in landings for put in keys}.values(),

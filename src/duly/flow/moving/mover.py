@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from duly.flow import workflows
-from duly.flow.endings import FLOW_CHANGED, join_key
+from duly.flow.endings import FLOW_CHANGED, JOINED, join_key
 from duly.flow.moving import marks, records
 from duly.flow.moving.marks import MOVING, Mark, moving
 from duly.flow.moving.sides import Side
@@ -85,6 +85,7 @@ class _Mover:
         if standing.is_over or moving(jobs) or any(job.owner for job in jobs):
             return
         now, joins = source.now(), source.all_records(join_key(standing.id, ""))
+        joins |= source.all_records(JOINED + standing.id)
         blocks = [change for job in jobs for change in marks.block(job, self._destination.id, now)]
         if self._source.apply([[*blocks, *map(Drop, [*joins, FLOW_CHANGED + standing.id])]])[0]:
             for some in batches(jobs, PAGE):

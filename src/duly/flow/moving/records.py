@@ -7,8 +7,10 @@ from contextlib import suppress
 from duly.flow.entries import ONCE
 from duly.flow.lanes import PERMIT
 from duly.flow.moving.sides import Side
+from duly.flow.records import parse
 from duly.flow.schedules import ADDED, DISABLED, TICKS, new_edition
 from duly.flow.status import TARGET
+from duly.flow.ticking import Ticks
 from duly.stores.changes import Drop, Put
 from duly.stores.protocol import PAUSED, Store
 
@@ -26,7 +28,9 @@ def carry_settings(source: Side, destination: Side) -> list[str]:
     source.apply([[Put(key, _CARRIED, expect="")] for key in off])
 
     ticks, added = source.store.all_records(TICKS), source.store.all_records(ADDED)
-    destination.apply([[_if_absent(key, value, _TICKS_KEPT)] for key, value in ticks.items()])
+    theirs = destination.store.all_records(TICKS)
+    later = [key for key in ticks if _seen(key, ticks[key]) >= _seen(key, theirs.get(key))]
+    destination.apply([[Put(key, ticks[key], _TICKS_KEPT, theirs.get(key))] for key in later])
     if added or any(key.startswith(DISABLED) for key in off):
         destination.apply([[_if_absent(key, value, None)] for key, value in added.items()])
         destination.apply([[new_edition()]])
@@ -44,6 +48,10 @@ def carry_keys(source: Side, destination: Side) -> None:
                     if (ttl := float(value.rpartition(" ")[2]) - now) > 0:
                         puts.append([_if_absent(key, value, ttl)])
             destination.apply(puts)
+
+
+def _seen(key: str, text: str | None) -> float:
+    return (parse(key, text, Ticks) or Ticks()).seen
 
 
 def _if_absent(key: str, value: str, ttl: float | None) -> Put:

@@ -35,6 +35,8 @@ class Home:
 
 
 class MysqlEnlistment(Enlistment):
+    sees_commits = True
+
     def __init__(self, store: Store, home: Home, namespace: str, now: int | None) -> None:
         self._store = store
         self._home = home

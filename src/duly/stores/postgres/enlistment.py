@@ -14,7 +14,8 @@ from duly.stores.sql.store import elsewhere
 # Which server, and which of its databases. A copy of the database would differ in one of them.
 IDENTITY = """SELECT current_database()::text,
     floor(date_part('epoch', pg_postmaster_start_time()) * 1000)::bigint"""
-_WITH_CLOCK = f"{IDENTITY}, floor(date_part('epoch', clock_timestamp()) * 1000)::bigint"
+_WITH_CLOCK = f"""{IDENTITY}, floor(date_part('epoch', clock_timestamp()) * 1000)::bigint,
+    current_setting('transaction_isolation') = 'read committed'"""
 _GLIMPSE = "SELECT owner <> '', enqueued, trail FROM $jobs WHERE id = ?"
 
 
@@ -35,7 +36,7 @@ class PostgresEnlistment(Enlistment):
 
     def begin(self) -> Script[None]:
         home = self._home
-        [(database, started, now)] = yield _WITH_CLOCK, ()
+        [(database, started, now, self.sees_commits)] = yield _WITH_CLOCK, ()
         if (database, started) != home.identity:  # Not yet known, or the server has restarted.
             home.identity = yield home.identify
         if database != home.identity[0]:

@@ -73,7 +73,8 @@ def settle(db: Writer, outcomes: Sequence[Group], owner: str) -> list[int]:
 
 
 def apply(db: Writer, group: Group, owner: str | None = None) -> bool:
-    found = _lock(db, [c.id for c in group if isinstance(c, Insert | Move | Remove)])
+    lock = db.LOCK_FREE if any(isinstance(c, Move) and c.impatient for c in group) else db.LOCK
+    found = _lock(db, [c.id for c in group if isinstance(c, Insert | Move | Remove)], lock)
     if not all(_holds(db, change, found, owner) for change in group):
         return False
     endings: list[Ending] = []
@@ -134,11 +135,11 @@ def insertion(rows: Sequence[Sequence[object]], placeholders: str = "") -> tuple
     return f"INSERT INTO $jobs ({NEW_COLUMNS}) VALUES {values}", [v for row in rows for v in row]
 
 
-def _lock(db: Writer, ids: Sequence[str]) -> dict[str, _Job]:
+def _lock(db: Writer, ids: Sequence[str], lock: str) -> dict[str, _Job]:
     return {
         row[0]: _Job(*row)
         for some in batches(ids, LISTED)
-        for row in db.rows(f"{_JOB} $jobs/by_id WHERE id IN ({marks(some)}) {db.LOCK}", *some)
+        for row in db.rows(f"{_JOB} $jobs/by_id WHERE id IN ({marks(some)}) {lock}", *some)
     }
 
 
@@ -163,6 +164,10 @@ def _holds(db: Writer, change: Change, found: dict[str, _Job], owner: str | None
 
 
 def _is_as_expected(db: Writer, change: Put | Drop) -> bool:
+    # A look first, so that a job's ending doesn't wait for a key that a caller is taking.
+    sql, is_ending = "SELECT 1 FROM $records WHERE name = ?", isinstance(change, Drop)
+    if is_ending and change.optional and change.expect and db.LOCK and not db.row(sql, change.key):
+        return False
     return change.expect is UNSET or change.expect == _record(db, change.key)
 
 

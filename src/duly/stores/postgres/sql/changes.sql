@@ -82,7 +82,12 @@ BEGIN
         RETURN false;
       END IF;
     END IF;
-    SELECT version, owner, expires INTO seen FROM $jobs WHERE id = change->>'id' FOR UPDATE;
+    IF change->'impatient' IS NULL THEN
+      SELECT version, owner, expires INTO seen FROM $jobs WHERE id = change->>'id' FOR UPDATE;
+    ELSE
+      SELECT version, owner, expires INTO seen FROM $jobs WHERE id = change->>'id'
+      FOR UPDATE SKIP LOCKED;
+    END IF;
     RETURN FOUND AND seen.version = (change->'version')::integer
       AND (seen.expires IS NULL OR seen.expires > now)
       AND (claimant IS NULL OR seen.owner IN ('', claimant));
