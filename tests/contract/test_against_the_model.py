@@ -145,10 +145,13 @@ class SameAnswers(RuleBasedStateMachine):
     def purge(self):
         self.both(lambda store: store.purge())
 
-    @rule(where=st.tuples(queues, st.sampled_from(STORED)) | lanes, limit=st.integers(1, 3))
-    def scan(self, where, limit):
+    @rule(
+        where=st.tuples(queues, st.sampled_from(STORED)) | lanes,
+        how=st.tuples(st.integers(1, 3), st.booleans(), st.sampled_from([0, 1])),
+    )
+    def scan(self, where, how):
         for after in [None, *((job.at, job.id) for job in self.model.read(IDS))]:
-            self.both(lambda store, after=after: store.scan(where, after, limit))
+            self.both(lambda store, after=after: store.scan(where, after, *how))
 
     @rule(prefix=st.sampled_from(["", "count/", "quiet"]), after=keys, limit=st.integers(1, 3))
     def records(self, prefix, after, limit):

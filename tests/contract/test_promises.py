@@ -226,3 +226,9 @@ def test_erasing_leaves_an_empty_store(store, owner):
     store.erase()
     store.migrate()
     assert (store.stats().queues, store.stats().owners, store.records("")) == ({}, [], {})
+
+
+def test_a_scan_stops_once_it_has_its_load_in_either_direction(store):
+    store.apply([Insert(f"j{n}", "q", "job", b"x" * 400, priority=n % 2) for n in range(6)])
+    for backwards, ids in ((False, ["j0", "j1", "j2"]), (True, ["j5", "j4", "j3"])):
+        assert [job.id for job in store.scan(("q", State.READY), None, 9, backwards, 1000)] == ids

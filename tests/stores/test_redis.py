@@ -204,7 +204,7 @@ def test_a_server_that_may_evict_jobs_gets_a_loud_warning(project_on, own_redis,
     options = "--maxmemory-policy", policy, "--rename-command", "CONFIG", ""
     project = project_on(own_redis(*options).url)
     worker = project.worker()
-    wait_until(lambda: project.store.records("history/"), "a round of housekeeping")
+    wait_until(lambda: project.store.records("history-minute/"), "a round of housekeeping")
     warned = [line for line in worker.lines() if "CAN DROP JOBS" in line["message"]]
     assert len(warned) == (policy != "noeviction")
     assert ("CAN DROP JOBS" in project.cli("migrate").stderr) == (policy != "noeviction")

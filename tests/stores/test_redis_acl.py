@@ -76,7 +76,7 @@ def test_a_user_denied_dangerous_commands_works_and_is_warned_of_what_went_unche
     project, server
 ):
     server.do("ACL", "SETUSER", "duly", "+@all", "-@dangerous")
-    assert "Check that maxmemory-policy is noeviction" in project.cli("migrate").stderr
+    assert "Check that it is noeviction" in project.cli("migrate").stderr
     project.worker()
     assert project.shop.add.enqueue(1, 2).result("30s") == 3
 

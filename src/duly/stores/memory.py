@@ -4,6 +4,7 @@ It is the model that the other stores are tested against, so it prefers being ob
 fast.
 """
 
+import operator
 import threading
 import time
 from collections import Counter
@@ -42,6 +43,7 @@ from duly.stores.protocol import (
     Stats,
     Store,
     Wanted,
+    first_page,
 )
 
 
@@ -130,10 +132,17 @@ class MemoryStore(Store):
             return [self._view(job) for job in map(self._find, ids) if job]
 
     def scan(
-        self, where: tuple[str, State] | str, after: Cursor | None = None, limit: int = PAGE
+        self,
+        where: tuple[str, State] | str,
+        after: Cursor | None = None,
+        limit: int = PAGE,
+        backwards: bool = False,
+        load: int = 0,
     ) -> list[StoredJob]:
         with self._changed:
-            return [j for j in self._select(where) if not after or (j.at, j.id) > after][:limit]
+            beyond = operator.lt if backwards else operator.gt
+            jobs = [j for j in self._select(where) if not after or beyond((j.at, j.id), after)]
+            return first_page(jobs, limit, backwards, load)
 
     def records(self, prefix: str, after: str = "", limit: int = PAGE) -> dict[str, str]:
         with self._changed:

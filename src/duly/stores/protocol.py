@@ -5,7 +5,8 @@ raise `Unavailable`, and does so within 5 seconds.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
 
 from msgspec import Struct
 
@@ -80,11 +81,25 @@ class QueueStats(Struct):
     def count(self, state: State) -> int:
         return self.counts.get(state, 0)
 
+    def latency(self, now: float) -> float:
+        return round(max(0.0, now - self.ready[0][0]), 3) if self.ready else 0.0
+
 
 class Stats(Struct):
     now: float
     queues: dict[str, QueueStats]  # Those that hold a job in any state.
     owners: list[Owner]
+
+
+class Vitals(Struct):
+    """The server as a whole. None is for what it doesn't have, or won't tell."""
+
+    memory: int | None = None
+    memory_limit: int | None = None
+    evictions: int | None = None
+    clients: int | None = None
+    client_limit: int | None = None
+    disk: int | None = None
 
 
 class Store(ABC):
@@ -129,8 +144,13 @@ class Store(ABC):
         where: tuple[str, State] | str,
         after: Cursor | None = None,
         limit: int = PAGE,
+        backwards: bool = False,
+        load: int = 0,
     ) -> list[StoredJob]:
-        """The jobs of a queue in one state, or of a blocked lane, in order of `at` and id."""
+        """The jobs of a queue in one state, or of a blocked lane, in order of `at` and id.
+
+        With `load`, it stops once their payloads and trails have come to that many bytes.
+        """
 
     @abstractmethod
     def records(self, prefix: str, after: str = "", limit: int = PAGE) -> dict[str, str]:
@@ -178,8 +198,15 @@ class Store(ABC):
         )
 
     def warnings(self) -> list[str]:
-        """Whatever about the server could now lose jobs, or hold them up."""
+        """Whatever about the server could now lose jobs, or hold them up. Each ends in its fix."""
         return []
+
+    def advice(self) -> list[str]:
+        """Like `warnings`, but for what may be deliberate, so it is said only when asked for."""
+        return []
+
+    def vitals(self) -> Vitals:
+        return Vitals()
 
     def close(self) -> None:  # noqa: B027
         """Drop idle connections. The store still works, and reconnects when next used."""
@@ -210,6 +237,20 @@ class Store(ABC):
             if len(page) < 1000:
                 return found
             after = next(reversed(page))
+
+
+def first_page(
+    jobs: Iterable[StoredJob], limit: int, backwards: bool, load: int
+) -> list[StoredJob]:
+    page = sorted(jobs, key=lambda job: (job.at, job.id), reverse=backwards)[:limit]
+    return page[: fitting((len(j.payload) + len(j.trail.encode()) for j in page), load)]
+
+
+def fitting(sizes: Iterable[int], load: int) -> int | None:
+    """How many it takes to reach a load, or None if they all fit."""
+    return next(
+        (n for n, total in enumerate(accumulate(sizes if load else ()), 1) if total >= load), None
+    )
 
 
 def to_milliseconds(moment: float) -> int:

@@ -13,12 +13,12 @@ from duly.stores.mysql.enlistment import IDENTITY, Home, MysqlEnlistment
 from duly.stores.mysql.link import Missing, MysqlLink
 from duly.stores.mysql.options import read_url
 from duly.stores.mysql.transaction import MysqlTransaction
-from duly.stores.protocol import Clock, check_format, to_milliseconds
+from duly.stores.protocol import Clock, Vitals, check_format, to_milliseconds
 from duly.stores.senders import Senders
 from duly.stores.sql import changes
 from duly.stores.sql.server import Server, unmigrated
 from duly.stores.sql.stepwise import StepwiseStore
-from duly.stores.sql.transaction import Mode
+from duly.stores.sql.transaction import Mode, Transaction
 from duly.stores.urls import redact
 
 T = TypeVar("T")
@@ -87,6 +87,13 @@ class MysqlStore(StepwiseStore):
             f"{self._server.name} does not sync its commits, so a crash CAN LOSE the last jobs "
             "enqueued. Set innodb_flush_log_at_trx_commit to 1."
         ]
+
+    def vitals(self) -> Vitals:
+        def work(db: Transaction) -> Vitals:
+            _, clients = db.row("SHOW GLOBAL STATUS LIKE 'Threads_connected'")
+            return Vitals(clients=int(clients), client_limit=db.value("SELECT @@max_connections"))
+
+        return self._read(work)
 
     def close(self) -> None:
         self._server.close()

@@ -1,5 +1,6 @@
 """What about the server could lose jobs or slow them."""
 
+from duly.stores.protocol import Vitals
 from duly.stores.sql.transaction import Transaction
 
 # Only a privileged user sees when another user's transaction began. Anyone sees its age.
@@ -27,6 +28,17 @@ def warnings(db: Transaction, server: str) -> list[str]:
         if db.value("SELECT current_setting(?)", setting) == "off"
     ] + [
         f"{server} can't clear away finished jobs, because {holder} holds an old snapshot. "
-        "Duly's tables will grow and claims will slow until it ends."
+        "Duly's tables will grow and claims will slow until it ends. End it."
         for holder in db.column(_HOLDERS, _OLD, _OLD, _OLD)
     ]
+
+
+def vitals(db: Transaction, schema: str) -> Vitals:
+    clients, limit, disk = db.row(
+        """SELECT (SELECT sum(numbackends)::integer FROM pg_stat_database),
+        current_setting('max_connections')::integer,
+        (SELECT sum(pg_total_relation_size(oid))::bigint FROM pg_class
+            WHERE relkind = 'r' AND relnamespace = quote_ident(?)::regnamespace)""",
+        schema,
+    )
+    return Vitals(clients=clients, client_limit=limit, disk=disk)

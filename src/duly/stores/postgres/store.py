@@ -25,6 +25,7 @@ from duly.stores.protocol import (
     Clock,
     Exchanged,
     Lease,
+    Vitals,
     Wanted,
     check_format,
     to_milliseconds,
@@ -156,6 +157,9 @@ class PostgresStore(SqlStore):
 
     def warnings(self) -> list[str]:
         return self._read(lambda db: health.warnings(db, self._server.name))
+
+    def vitals(self) -> Vitals:
+        return self._read(lambda db: health.vitals(db, schema.name_of(self._namespace)))
 
     def close(self) -> None:
         self._server.close()

@@ -1,6 +1,5 @@
 """The store protocol on Redis. The scripts in lua/ do the work; this file speaks to them."""
 
-import re
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from duly.model.errors import LeaseLost, Unavailable
+from duly.model.errors import LeaseLost
 from duly.model.jobs import State, StoredJob
 from duly.stores.changes import Change, Group, Insert
 from duly.stores.protocol import (
@@ -25,13 +24,18 @@ from duly.stores.protocol import (
     QueueStats,
     Stats,
     Store,
+    Vitals,
     Wanted,
+    first_page,
     to_milliseconds,
 )
+from duly.stores.redis import health
 from duly.stores.redis.server import Server
 from duly.stores.senders import Senders
 
 _LONGEST_WAIT = 1.0  # Shorter than the socket's time-out.
+
+_END_OF_TIME = 10**11
 
 
 class _Head(Struct, array_like=True, gc=False):
@@ -101,15 +105,21 @@ class RedisStore(Store):
         return _jobs(*self._run("reads", command="read", ids=ids))
 
     def scan(
-        self, where: tuple[str, State] | str, after: Cursor | None = None, limit: int = PAGE
+        self,
+        where: tuple[str, State] | str,
+        after: Cursor | None = None,
+        limit: int = PAGE,
+        backwards: bool = False,
+        load: int = 0,
     ) -> list[StoredJob]:
-        at, job_id = after or (0, "")
+        at, job_id = after or (_END_OF_TIME if backwards else 0, "")
         request: dict[str, Any] = {"at": to_milliseconds(at), "id": job_id, "limit": limit}
+        request |= {"backwards": backwards, "load": load}
         request |= (
             {"lane": where} if isinstance(where, str) else {"queue": where[0], "state": where[1]}
         )
         jobs = _jobs(*self._run("reads", command="scan", **request))
-        return sorted(jobs, key=lambda job: (job.at, job.id))[:limit]
+        return first_page(jobs, limit, backwards, load)
 
     def records(self, prefix: str, after: str = "", limit: int = PAGE) -> dict[str, str]:
         start = f"({after}" if after >= prefix else f"[{prefix}"
@@ -162,17 +172,13 @@ class RedisStore(Store):
 
     def warnings(self) -> list[str]:
         self.now()  # So that a server that is down raises, and is not taken for a secretive one.
-        try:
-            memory = self._server.call("INFO", "memory")  # Hosted services block CONFIG.
-        except Unavailable as error:
-            return [f"Check that maxmemory-policy is noeviction, since Duly can't. {error}"]
-        policy = re.search(rb"maxmemory_policy:(\S+)", memory)
-        if not policy or policy[1] == b"noeviction":
-            return []
-        return [
-            f"{self._server.name} has the eviction policy {policy[1].decode()}, so it CAN DROP "
-            "JOBS when memory runs short. Set maxmemory-policy to noeviction."
-        ]
+        return health.warnings(self._server)
+
+    def advice(self) -> list[str]:
+        return health.advice(self._server)
+
+    def vitals(self) -> Vitals:
+        return health.vitals(self._server)
 
     def close(self) -> None:
         self._server.close()

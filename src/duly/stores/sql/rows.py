@@ -1,10 +1,11 @@
 """Reading jobs, records and leases inside a transaction."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from duly.model.batches import batches
 from duly.model.jobs import State, StoredJob
-from duly.stores.protocol import Cursor, Pulse, to_milliseconds
+from duly.stores.protocol import Cursor, Pulse, fitting, to_milliseconds
 from duly.stores.sql.transaction import Transaction, marks
 
 UNEXPIRED = "(expires IS NULL OR expires > ?)"
@@ -14,6 +15,7 @@ OF_LANE = "$jobs/by_lane WHERE lane <> '' AND lane = ?"
 LISTED = 500  # The most ids in one statement.
 
 _OF_STATE = "$jobs/by_state WHERE queue = ? AND state = ?"
+_FOR_EVER = 2**62
 _LAST_CHARACTER = "\U0010ffff"
 
 
@@ -35,22 +37,38 @@ def held_by(db: Transaction, owner: str) -> list[StoredJob]:
 
 
 def scan(
-    db: Transaction, where: tuple[str, State] | str, after: Cursor | None, limit: int
+    db: Transaction,
+    where: tuple[str, State] | str,
+    after: Cursor | None,
+    limit: int,
+    backwards: bool,
+    load: int,
 ) -> list[StoredJob]:
-    def page(source: str, *values: object, since: int = 0) -> list[StoredJob]:
-        at, job_id = max((to_milliseconds(after[0]), after[1]) if after else (0, ""), (since, ""))
-        # In two steps, since MySQL can't start an index scan from a pair of values.
-        sql = f"{source} AND {UNEXPIRED} AND {{}} ORDER BY at, id LIMIT ?"
-        jobs = _jobs(db, sql.format("at = ? AND id > ?"), *values, db.now, at, job_id, limit)
-        return jobs + _jobs(db, sql.format("at > ?"), *values, db.now, at, limit - len(jobs))
+    beyond, order = ("<", "at DESC, id DESC") if backwards else (">", "at, id")
+    columns = "at, id, " + ("length(payload) + length(trail)" if load else db.COLUMNS)
+
+    def page(source: str, *values: object, first: int = 0, last: int = _FOR_EVER) -> list[Any]:
+        found: list[Any] = []
+        sql = f"SELECT {columns} FROM {source} AND {UNEXPIRED} AND {{}} ORDER BY {order} LIMIT ?"
+        if after:  # In two steps, since MySQL can't start an index scan from a pair of values.
+            if first <= (at := to_milliseconds(after[0])) <= last:
+                same = sql.format(f"at = ? AND id {beyond} ?")
+                found += db.rows(same, *values, db.now, at, after[1], limit)
+            first, last = (first, min(last, at - 1)) if backwards else (max(first, at + 1), last)
+        rest = sql.format("at >= ? AND at <= ?")
+        return [*found, *db.rows(rest, *values, db.now, first, last, limit - len(found))]
 
     if isinstance(where, str):
-        return page(OF_LANE, where)
-    queue, state = where
-    jobs = page(_OF_STATE, queue, state.value, since=db.now + 1 if state is State.SCHEDULED else 0)
-    if state is State.READY:
-        jobs += page(f"{_OF_STATE} AND at <= ?", queue, "scheduled", db.now)
-    return sorted(jobs, key=lambda job: (job.at, job.id))[:limit]
+        found = page(OF_LANE, where)
+    else:
+        queue, state = where
+        found = page(_OF_STATE, queue, state.value, first=(db.now + 1) * (state is State.SCHEDULED))
+        if state is State.READY:
+            found += page(_OF_STATE, queue, "scheduled", last=db.now)
+    found = sorted(found, key=lambda row: row[:2], reverse=backwards)[:limit]
+    if load:
+        return read(db, [row[1] for row in found[: fitting((row[2] for row in found), load)]])
+    return [db.job(row[2:]) for row in found]
 
 
 def lanes(db: Transaction, prefix: str) -> dict[str, float]:

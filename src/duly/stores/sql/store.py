@@ -63,9 +63,14 @@ class SqlStore(Store):
         return self._read(lambda db: rows.read(db, ids))
 
     def scan(
-        self, where: tuple[str, State] | str, after: Cursor | None = None, limit: int = PAGE
+        self,
+        where: tuple[str, State] | str,
+        after: Cursor | None = None,
+        limit: int = PAGE,
+        backwards: bool = False,
+        load: int = 0,
     ) -> list[StoredJob]:
-        return self._read(lambda db: rows.scan(db, where, after, limit))
+        return self._read(lambda db: rows.scan(db, where, after, limit, backwards, load))
 
     def records(self, prefix: str, after: str = "", limit: int = PAGE) -> dict[str, str]:
         return self._read(lambda db: rows.records(db, prefix, after, limit))

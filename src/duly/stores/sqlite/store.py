@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
-from duly.stores.protocol import Clock
+from duly.stores.protocol import Clock, Vitals
 from duly.stores.sql.stepwise import StepwiseStore
 from duly.stores.sql.store import Doze
 from duly.stores.sql.transaction import Mode, Writer
@@ -36,6 +36,10 @@ class SqliteStore(StepwiseStore):
     def erase(self) -> None:
         self._run("write", lambda db: [db.rows(f"DROP TABLE {t}") for t in schema.TABLES])
         self._database.close()
+
+    def vitals(self) -> Vitals:
+        sql = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        return Vitals(disk=self._read(lambda db: db.value(sql)))
 
     def close(self) -> None:
         self._database.close()

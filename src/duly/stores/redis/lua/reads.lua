@@ -36,12 +36,13 @@ local function count_below(key, score)
   return call('ZCOUNT', key, '-inf', string.format('(%d', score))
 end
 
--- The rank of the first member after a cursor, whose own member may be gone.
-local function rank_after(key, at, id)
+-- The rank of the first member after a cursor, or from it on. Its own member may be gone.
+local function rank_after(key, at, id, inclusive)
   local low, high = count_below(key, at), count_below(key, at + 1)
   while low < high do
     local middle = math.floor((low + high) / 2)
-    if sorts_after(call('ZRANGE', key, middle, middle)[1], id) then
+    local member = call('ZRANGE', key, middle, middle)[1]
+    if sorts_after(member, id) or (inclusive and member == id) then
       high = middle
     else
       low = middle + 1
@@ -55,16 +56,23 @@ function commands.scan()
   local reply = {}
   local lane = request.lane and { { P .. 'lane:' .. request.lane, 0, '+inf' } }
   for _, source in ipairs(lane or sources(request.queue, request.state)) do
-    local key, room = source[1], request.limit
-    local rank = math.max(count_below(key, source[2]), rank_after(key, request.at, request.id))
-    local stop = call('ZCOUNT', key, '-inf', source[3])
-    while room > 0 and rank < stop do
+    local key, room, bytes = source[1], request.limit, 0
+    local first, last = count_below(key, source[2]), call('ZCOUNT', key, '-inf', source[3]) - 1
+    local cursor, step = rank_after(key, request.at, request.id, request.backwards), 1
+    if request.backwards then
+      first, last, step = math.min(last, cursor - 1), first, -1
+    else
+      first = math.max(first, cursor)
+    end
+    for rank = first, last, step do
+      if room == 0 or (request.load > 0 and bytes >= request.load) then
+        break
+      end
       local job = unexpired(load(call('ZRANGE', key, rank, rank)[1]))
       if job then
         append_job(reply, job)
-        room = room - 1
+        room, bytes = room - 1, bytes + #job.payload + #job.trail
       end
-      rank = rank + 1
     end
   end
   return { now, reply }
