@@ -10,6 +10,7 @@ from duly.stores.sqlite.store import SqliteStore
 from tests.support.databases import MysqlServer, PostgresServer
 from tests.support.desk import Desk
 from tests.support.project import Project
+from tests.support.receiver import Receiver
 from tests.support.redis_shapes import Rack
 from tests.support.servers import RedisServer
 
@@ -143,3 +144,9 @@ def store(make_store, clock):
 @pytest.fixture
 def desk(store, clock):
     return Desk(store, clock)
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        yield receiver

@@ -3,7 +3,7 @@
 import pytest
 
 from duly.flow import history
-from duly.model.statistics import Minute, Tally, minute_of
+from duly.model.statistics import Histogram, Minute, Tally, minute_of
 from tests.support.traffic import stream
 
 FLAGS = ["--within", "120s", "--concurrency", 5, "--min", 0, "--max", 50, "--start", 1]
@@ -78,8 +78,7 @@ def test_plan_reads_the_apps_last_week(project):
             start = now - 7200 + minute_of(at)
             fresh = Minute(queue, start, {"job": Tally()}, memory=300 * 2**20)
             tally = minutes.setdefault((queue, start), fresh).jobs["job"]
-            tally.waits.add(0.01)
-            tally.runs.add(time)
+            tally.merge(Tally(waits=Histogram.of([0.01]), runs=Histogram.of([time])))
     long_ago = Minute("within_5_minutes", now - 7 * 86400 - 600, memory=2**40)
     project.store.apply([history.entry([*minutes.values(), long_ago])])
 

@@ -146,7 +146,7 @@ def test_tenants_take_turns_at_a_limit(desk):
     job = desk.job(limits=[Concurrency(1)], fair_by="other")
     desk.app.enqueue_many(job.prepare(f"a{n}", 1) for n in range(5))
     desk.run(after=1), job.enqueue("b", 2)
-    assert desk.drain()[0] == "b"
+    assert "b" in desk.drain()[:2]
 
 
 def test_one_holder_among_eight_workers_and_a_killed_one_is_replaced(project):

@@ -228,7 +228,7 @@ def half_run_flow(desk):
     flow.start(), gone.cancel()
     first, second = desk.claim()
     desk.finish(first), desk.finish(second, error=duly.Abort())
-    desk.claim(), desk.keep_house()
+    desk.keep_house()
     return flow.id
 
 

@@ -90,10 +90,7 @@ def test_ids_sort_in_the_order_they_were_made():
 @seeded
 @given(st.lists(st.floats(0.001, 1e5), min_size=1), st.integers(0, 50))
 def test_merged_histograms_equal_one_and_their_median_is_close(values, cut):
-    whole, first, second = Histogram(), Histogram(), Histogram()
-    for position, value in enumerate(values):
-        whole.add(value)
-        (first if position < cut else second).add(value)
+    whole, first, second = map(Histogram.of, (values, values[:cut], values[cut:]))
     first.merge(second)
     assert (first.buckets, first.least, first.most) == (whole.buckets, min(values), max(values))
     assert first.percentiles([0.5])[0] == pytest.approx(

@@ -5,7 +5,7 @@ import itertools
 import msgspec
 
 import duly
-from duly.flow import workflows
+from duly.flow import history, workflows
 from duly.flow.fleet import Worker
 from duly.flow.permits import mark_used
 from duly.model.jobs import trail_of
@@ -20,6 +20,8 @@ _names = itertools.count()
 
 
 class Desk:
+    keeps_history = False
+
     def __init__(self, store, clock):
         self.store, self.clock = store, clock
         self.app = duly.App("sqlite:///unused.db")
@@ -57,6 +59,8 @@ class Desk:
         tasks = [result for result in results if not isinstance(result, Verdict)]
         self.settle([result for result in results if isinstance(result, Verdict)])
         self._exchange([used for task in tasks if (used := mark_used(task.trail, reply.now))])
+        (reporter := self._reporter()).started(tasks, reply.now)
+        self._record(reporter)
         return tasks
 
     def finish(self, *tasks, error=None):
@@ -71,9 +75,9 @@ class Desk:
 
     def settle(self, verdicts):
         refused = self._exchange([verdict.changes for verdict in verdicts]).refused
-        reporter = Reporter(self.core, None, self.keeper)
+        reporter = self._reporter()
         reporter.settled([v for n, v in enumerate(verdicts) if n not in refused], self.clock())
-        reporter.catch_up()
+        self._record(reporter)
         return refused
 
     def run(self, after=0, error=None):
@@ -92,6 +96,16 @@ class Desk:
     def leftovers(self, after=0):
         self.keep_house(after)
         return leftovers(self.store)
+
+    def _reporter(self):
+        reporter = Reporter(self.core, None, self.keeper)
+        reporter.targets = {queue.name: queue.within for queue in self.core.catalog.queues.values()}
+        return reporter
+
+    def _record(self, reporter):
+        if (entry := reporter.take_statistics()) and self.keeps_history:
+            self.store.apply([entry])
+            history.fold(self.store)
 
     def _hire(self):
         self._owner = f"desk-{next(_names)}"

@@ -1,7 +1,17 @@
 from duly.flow import workflows
 
 # Statistics and settings, which no job owns, and records that are kept for a stated time.
-_KEPT = ("history", "autoscaler/", "target/", "store-id", "schedules", "cron/", "once/", "storm/")
+_KEPT = (
+    "history",
+    "alert",
+    "autoscaler/",
+    "target/",
+    "store-id",
+    "schedules",
+    "cron/",
+    "once/",
+    "storm/",
+)
 
 
 def leftovers(store):

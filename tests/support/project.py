@@ -25,6 +25,8 @@ TIMING = {
     "HOUSEKEEPING": 0.3,
     "STATISTICS": 0.2,
     "SLOW_IMPORT": 60,
+    "ALERT_CHECK": 0.3,
+    "ALERT_CALM": 1,
 }
 SHOP = (Path(__file__).parent / "shop.py").read_text()
 
@@ -103,7 +105,11 @@ class Project:
 
     def environment(self, **extra):
         clean = {key: value for key, value in os.environ.items() if not key.startswith("DULY_")}
-        ours = {"DULY_APP": "shop:app", "PYTHONPATH": str(self.folder / "site")}
+        ours = {
+            "DULY_APP": "shop:app",
+            "DULY_WEB_PORT": "0",
+            "PYTHONPATH": str(self.folder / "site"),
+        }
         merged = clean | ours | extra
         return {key: value for key, value in merged.items() if value is not None}
 
@@ -125,6 +131,9 @@ class Project:
         worker = self.start("worker", *arguments)
         worker.wait_for("worker started")
         return worker
+
+    def web(self, *arguments, **environment):
+        return self.start("web", *arguments, **environment).wait_for("dashboard")["url"]
 
     def cli(self, *arguments, status=0, **environment):
         done = subprocess.run(

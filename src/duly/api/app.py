@@ -155,7 +155,7 @@ class App:
         declare.add_pool(self._core.catalog, name, queues, sizing)
 
     def on(self, moment: Moment) -> Callable[[Hook], Hook]:
-        """Call a function, plain or async, in the worker. Those for outcomes get an `Event`."""
+        """Call a function, plain or async, with an outcome's `Event`, an `Alert`, or nothing."""
         if moment not in get_args(Moment):
             raise InvalidJob(f"There is no hook {moment!r}. Use {', '.join(get_args(Moment))}.")
 

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from duly.api.run import Run
 
-Moment = Literal["done", "retry", "dead", "worker_start", "worker_stop"]
+Moment = Literal["done", "retry", "dead", "alert", "worker_start", "worker_stop"]
+AlertKind = Literal["late", "at_risk", "no_workers", "at_max", "dead", "memory", "unreachable"]
 
 
 class Event(Struct, frozen=True):
@@ -22,6 +23,18 @@ class Event(Struct, frozen=True):
     result: Any = None
     error: str | None = None
     exception: BaseException | None = None  # None when the job's process died.
+
+
+class Alert(Struct, frozen=True):
+    """The start or the end of an incident. Both have the same `key` and `since`."""
+
+    key: str
+    kind: AlertKind
+    status: Literal["firing", "resolved"]
+    severity: Literal["warning", "critical"]
+    summary: str
+    queue: str | None
+    since: float
 
 
 class Outgoing(Struct, frozen=True):

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from duly.model.errors import Error, InvalidArguments
-from duly.model.jobs import Progress, Trail, storable
+from duly.model.jobs import Progress, StoredJob, Trail, storable
 
 
 class Signals:
@@ -25,12 +25,23 @@ class Signals:
 class Run:
     """One attempt at a job."""
 
-    __slots__ = ("_inputs", "_signals", "_trail", "attempt", "headers", "id", "job", "queue")
+    __slots__ = (
+        "_inputs",
+        "_payload",
+        "_signals",
+        "_trail",
+        "attempt",
+        "headers",
+        "id",
+        "job",
+        "queue",
+    )
 
-    def __init__(self, job_id: str, job: str, queue: str, trail: Trail, signals: Signals) -> None:
-        self.id = job_id
+    def __init__(self, stored: StoredJob, job: str, trail: Trail, signals: Signals) -> None:
+        self.id = stored.id
         self.job = job
-        self.queue = queue
+        self.queue = stored.queue
+        self._payload = stored.payload
         self.attempt = trail.attempts + 1
         self.headers: Mapping[str, str] = trail.headers
         self._trail = trail

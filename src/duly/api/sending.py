@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from duly.api.context import bound_headers
 from duly.api.core import Core
 from duly.api.extensions import Outgoing
 from duly.api.handle import Handles
@@ -155,7 +156,7 @@ def _through_middleware(core: Core, parcel: Parcel) -> Iterator[None]:
             f"These {len(inserts):,} jobs were not enqueued: they take {size:,} bytes, and one "
             f"batch may take {MAX_BATCH_BYTES:,}. Enqueue fewer at a time."
         )
-    if not core.middleware:
+    if not (headers := bound_headers()) and not core.middleware:
         yield
         return
     # Middleware sees a failure but can't swallow it, which would fake an enqueue.
@@ -164,7 +165,7 @@ def _through_middleware(core: Core, parcel: Parcel) -> Iterator[None]:
         try:
             for call, insert in zip(parcel.calls, inserts, strict=True):
                 outgoing = Outgoing(
-                    insert.id, insert.name, insert.queue, call._args, call._kwargs, {}
+                    insert.id, insert.name, insert.queue, call._args, call._kwargs, dict(headers)
                 )
                 for middleware in core.middleware:
                     stack.enter_context(middleware.enqueue(outgoing))
@@ -181,7 +182,7 @@ def _with_headers(trail: str, outgoing: Outgoing) -> str:
     texts = [*outgoing.headers, *outgoing.headers.values()]
     if not all(isinstance(text, str) for text in texts) or sum(map(len, texts)) > MAX_HEADER_BYTES:
         raise InvalidArguments(
-            f"{outgoing.job} was not enqueued: middleware may add only strings to its headers, "
+            f"{outgoing.job} was not enqueued: its headers and log context may hold only strings, "
             f"and {MAX_HEADER_BYTES:,} characters in all."
         )
     return replace(read_trail(trail), headers=outgoing.headers).dump()

@@ -40,6 +40,13 @@ def cancel(store: Store, job_id: str, reason: str, force: bool) -> bool:
     return False
 
 
+def make_due(store: Store, job: StoredJob) -> bool:
+    """A blocked job stays blocked, and waits only for what blocks it."""
+    is_later = job.state in (State.SCHEDULED, State.BLOCKED) and job.due > store.now()
+    state = State.BLOCKED if job.lane else State.READY
+    return is_later and store.apply([Move(job.id, job.version, state, 0, job.lane)])
+
+
 def progress_of(store: Store, job_id: str) -> Progress | None:
     text = store.record(PROGRESS + job_id)
     return None if text is None else msgspec.json.decode(text, type=Progress)

@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import Struct
 
-from duly.stores.protocol import Stats
+from duly.stores.protocol import Owner, Stats
 
 QUIET = "quiet/"  # A worker claims nothing while the record QUIET + its name exists.
 
@@ -28,11 +28,15 @@ class Worker(Struct, omit_defaults=True):
 _decode = msgspec.json.Decoder(Worker).decode
 
 
+def worker_of(owner: Owner) -> Worker:
+    return _decode(owner.info)
+
+
 def live_workers(stats: Stats) -> dict[str, Worker]:
     workers: dict[str, Worker] = {}
     for owner in stats.owners:
         if owner.alive:
-            share = _decode(owner.info)
+            share = worker_of(owner)
             worker = workers.setdefault(share.name, share)
             worker.held += owner.held
             if worker is not share:

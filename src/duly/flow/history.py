@@ -1,17 +1,22 @@
-"""Each queue's record by the minute.
+"""Each queue's record by the minute, the hour and the day, and in total.
 
-Workers append small entries, which never contend. Anyone may fold them into the minutes, and
-the fold is conditional, so that an entry counts once however many try.
+Workers append small entries, which never contend. Anyone may fold them in, and the fold is
+conditional, so that an entry counts once however many try.
 """
+
+from typing import Literal
 
 import msgspec
 
 from duly.model.ids import new_id
-from duly.model.statistics import Minute, minute_of
+from duly.model.statistics import Minute
 from duly.stores.changes import Change, Drop, Put
 from duly.stores.protocol import PAGE, Store
 
 KEPT = 8 * 86400
+DAYS_KEPT = 91 * 86400
+Grain = Literal["minute", "hour", "day", "total"]
+LENGTHS: dict[Grain, int] = {"minute": 60, "hour": 3600, "day": 86400, "total": 10**11}
 _ENTRIES = "history-entry/"
 
 _decode_entry = msgspec.json.Decoder(list[Minute]).decode
@@ -24,25 +29,40 @@ def entry(minutes: list[Minute]) -> Put:
 
 def fold(store: Store) -> None:
     while entries := store.records(_ENTRIES):
-        sums: dict[str, Minute] = {}
-        for text in entries.values():
-            for minute in _decode_entry(text):
-                key = _key(minute.queue, minute.start)
-                sums.setdefault(key, Minute(minute.queue, minute.start)).merge(minute)
+        sums: dict[tuple[Grain, str, int], Minute] = {}
+        for minute in (minute for text in entries.values() for minute in _decode_entry(text)):
+            for grain in LENGTHS:
+                place = minute.queue, start_of(grain, minute.start)
+                sums.setdefault((grain, *place), Minute(*place)).merge(minute)
         changes: list[Change] = [Drop(key, expect=text) for key, text in entries.items()]
-        for key, minute in sums.items():
-            if (stored := store.record(key)) is not None:
-                minute.merge(_decode_minute(stored))
-            changes.append(Put(key, msgspec.json.encode(minute).decode(), KEPT, expect=stored))
+        for (grain, queue, start), total in sorted(sums.items()):
+            if (stored := store.record(key := _key(grain, queue, start))) is not None:
+                total.merge(_decode_minute(stored))
+            kept = KEPT if LENGTHS[grain] < 86400 else DAYS_KEPT
+            changes.append(Put(key, msgspec.json.encode(total).decode(), kept, expect=stored))
         if not store.apply(changes) or len(entries) < PAGE:
             return
 
 
-def read(store: Store, queue: str, since: float) -> list[Minute]:
-    """Oldest first, from the minute that holds `since`. Entries not yet folded are left out."""
-    found = store.all_records(f"history/{queue}/", after=_key(queue, minute_of(since) - 1))
-    return [_decode_minute(text) for text in found.values()]
+def read(store: Store, queue: str, since: float, grain: Grain = "minute") -> list[Minute]:
+    """Oldest first, from the span that holds `since`. Entries not yet folded are left out."""
+    start = start_of(grain, since)
+    after = _key(grain, queue, start - 1) if start > 0 else ""
+    return [_decode_minute(text) for text in store.all_records(_of(grain, queue), after).values()]
 
 
-def _key(queue: str, start: int) -> str:
-    return f"history/{queue}/{max(start, 0):011}"
+def queues(store: Store) -> list[str]:
+    """Those that have any history."""
+    return [key.split("/")[1] for key in store.all_records("history-total/")]
+
+
+def start_of(grain: Grain, moment: float) -> int:
+    return int(moment // LENGTHS[grain] * LENGTHS[grain])
+
+
+def _of(grain: Grain, queue: str) -> str:
+    return f"history-{grain}/{queue}/"
+
+
+def _key(grain: Grain, queue: str, start: int) -> str:
+    return f"{_of(grain, queue)}{start:011}"

@@ -10,7 +10,7 @@ from duly.flow.entries import Options
 from duly.flow.records import dump, parse, skip
 from duly.model.cron import Cron
 from duly.model.definition import Definition
-from duly.model.errors import InvalidJob
+from duly.model.errors import InvalidJob, suggestion
 from duly.model.ids import new_id
 from duly.stores.changes import Drop, Put
 from duly.stores.protocol import Store
@@ -102,3 +102,11 @@ def remove(store: Store, name: str) -> bool:
 
 def new_edition() -> Put:
     return Put(EDITION, new_id())
+
+
+def named(store: Store, jobs: Mapping[str, Definition], name: str) -> Schedule:
+    found = load(store, jobs).values()
+    by_name = {each: schedule for schedule in found for each in schedule.names}
+    if name not in by_name:
+        raise InvalidJob(f"There is no schedule {name!r}. {suggestion(name, by_name)}")
+    return by_name[name]

@@ -10,6 +10,7 @@ from duly.stores.changes import Put
 from duly.stores.protocol import PAUSED, QueueStats, Stats, Store
 
 TARGET = "target/"
+DRILL = "drill "
 _UNFINISHED = (State.SCHEDULED, State.BLOCKED, State.READY, State.RUNNING)
 
 
@@ -24,12 +25,13 @@ class QueueStatus(Struct):
     dead: int
     workers: int
     paused: bool
+    drill: bool  # The pause is a drill's.
     declared: bool
     held: list[str]  # The jobs whose retries are held.
 
 
-def status(store: Store, catalog: Catalog) -> list[QueueStatus]:
-    stats = store.stats()
+def status(store: Store, catalog: Catalog, stats: Stats | None = None) -> list[QueueStatus]:
+    stats = stats or store.stats()
     workers = live_workers(stats).values()
     paused = store.all_records(PAUSED)
     held = holds(store)
@@ -41,7 +43,7 @@ def status(store: Store, catalog: Catalog) -> list[QueueStatus]:
             QueueStatus(
                 name=queue.name,
                 within=queue.within,
-                latency=round(max(0, stats.now - found.ready[0][0]), 3) if found.ready else 0.0,
+                latency=found.latency(stats.now),
                 ready=found.count(State.READY),
                 running=found.count(State.RUNNING),
                 scheduled=found.count(State.SCHEDULED),
@@ -49,6 +51,7 @@ def status(store: Store, catalog: Catalog) -> list[QueueStatus]:
                 dead=found.count(State.DEAD),
                 workers=sum(worker.serves(queue.name) for worker in workers),
                 paused=PAUSED + queue.name in paused,
+                drill=paused.get(PAUSED + queue.name, "").startswith(DRILL),
                 declared=queue.name in catalog.queues,
                 held=[name for name, hold in held.items() if hold.queue == queue.name],
             )
@@ -79,3 +82,9 @@ def orphans(store: Store, catalog: Catalog, stats: Stats) -> list[Queue]:
     """
     served = {queue for worker in live_workers(stats).values() for queue in worker.queues}
     return [queue for queue in departed(store, catalog, stats) if queue.name not in served]
+
+
+def known_queue(store: Store, catalog: Catalog, name: str) -> None:
+    """Raises unless the code declares it, or the store has jobs on it."""
+    if name not in catalog.queues and name not in store.stats().queues:
+        catalog.queue(name)

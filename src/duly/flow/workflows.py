@@ -132,8 +132,8 @@ def read(store: Store, flow_id: str) -> Standing | None:
     return Standing(flow_id, flow, [job for some in batches(ids, 500) for job in store.read(some)])
 
 
-def listed(store: Store) -> Iterator[tuple[str, Flow]]:
-    after = ""
+def listed(store: Store, after_id: str = "") -> Iterator[tuple[str, Flow]]:
+    after = FLOW + after_id
     while page := store.records(FLOW, after):
         for after, text in page.items():
             if flow := parse(after, text, Flow):

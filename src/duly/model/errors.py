@@ -1,6 +1,7 @@
 """Everything that Duly raises."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class Error(Exception):
@@ -56,3 +57,14 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name, choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"The app has {', '.join(choices[:20]) or 'none'}."
+
+
+@contextmanager
+def needs_extra(extra: str, what: str) -> Iterator[None]:
+    """Around the imports of an optional part."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise Error(
+            f"{what} needs the package {error.name}. Install Duly with its extra: duly[{extra}]."
+        ) from None

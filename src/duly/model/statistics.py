@@ -12,6 +12,10 @@ _PER_DOUBLING = 8
 _SMALLEST = 0.0001
 
 
+def _middle(bucket: int) -> float:
+    return float(_SMALLEST * 2.0 ** ((bucket + 0.5) / _PER_DOUBLING))
+
+
 class Histogram(Struct, omit_defaults=True):
     """Durations in seconds. Count, total, least and most are exact."""
 
@@ -21,15 +25,15 @@ class Histogram(Struct, omit_defaults=True):
     most: float = 0.0
     buckets: dict[int, int] = {}
 
-    def add(self, value: float) -> None:
-        if value < self.least or not self.count:
-            self.least = value
-        if value > self.most:
-            self.most = value
-        self.count += 1
-        self.total += value
-        bucket = int(math.log2(value / _SMALLEST) * _PER_DOUBLING) if value > _SMALLEST else 0
-        self.buckets[bucket] = self.buckets.get(bucket, 0) + 1
+    @classmethod
+    def of(cls, values: Iterable[float]) -> "Histogram":
+        ordered, done = sorted(values), 0
+        buckets: dict[int, int] = {}
+        while done < len(ordered):  # A step for each bucket, not for each value.
+            bucket = int(math.log2(max(ordered[done] / _SMALLEST, 1)) * _PER_DOUBLING)
+            end = bisect_left(ordered, _SMALLEST * 2 ** ((bucket + 1) / _PER_DOUBLING), done + 1)
+            buckets[bucket], done = buckets.get(bucket, 0) + end - done, end
+        return cls(done, sum(ordered), ordered[0], ordered[-1], buckets) if ordered else cls()
 
     def merge(self, other: "Histogram") -> None:
         if not other.count:
@@ -45,10 +49,14 @@ class Histogram(Struct, omit_defaults=True):
     def mean(self) -> float:
         return self.total / self.count if self.count else 0.0
 
+    def at_most(self, value: float) -> int:
+        last = math.log2(value / _SMALLEST) * _PER_DOUBLING - 0.5
+        return sum(count for bucket, count in self.buckets.items() if bucket <= last)
+
     def percentiles(self, shares: Iterable[float]) -> list[float]:
         buckets = sorted(self.buckets)
         ranks = list(accumulate(self.buckets[bucket] for bucket in buckets))
-        middles = [_SMALLEST * 2.0 ** ((bucket + 0.5) / _PER_DOUBLING) for bucket in buckets]
+        middles = map(_middle, buckets)
         values = [min(max(middle, self.least), self.most) for middle in middles] + [self.most]
         return [values[bisect_left(ranks, share * self.count)] for share in shares]
 
@@ -73,7 +81,7 @@ class Tally(Struct, omit_defaults=True):
 
 
 class Minute(Struct, omit_defaults=True):
-    """One queue in one minute. The gauges hold the highest value seen."""
+    """One queue in one minute, or in the sum of several. The gauges hold the highest value seen."""
 
     queue: str
     start: int
@@ -81,6 +89,7 @@ class Minute(Struct, omit_defaults=True):
     depth: int = 0
     workers: int = 0
     memory: int = 0  # Of the largest worker, in bytes.
+    latency: float = 0
 
     def merge(self, other: "Minute") -> None:
         for name, tally in other.jobs.items():
@@ -88,6 +97,7 @@ class Minute(Struct, omit_defaults=True):
         self.depth = max(self.depth, other.depth)
         self.workers = max(self.workers, other.workers)
         self.memory = max(self.memory, other.memory)
+        self.latency = max(self.latency, other.latency)
 
     def total(self) -> Tally:
         total = Tally()

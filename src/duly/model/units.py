@@ -74,6 +74,11 @@ def spell(duration: float) -> str:
     return f"{round(duration / 86400, 1):g} d"
 
 
+def percent(share: float | None) -> str:
+    """Rounded down, so that it reads 100% only if it is."""
+    return "-" if share is None else f"{int(share * 1000 + 1e-9) / 10:g}%"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

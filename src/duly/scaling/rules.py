@@ -3,11 +3,14 @@
 import msgspec
 from msgspec import Struct
 
+from duly.model.errors import InvalidArguments
 from duly.model.policies import Deadline, Depth, Kind, Policy
-from duly.model.queues import Catalog, Pool
+from duly.model.queues import DEFAULT_MAX_WORKERS, Catalog, Pool
 from duly.stores.changes import Drop, Put
 from duly.stores.protocol import Store
 
+MOST_WORKERS = 10_000
+URGENT = 60  # A target shorter than this leaves no time to boot a worker.
 _OVERRIDE = "autoscaler/override/"
 
 
@@ -40,7 +43,7 @@ def rules_for(
     threshold = _first(override.threshold, coded.threshold if kind == coded.kind else None)
     policy = Policy(kind, _first(override.cooldown, coded.cooldown) or 0, threshold)
 
-    urgent = within is not None and within < 60
+    urgent = within is not None and within < URGENT
     least = int(_first(override.min, sizing.min_workers, int(urgent)) or 0)
     fixed = int(threshold or 0) if kind == "fixed" else 0
     most = int(_first(override.max, sizing.max_workers, max(default_max, least, fixed)) or 0)
@@ -58,3 +61,12 @@ def read_override(store: Store, pool: str) -> Override:
 def write_override(store: Store, pool: str, override: Override) -> None:
     text = msgspec.json.encode(override).decode()
     store.apply([Drop(_OVERRIDE + pool) if text == "{}" else Put(_OVERRIDE + pool, text)])
+
+
+def change_override(store: Store, catalog: Catalog, pool: Pool, override: Override) -> None:
+    limit = rules_for(catalog, pool, DEFAULT_MAX_WORKERS, override).max_workers
+    if (override.min or 0) > limit:
+        raise InvalidArguments(
+            f"A minimum of {override.min} is above the maximum of {limit}: raise the max too."
+        )
+    write_override(store, pool.name, override)

@@ -13,7 +13,7 @@ from duly.model.errors import Error
 from duly.model.jobs import State
 from duly.model.queues import Catalog, Queue
 from duly.model.statistics import Minute, minute_of
-from duly.stores.protocol import Stats, Store
+from duly.stores.protocol import QueueStats, Stats, Store
 from duly.worker import timing
 from duly.worker.cautions import Cautions
 from duly.worker.logs import logger
@@ -22,7 +22,7 @@ _RETRY = 0.25
 
 
 class Gauges:
-    """Records each queue's depth, workers and memory, writing only when a minute's peak rises."""
+    """Records each queue's depth, workers, memory and latency, whenever a minute's peak rises."""
 
     def __init__(self) -> None:
         self._peaks: dict[str, Minute] = {}
@@ -31,9 +31,10 @@ class Gauges:
         workers, start, risen = live_workers(stats).values(), minute_of(stats.now), []
         for queue in queues:
             serving = [worker for worker in workers if worker.serves(queue)]
-            depth = stats.queues[queue].count(State.READY) if queue in stats.queues else 0
+            found = stats.queues.get(queue, QueueStats({}))
+            depth, latency = found.count(State.READY), round(found.latency(stats.now), 1)
             megabytes = max((-(-worker.memory // 2**20) for worker in serving), default=0)
-            peak = Minute(queue, start, {}, depth, len(serving), megabytes * 2**20)
+            peak = Minute(queue, start, {}, depth, len(serving), megabytes * 2**20, latency)
             if (known := self._peaks.get(queue)) and known.start == start:
                 peak.merge(known)
             if peak != known:

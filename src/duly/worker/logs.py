@@ -9,8 +9,10 @@ from typing import Any
 
 import msgspec
 
+from duly.api.context import bound_headers, log_fields
 from duly.api.run import current_run
 from duly.model.jobs import storable
+from duly.model.secrets import scrub, secrets_in
 from duly.model.units import spell
 
 logger = logging.getLogger("duly")
@@ -79,11 +81,19 @@ def _fields(formatter: logging.Formatter, record: logging.LogRecord) -> dict[str
     if record.name == "duly" and not record.exc_info:
         return getattr(record, "fields", {})
     fields: dict[str, Any] = {"logger": record.name}
+    fields |= log_fields(bound_headers())
     if run := current_run.get(None):
         fields |= {"job": run.job, "id": run.id, "queue": run.queue, "attempt": run.attempt}
     if record.exc_info:
-        fields["traceback"] = storable(formatter.formatException(record.exc_info), 20_000)
+        fields["traceback"] = storable(
+            _scrubbed(formatter.formatException(record.exc_info)), 20_000
+        )
     return fields
+
+
+def _scrubbed(text: str) -> str:
+    run = current_run.get(None)
+    return scrub(text, secrets_in(run._payload) if run else ())
 
 
 def _head(moment: float, level: str, message: str) -> dict[str, str]:
@@ -93,7 +103,7 @@ def _head(moment: float, level: str, message: str) -> dict[str, str]:
 
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        message = storable(record.getMessage(), 100_000)
+        message = storable(_scrubbed(record.getMessage()), 100_000)
         head = _head(record.created, record.levelname.lower(), message)
         return _encode(head | _fields(self, record)).decode()
 
@@ -109,7 +119,7 @@ class _Readable(logging.Formatter):
         parts = (
             _paint("2", self.formatTime(record, "%H:%M:%S")),
             _paint(_COLOURS.get(level, "0"), f"{level:7}"),
-            printable(record.getMessage()),
+            printable(_scrubbed(record.getMessage())),
             _paint("2", details),
         )
         return f"{' '.join(parts)}\n{printable(traceback)}".rstrip()

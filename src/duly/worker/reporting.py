@@ -7,15 +7,16 @@ from functools import partial
 from queue import Queue
 from typing import Any
 
+from duly.api.context import log_fields
 from duly.api.core import Core
 from duly.api.extensions import Event
 from duly.flow import history
-from duly.model.jobs import StoredJob
-from duly.model.statistics import Minute, Tally, minute_of
+from duly.model.jobs import StoredJob, trail_of
 from duly.stores.changes import Put
 from duly.worker.keeper import Keeper
 from duly.worker.logs import log, log_many, logger
 from duly.worker.slots import Task, wait_of
+from duly.worker.tallies import Tallies
 from duly.worker.verdicts import Verdict, describe
 
 _LEVELS = dict.fromkeys(("done", "retry", "parked"), logging.WARNING) | {
@@ -32,7 +33,7 @@ class Reporter:
         self.behind: list[Callable[[], None]] = []
         self._hooks = core.hooks
         self._call = call
-        self._tallies: dict[tuple[str, int, str], Tally] = {}
+        self._tallies = Tallies()
         self._events: Queue[Event] = Queue()
         if any(self._hooks[kind] for kind in ("done", "retry", "dead")):
             threading.Thread(target=self._announce, name="duly-hooks", daemon=True).start()
@@ -55,32 +56,22 @@ class Reporter:
             self.behind.pop(0)()
 
     def _report_starts(self, tasks: list[Task], now: float) -> None:
-        minute = minute_of(now)
-        for task in tasks:
-            tally = self._tally(task.job.queue, task.definition.name, minute)
-            tally.waits.add(task.wait)
-            target = self.targets.get(task.job.queue)
-            tally.on_time += target is None or task.wait <= target
+        self._tallies.started(tasks, now)
         if logger.isEnabledFor(logging.DEBUG):
             for task in tasks:
                 log(logging.DEBUG, "job started", **_fields(task.job, task.run.attempt, task))
 
     def _report_verdicts(self, verdicts: list[Verdict], now: float) -> None:
-        minute, routine, storms = minute_of(now), [], self._keeper.storms
+        self._tallies.settled(verdicts, now)
+        routine, storms = [], self._keeper.storms
         for verdict in verdicts:
             kind, job, task = verdict.kind, verdict.job, verdict.task
             fields = _fields(job, verdict.attempt, task)
-            tally = self._tally(job.queue, fields["job"], minute)
             if task:
-                tally.runs.add(runtime := task.finished - task.started)
-                fields["runtime"] = runtime * 1e6 // 1 / 1e6
+                fields["runtime"] = (task.finished - task.started) * 1e6 // 1 / 1e6
             if kind == "done" and not verdict.note:
-                tally.done += 1
                 routine.append(fields)
             else:
-                tally.done += kind == "done"
-                tally.retried += kind == "retry"
-                tally.dead += kind == "dead"
                 log(_LEVELS.get(kind, logging.INFO), f"job {kind}", **fields, **_details(verdict))
                 if verdict.failure and storms.failed(fields["job"], job, now):
                     self._keeper.saw_failures()
@@ -93,8 +84,7 @@ class Reporter:
 
     def take_statistics(self) -> Put | None:
         self.catch_up()
-        tallies, self._tallies = self._tallies, {}
-        minutes = [Minute(queue, at, {name: tally}) for (queue, at, name), tally in tallies.items()]
+        minutes = self._tallies.take(self.targets)
         return history.entry(minutes) if minutes else None
 
     def finish(self) -> None:
@@ -115,15 +105,14 @@ class Reporter:
             self.call_hooks(event.kind, event)
             self._events.task_done()
 
-    def _tally(self, queue: str, name: str, minute: int) -> Tally:
-        key = queue, minute, name
-        return self._tallies.get(key) or self._tallies.setdefault(key, Tally())
-
 
 def _fields(job: StoredJob, attempt: int, task: Task | None) -> dict[str, Any]:
     name = task.definition.name if task else job.name
     wait = task.wait if task else wait_of(job)
-    return {"job": name, "id": job.id, "queue": job.queue, "attempt": attempt, "wait": wait}
+    fields = {"job": name, "id": job.id, "queue": job.queue, "attempt": attempt, "wait": wait}
+    if job.trail:
+        return log_fields((task.trail if task else trail_of(job)).headers) | fields
+    return fields
 
 
 def _details(verdict: Verdict) -> dict[str, object]:

@@ -54,7 +54,7 @@ class Task:
         self.arguments = arguments
         self.wait = wait_of(job)
         self.signals = Signals()
-        self.run = Run(job.id, definition.name, job.queue, trail, self.signals)
+        self.run = Run(job, definition.name, trail, self.signals)
 
 
 class Slots:

@@ -13,3 +13,6 @@ STATISTICS = 1.0
 MISFIT_PATIENCE = 15 * 60.0
 # An app that takes longer than this to import is kept loaded in a spare child.
 SLOW_IMPORT = 1.0
+ALERT_CHECK = 1.0
+# How long trouble must be gone before its alert resolves, and a store before its own fires.
+ALERT_CALM = 10.0

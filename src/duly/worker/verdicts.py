@@ -2,6 +2,7 @@
 
 import reprlib
 import traceback
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any, Literal
 
@@ -17,12 +18,15 @@ from duly.model.definition import Definition
 from duly.model.errors import Corrupt, InvalidJob, Timeout
 from duly.model.jobs import Failure, State, StoredJob, Trail, parse_trail, storable, trail_of
 from duly.model.retry import Snooze
+from duly.model.secrets import scrub, secrets_in
 from duly.model.signature import members_of
 from duly.model.units import spell
 from duly.stores.changes import Change, Move, Remove
 from duly.worker.parking import lane_of, out_of_patience
 from duly.worker.recovery import CRASHES_TO_DIE
 from duly.worker.slots import Task
+
+CANARY = "duly.canary"  # A drill's job, which every worker knows and which does nothing.
 
 Kind = Literal["done", "retry", "dead", "snoozed", "cancelled", "parked", "held", "handed back"]
 
@@ -53,6 +57,8 @@ def _admit(core: Core, storms: Storms, job: StoredJob, trail: Trail, now: float)
         return Verdict("dead", job, attempt, [dead], failure=next(reversed(trail.failures), None))
     definition = core.definitions.get(job.name)
     if definition is None:
+        if job.name == CANARY:
+            return Verdict("done", job, attempt, [Move(job.id, job.version, State.DONE, keep=600)])
         if not job.name:
             raise Corrupt("it has no name")
         members_of(job.payload)
@@ -66,7 +72,8 @@ def _admit(core: Core, storms: Storms, job: StoredJob, trail: Trail, now: float)
     try:
         arguments = definition.signature.unpack(job.payload)
     except (Misfit, InvalidJob) as misfit:
-        reason = storable(f"The stored arguments don't fit {definition.name}: {misfit}", 1000)
+        why = scrub(str(misfit), secrets_in(job.payload))
+        reason = storable(f"The stored arguments don't fit {definition.name}: {why}", 1000)
         if out_of_patience(trail.parked_at, now):
             return _unreadable(job, trail, now, reason)
         trail.parked_at = trail.parked_at or now
@@ -151,7 +158,7 @@ def _failed(
     worker: str,
 ) -> Verdict:
     trail.attempts += 1
-    summary, lines = describe(error)
+    summary, lines = describe(error, secrets_in(job.payload))
     cause: Literal["timeout", "error"] = "timeout" if isinstance(error, Timeout) else "error"
     failure = Failure(now, cause, summary, trail.attempts, worker, lines)
     trail.add_failure(failure)
@@ -175,7 +182,7 @@ def _timeout(definition: Definition) -> Timeout:
     return Timeout(f"The job timed out: it ran for over {spell(definition.timeout or 0)}.")
 
 
-def describe(error: BaseException) -> tuple[str, str]:
+def describe(error: BaseException, secrets: Sequence[str] = ()) -> tuple[str, str]:
     """An exception's one-line summary and its traceback, without the worker's own first frames."""
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == __package__:
@@ -186,4 +193,4 @@ def describe(error: BaseException) -> tuple[str, str]:
     except Exception:  # Some clients' errors look attributes up in a response, and raise KeyError.
         message, lines = reprlib.repr(error.args), traceback.format_tb(frames)
     summary = f"{type(error).__name__}: {message}".removesuffix(": ")
-    return storable(summary, 2000), storable("".join(lines), 20_000)
+    return storable(scrub(summary, secrets), 2000), storable(scrub("".join(lines), secrets), 20_000)

@@ -1,0 +1,52 @@
+"""Fields that follow a request into the log lines of the jobs that it enqueues."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from duly.api.run import current_run
+from duly.model.errors import InvalidArguments
+from duly.model.jobs import storable
+from duly.model.secrets import MASK, is_secret, scrub
+
+_PREFIX = "log."
+_RESERVED = (
+    "time",
+    "level",
+    "message",
+    "job",
+    "id",
+    "queue",
+    "attempt",
+    "wait",
+    "runtime",
+    "error",
+)
+_bound: ContextVar[dict[str, str] | None] = ContextVar("duly.log_context", default=None)
+
+
+@contextmanager
+def log_context(**fields: object) -> Iterator[None]:
+    """Jobs enqueued within it, and those that they enqueue, log these fields on each line."""
+    for name in fields.keys() & {*_RESERVED, "traceback", "retry_in"}:
+        raise InvalidArguments(f"A log line has its own {name!r}. Name yours request_{name}, say.")
+    headers = {
+        _PREFIX + name: MASK if is_secret(name) else scrub(storable(str(value), 1000))
+        for name, value in fields.items()
+    }
+    token = _bound.set(bound_headers() | headers)
+    try:
+        yield
+    finally:
+        _bound.reset(token)
+
+
+def bound_headers() -> dict[str, str]:
+    if (bound := _bound.get()) is not None:
+        return bound
+    run = current_run.get(None)
+    return {k: v for k, v in run.headers.items() if k.startswith(_PREFIX)} if run else {}
+
+
+def log_fields(headers: Mapping[str, str]) -> dict[str, str]:
+    return {k.removeprefix(_PREFIX): v for k, v in headers.items() if k.startswith(_PREFIX)}

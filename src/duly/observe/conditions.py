@@ -1,0 +1,78 @@
+"""What is worth an alert. There is at most one of each kind for a queue, however many jobs."""
+
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from duly.api.extensions import AlertKind
+from duly.model.jobs import State, storable, trail_of
+from duly.model.units import plural, spell
+from duly.observe import causes
+from duly.observe.standing import Standing
+from duly.scaling import journal
+from duly.stores.changes import Put
+from duly.stores.protocol import Store, Vitals
+
+STUCK_AT_MAX = 300
+DEAD_QUIET = 900  # An incident is over once no job has died for this long.
+NEARLY_FULL = 0.9
+_DEAD_SEEN = "alert-dead/"
+
+
+class Trouble(Struct):
+    kind: AlertKind
+    queue: str | None
+    summary: str
+    opens: bool = True  # If not, it only keeps an incident open that already is.
+
+    @property
+    def severity(self) -> Literal["warning", "critical"]:
+        return "warning" if self.kind in ("at_risk", "at_max", "dead") else "critical"
+
+
+def of_queue(store: Store, it: Standing, now: float) -> Iterator[Trouble]:
+    queue, name = it.queue, it.queue.name
+    waited = f"the oldest of {plural(queue.ready, 'waiting job')} has waited {spell(queue.latency)}"
+    against = f"{waited}, and its target is {spell(queue.within or 0)}. {causes.of_waiting(it)}"
+    if it.late:
+        yield Trouble("late", name, f"{name} is late: {against}")
+    if it.late or it.at_risk:
+        yield Trouble("at_risk", name, f"{name} is about to be late: {against}", not it.late)
+    if it.unserved:
+        yield Trouble("no_workers", name, f"{name} has work and no worker. {causes.of_waiting(it)}")
+    if (decision := it.decision) and it.at_max and not queue.paused and decision.policy != "fixed":
+        changes = journal.latest(store, decision.pool, 1, changes_only=True)
+        steady = now - changes[0].at if changes else STUCK_AT_MAX
+        if it.late or (steady >= STUCK_AT_MAX and queue.latency > (queue.within or 600) / 2):
+            most = plural(decision.max, "worker")
+            yield Trouble("at_max", name, f"{name} is stuck at its maximum of {most}: {waited}.")
+
+
+def of_dead(
+    store: Store, it: Standing, now: float, seen: Mapping[str, str]
+) -> tuple[list[Trouble], list[Put]]:
+    """Also gives the record to write once it is reported, so that none is reported twice."""
+    name = it.queue.name
+    for job in store.scan((name, State.DEAD), limit=1, backwards=True) if it.queue.dead else ():
+        fresh = job.at > float(seen.get(_DEAD_SEEN + name, 0))
+        if fresh or now - job.at < DEAD_QUIET:
+            error = storable((trail_of(job).error or "").partition("\n")[0], 200)
+            count = plural(it.queue.dead, "dead letter")
+            summary = f"{name} has {count}. The latest is {job.name}: {error}"
+            marks = [Put(_DEAD_SEEN + name, str(job.at))] if fresh else []
+            return [Trouble("dead", name, summary, fresh)], marks
+    return [], []
+
+
+def dead_seen(store: Store) -> dict[str, str]:
+    return store.all_records(_DEAD_SEEN)
+
+
+def of_server(vitals: Vitals) -> Iterator[Trouble]:
+    used, limit = vitals.memory, vitals.memory_limit
+    if used and limit and used >= NEARLY_FULL * limit:
+        share = f"{used / limit:.0%} of its {limit / 2**20:,.0f} MB"
+        yield Trouble(
+            "memory", None, f"The store uses {share} of memory. At the limit, enqueues fail."
+        )

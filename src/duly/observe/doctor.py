@@ -1,0 +1,150 @@
+"""What about an app and its store will cause trouble, each with its fix."""
+
+import time
+from collections.abc import Iterator
+from itertools import islice
+
+from msgspec import Struct
+
+from duly.api.core import Core
+from duly.flow import schedules
+from duly.model.queues import DEFAULT_MAX_WORKERS
+from duly.model.units import plural, spell
+from duly.observe import conditions, statistics
+from duly.observe.standing import standings
+from duly.scaling.rules import URGENT, Rules, read_override, rules_for
+
+_SKEW = 2
+_MOST_POOLS = 10
+_CROWD = 3
+_CONNECTIONS = 7  # The most that a worker with one child opens to any store.
+
+
+class Finding(Struct):
+    check: str
+    problem: str
+    fix: str
+
+
+def examine(core: Core) -> list[Finding]:
+    rules = {
+        pool.name: rules_for(
+            core.catalog, pool, DEFAULT_MAX_WORKERS, read_override(core.store, pool.name)
+        )
+        for pool in core.catalog.pools()
+    }
+    return [
+        *_server(core),
+        *_connections(core, rules),
+        *_pools(core, rules),
+        *_jobs(core),
+        *_cron(core),
+    ]
+
+
+def _server(core: Core) -> Iterator[Finding]:
+    for text in (*core.store.warnings(), *core.store.advice()):
+        problem, _, fix = text.rpartition(". ")
+        yield Finding("server", f"{problem}.", fix)
+    for trouble in conditions.of_server(core.store.vitals()):
+        yield Finding("memory", trouble.summary, "Raise the limit, or drain the largest queue.")
+    before, theirs, after = time.time(), core.store.now(), time.time()
+    if (skew := max(before - theirs, theirs - after)) > _SKEW:
+        yield Finding(
+            "clock",
+            f"This machine's clock is {spell(skew)} {'behind' if theirs > after else 'ahead of'} "
+            "the store's, so a time given with at= or expires= is off by as much.",
+            "Run NTP on both.",
+        )
+
+
+def _connections(core: Core, rules: dict[str, Rules]) -> Iterator[Finding]:
+    budget, limit = core.max_connections, core.store.vitals().client_limit
+    least = sum(pool.min_workers * pool.concurrency for pool in rules.values())
+    if budget is not None and least > budget:
+        yield Finding(
+            "connections",
+            f"The pools' minimums need {least:,} slots, and max_connections is {budget:,}.",
+            "Raise it, or lower concurrency or min_workers.",
+        )
+    workers = sum(pool.max_workers for pool in rules.values())
+    slots = sum(pool.max_workers * pool.concurrency for pool in rules.values())
+    if budget is not None and budget < slots:
+        slots, workers = budget, min(workers, budget // min(p.concurrency for p in rules.values()))
+    if limit and slots + _CONNECTIONS * workers > limit:
+        yield Finding(
+            "connections",
+            f"At full size, {plural(workers, 'worker')} may open {_CONNECTIONS * workers:,} "
+            f"connections, and their jobs {slots:,} more if each uses the same server. "
+            f"It allows {limit:,}.",
+            "Set duly.App(max_connections=...) lower, lower max_workers, or use a pooler.",
+        )
+
+
+def _pools(core: Core, rules: dict[str, Rules]) -> Iterator[Finding]:
+    for it in standings(core, core.store.stats()):
+        queue = it.queue
+        if not queue.declared and queue.ready + queue.scheduled + queue.blocked:
+            yield Finding(
+                "no pool",
+                f"{queue.name} holds jobs and has no pool of its own, since it is not in the code.",
+                "Declare it again until it has drained, and stop whatever enqueues to it.",
+            )
+        elif queue.ready and not (queue.workers or it.decision or queue.paused):
+            yield Finding(
+                "no pool",
+                f"{queue.name} has work, and no worker or autoscaler serves it.",
+                f"Start `duly run`, or `duly worker -q {queue.name}`.",
+            )
+    for pool in core.catalog.pools():
+        within = core.catalog.tightest(pool).within
+        if not rules[pool.name].max_workers:
+            fix = f"Run `duly policy set -q {pool.name} --max 10`."
+            yield Finding("no pool", f"{pool.name} may have no workers.", fix)
+        elif within and within < URGENT and not rules[pool.name].min_workers:
+            yield Finding(
+                "scaled to zero",
+                f"{pool.name} can scale to zero, and a worker may not boot in its {spell(within)}.",
+                "Give it min_workers=1, or a longer target.",
+            )
+    if len(rules) > _MOST_POOLS:
+        yield Finding(
+            "too many queues",
+            f"{len(rules)} queues each have a pool, and each pool idles on its own.",
+            "Keep to a few targets, like 5s, 5m and 1h, or share workers with app.pool.",
+        )
+
+
+def _jobs(core: Core) -> Iterator[Finding]:
+    for row in statistics.report(core.store, core.catalog, 86400).jobs:
+        within = (queue := core.catalog.queues.get(row.queue)) and queue.within
+        if within and within <= URGENT and row.run and row.run.p95 > within:
+            yield Finding(
+                "long job",
+                f"{row.job} often runs for {spell(row.run.p95)} on {row.queue}. A few at once "
+                "fill its slots for longer than the others may wait.",
+                "Give it a longer within=, or split it into shorter jobs.",
+            )
+
+
+def _cron(core: Core) -> Iterator[Finding]:
+    now = core.store.now()
+    moments: dict[float, list[str]] = {}
+    for name, schedule in schedules.load(core.store, core.definitions).items():
+        if not schedule.enabled:
+            continue
+        for tick in islice(schedule.cron.after(now), 0 if schedule.cron.spread else 60):
+            moments.setdefault(tick, []).append(name)
+        within = (queue := core.catalog.queues.get(schedule.queue)) and queue.within
+        if within and within < URGENT:
+            yield Finding(
+                "urgent cron",
+                f"The schedule {name} runs on {schedule.queue}, and competes with urgent work.",
+                "Give its job a longer within=.",
+            )
+    if len(crowd := max(moments.values(), key=len, default=[])) >= _CROWD:
+        yield Finding(
+            "cron storm",
+            f"{len(crowd):,} schedules fire together, among them {', '.join(crowd[:3])}.",
+            "Scatter them with duly.Cron(line, spread='10m').",
+        )

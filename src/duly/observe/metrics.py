@@ -1,0 +1,131 @@
+"""Prometheus metrics. All are read from the store, so one scrape covers every worker."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from duly.api.core import Core
+from duly.flow import history
+from duly.flow.fleet import live_workers
+from duly.model.errors import Error
+from duly.model.statistics import Histogram, Tally
+from duly.observe.standing import Standing, standings
+from duly.stores.protocol import Stats, Vitals
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_BOUNDS = (0.01, 0.05, 0.25, 1, 2, 5, 10, 30, 60, 300, 900, 3600, 21600)
+_STATES = ("ready", "running", "scheduled", "blocked", "dead")
+
+Samples = Iterable[tuple[Iterable[str], float | None]]
+
+
+@dataclass
+class _Scrape:
+    metrics: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.metrics
+
+
+def scrape(core: Core) -> bytes:
+    try:
+        stats = core.store.stats()
+        queues = standings(core, stats)
+        found = [
+            *_queues(queues),
+            *_pools(core, queues, stats),
+            *_jobs(core),
+            *_server(core.store.vitals()),
+        ]
+    except Error:
+        found = []
+    up = _gauge("store_up", "Whether the store answered.", [], [([], bool(found))])
+    return generate_latest(_Scrape([up, *found]))
+
+
+def _gauge(name: str, meaning: str, labels: list[str], samples: Samples) -> Metric:
+    return _filled(GaugeMetricFamily(f"duly_{name}", meaning, labels=labels), samples)
+
+
+def _counter(name: str, meaning: str, labels: list[str], samples: Samples) -> Metric:
+    return _filled(CounterMetricFamily(f"duly_{name}", meaning, labels=labels), samples)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, samples: Samples) -> Metric:
+    for labels, value in samples:
+        if value is not None:
+            family.add_metric(list(labels), value)
+    return family
+
+
+def _queues(found: list[Standing]) -> Iterator[Metric]:
+    for name, meaning, field in (
+        ("latency_seconds", "How long the oldest ready job has waited.", "latency"),
+        ("target_seconds", "How soon a job must start.", "within"),
+        ("workers", "Workers that take its jobs.", "workers"),
+    ):
+        samples = [([it.queue.name], getattr(it.queue, field)) for it in found]
+        yield _gauge(f"queue_{name}", meaning, ["queue"], samples)
+    paused = [([it.queue.name], not it.watched) for it in found]
+    yield _gauge("queue_paused", "Whether it is paused, other than by a drill.", ["queue"], paused)
+    depths = [([it.queue.name, s], getattr(it.queue, s)) for it in found for s in _STATES]
+    yield _gauge("queue_jobs", "Jobs in each state.", ["queue", "state"], depths)
+
+
+def _pools(core: Core, found: list[Standing], stats: Stats) -> Iterator[Metric]:
+    decisions = {it.decision.pool: it.decision for it in found if it.decision}
+    workers = live_workers(stats).values()
+    actual = [
+        ([pool.name], sum(any(map(worker.serves, pool.queues)) for worker in workers))
+        for pool in core.catalog.pools()
+    ]
+    desired = [([pool], it.workers) for pool, it in decisions.items()]
+    most = [([pool], it.max) for pool, it in decisions.items()]
+    yield _gauge("pool_workers", "Workers that are up.", ["pool"], actual)
+    yield _gauge("pool_desired_workers", "Workers that the autoscaler wants.", ["pool"], desired)
+    yield _gauge("pool_max_workers", "The most that it may have.", ["pool"], most)
+
+
+def _jobs(core: Core) -> Iterator[Metric]:
+    # From zero, or Prometheus would miss each one's first rise. It keeps `job` for its own label.
+    tallies = {(job.queue, job.name): Tally() for job in core.definitions.values()}
+    for queue in history.queues(core.store):
+        for total in history.read(core.store, queue, 0, "total"):
+            tallies |= {(queue, name): it for name, it in total.jobs.items() if it != Tally()}
+    labels, each = ["queue", "name"], tallies.items()
+    yield _counter("jobs_started", "Runs started.", labels, [(k, t.waits.count) for k, t in each])
+    yield _counter(
+        "jobs_on_time", "Runs started in time.", labels, [(k, t.on_time) for k, t in each]
+    )
+    outcomes = [((*k, o), getattr(t, o)) for k, t in each for o in ("done", "retried", "dead")]
+    yield _counter("jobs_finished", "Runs by their outcome.", [*labels, "outcome"], outcomes)
+    waits = HistogramMetricFamily("duly_job_wait_seconds", "From due to started.", labels=labels)
+    runs = HistogramMetricFamily("duly_job_run_seconds", "From started to finished.", labels=labels)
+    for key, tally in each:
+        waits.add_metric(key, _buckets(tally.waits), tally.waits.total)
+        runs.add_metric(key, _buckets(tally.runs), tally.runs.total)
+    yield from (waits, runs)
+
+
+def _buckets(times: Histogram) -> list[tuple[str, float]]:
+    below = [(str(float(bound)), times.at_most(bound)) for bound in _BOUNDS]
+    return [*below, ("+Inf", times.count)]
+
+
+def _server(vitals: Vitals) -> Iterator[Metric]:
+    for name, meaning, value in (
+        ("memory_bytes", "Memory that the server uses.", vitals.memory),
+        ("memory_limit_bytes", "Memory that it may use.", vitals.memory_limit),
+        ("disk_bytes", "Disk that Duly's tables take.", vitals.disk),
+        ("clients", "Open connections.", vitals.clients),
+        ("clients_limit", "Connections that it allows.", vitals.client_limit),
+    ):
+        yield _gauge(f"store_{name}", meaning, [], [([], value)])
+    yield _counter("store_evictions", "Keys dropped to free memory.", [], [([], vitals.evictions)])

@@ -1,0 +1,73 @@
+"""Each queue beside its target and its pool: what the overview, alerts and metrics share."""
+
+from dataclasses import dataclass
+
+from duly.api.core import Core
+from duly.flow.status import QueueStatus, status
+from duly.scaling import journal
+from duly.stores.protocol import Stats
+
+AT_RISK = 0.8  # Of the target.
+_SILENT = 30  # An autoscaler that has not decided for this long is taken to be gone.
+_UNSERVED = 30  # How long work may wait for a worker that nothing is going to start.
+_SLOW_BOOT = 300
+
+
+@dataclass
+class Standing:
+    queue: QueueStatus
+    pool: str | None
+    decision: journal.Entry | None  # The latest, if an autoscaler is at work on the pool.
+    stranded: bool  # Its running jobs belong to workers that are dead.
+
+    @property
+    def watched(self) -> bool:
+        """A pause is deliberate, and nobody is woken for it. A drill's is the exception."""
+        return self.queue.drill or not self.queue.paused
+
+    @property
+    def late(self) -> bool:
+        return self._past(1)
+
+    @property
+    def at_risk(self) -> bool:
+        """An autoscaler with room to grow lets jobs wait on purpose, until just in time."""
+        return self._past(AT_RISK) and (self.queue.drill or not self.decision or self.at_max)
+
+    @property
+    def at_max(self) -> bool:
+        it = self.decision
+        return bool(it and self.queue.ready and min(it.current, it.workers) >= it.max)
+
+    @property
+    def unserved(self) -> bool:
+        queue, scaled = self.queue, self.decision and self.decision.max > 0
+        if queue.workers or queue.paused or not (queue.ready or self.stranded):
+            return False
+        if scaled:
+            return queue.latency > (queue.within or _SLOW_BOOT)
+        return self.stranded or queue.latency > min(
+            AT_RISK * (queue.within or _SLOW_BOOT), _UNSERVED
+        )
+
+    def _past(self, share: float) -> bool:
+        within = self.queue.within
+        return self.watched and within is not None and self.queue.latency > share * within
+
+
+def standings(core: Core, stats: Stats) -> list[Standing]:
+    catalog, found = core.catalog, []
+    pools = {queue: pool.name for pool in catalog.pools() for queue in pool.queues}
+    decisions = {
+        pool: entry
+        for pool in set(pools.values())
+        for entry in journal.latest(core.store, pool, 1, changes_only=False)
+        if stats.now - entry.at < _SILENT
+    }
+    lost = [owner.id for owner in stats.owners if owner.held and not owner.alive]
+    stranded = {job.queue for owner in lost[:20] for job in core.store.held_by(owner)}
+    for queue in status(core.store, catalog, stats):
+        served_as = catalog.queues.get(queue.name) or catalog.heir(queue.within)
+        pool = pools[served_as.name] if served_as else None
+        found.append(Standing(queue, pool, decisions.get(pool or ""), queue.name in stranded))
+    return found

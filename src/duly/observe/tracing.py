@@ -1,0 +1,75 @@
+"""OpenTelemetry spans, by its conventions for messaging."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from duly.api.extensions import Middleware, Outgoing
+from duly.api.run import Run
+from duly.model.errors import needs_extra
+from duly.model.retry import Snooze
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span, TracerProvider
+
+
+class Tracing(Middleware):
+    """A span for each enqueue, and one for each run that links to it."""
+
+    def __init__(self, tracer_provider: "TracerProvider | None" = None) -> None:
+        with needs_extra("otel", "duly.Tracing"):
+            from opentelemetry import trace
+            from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+        self._trace = trace
+        self._tracer = trace.get_tracer("duly", tracer_provider=tracer_provider)
+        self._propagator = TraceContextTextMapPropagator()
+
+    @contextmanager
+    def enqueue(self, outgoing: Outgoing, /) -> Iterator[None]:
+        # It is never made current, or each job of a batch would be the child of the one before.
+        span = self._tracer.start_span(
+            f"send {outgoing.queue}",
+            kind=self._trace.SpanKind.PRODUCER,
+            attributes=_attributes("send", outgoing),
+        )
+        self._propagator.inject(outgoing.headers, self._trace.set_span_in_context(span))
+        with self._ending(span):
+            yield
+
+    @contextmanager
+    def run(self, run: Run, /) -> Iterator[None]:
+        trace = self._trace
+        sender = trace.get_current_span(self._propagator.extract(run.headers)).get_span_context()
+        span = self._tracer.start_span(
+            f"process {run.queue}",
+            kind=trace.SpanKind.CONSUMER,
+            attributes=_attributes("process", run) | {"duly.attempt": run.attempt},
+            links=[trace.Link(sender)] if sender.is_valid else [],
+        )
+        current = trace.use_span(span, record_exception=False, set_status_on_exception=False)
+        with self._ending(span), current:
+            yield
+
+    @contextmanager
+    def _ending(self, span: "Span") -> Iterator[None]:
+        try:
+            yield
+        except Snooze:
+            raise
+        except BaseException as error:  # Its message stays out, since it may quote a secret.
+            span.set_attribute("error.type", type(error).__qualname__)
+            span.set_status(self._trace.StatusCode.ERROR)
+            raise
+        finally:
+            span.end()
+
+
+def _attributes(operation: str, job: Outgoing | Run) -> dict[str, str | int]:
+    return {
+        "messaging.system": "duly",
+        "messaging.operation.name": operation,
+        "messaging.operation.type": operation,
+        "messaging.destination.name": job.queue,
+        "messaging.message.id": job.id,
+        "duly.job": job.job,
+    }

@@ -1,0 +1,197 @@
+import signal
+
+import pytest
+from msgspec.structs import replace
+
+import duly
+from duly.flow import control
+from duly.observe import courier
+from duly.observe.monitor import Monitor, alert_hooks
+from duly.scaling import journal
+from tests.support.servers import PASSWORD
+from tests.support.waiting import wait_until
+
+QUEUE = "within_5_minutes"
+
+
+class Watch:
+    """Two monitors, as there are when the dashboard and the autoscaler both run."""
+
+    def __init__(self, desk):
+        self.desk, self.heard, self.job = desk, [], desk.job(within="5m")
+        desk.app.on("alert")(self.heard.append)
+        self._monitors = Monitor(desk.core), Monitor(desk.core)
+
+    def after(self, seconds, scaled=None):
+        desk = self.desk
+        desk.clock.advance(seconds)
+        if scaled:
+            current, most = scaled
+            entry = journal.Entry(
+                desk.clock(), QUEUE, "deadline", current, current, "", 0, 30, 10, 0, most, []
+            )
+            desk.store.apply(journal.puts(entry))
+        for monitor in self._monitors:
+            monitor.check_queues()
+            for name, hook in alert_hooks(desk.core).items():
+                courier.deliver(desk.store, name, hook)
+        heard, self.heard[:] = sorted(f"{a.kind} {a.status}" for a in self.heard), []
+        return heard
+
+
+@pytest.fixture
+def watch(desk):
+    return Watch(desk)
+
+
+def test_an_incident_is_told_once_and_resolved_once(desk, watch):
+    watch.job.enqueue()
+    assert watch.after(29) == []
+    assert watch.after(2) == ["no_workers firing"]
+    assert watch.after(210) == ["at_risk firing"]
+    assert watch.after(60) == ["late firing"]
+    assert watch.after(600) == []
+    desk.run()
+    assert watch.after(0) == watch.after(9) == []
+    assert watch.after(1) == ["at_risk resolved", "late resolved", "no_workers resolved"]
+    assert (watch.after(60), desk.store.records("alert/")) == ([], {})
+
+
+def test_a_pool_that_waits_on_purpose_pages_nobody_until_it_is_stuck(watch):
+    watch.job.enqueue()
+    assert watch.after(280, scaled=(0, 2)) == []
+    assert watch.after(1, scaled=(2, 2)) == ["at_max firing", "at_risk firing"]
+
+
+def test_paused_and_blocked_jobs_page_nobody(desk, watch):
+    watch.job.enqueue(), control.pause(desk.store, QUEUE)
+    desk.job(name="limited", limits=[duly.Concurrency(1)]).enqueue()
+    assert watch.after(3600) == []
+
+
+def test_many_dead_letters_are_one_alert_and_old_ones_hide_no_new_one(desk, watch):
+    desk.app.enqueue_many(map(watch.job.prepare, range(100)))
+    desk.finish(*desk.claim(50), error=duly.Abort())
+    assert watch.after(1) == ["dead firing"]
+    desk.run(error=duly.Abort())
+    assert watch.after(1) == watch.after(900) == []
+    assert watch.after(10) == ["dead resolved"]
+    watch.job.enqueue(), desk.run(error=duly.Abort())
+    assert watch.after(7200) == ["dead firing"]
+
+
+def test_a_failing_hook_is_retried_in_order_and_holds_up_no_other(desk):
+    late, broken = [], [True]
+
+    @desk.app.on("alert")
+    async def flaky(alert):
+        if broken:
+            raise OSError
+        late.append(alert.status)
+
+    watch = Watch(desk)
+    handle = watch.job.enqueue()
+    assert watch.after(31) == ["no_workers firing"]
+    handle.cancel(), watch.after(1)
+    assert (watch.after(10), late) == (["no_workers resolved"], [])
+    broken.clear()
+    assert (watch.after(60), late) == ([], ["firing", "resolved"])
+
+
+ALERT = duly.Alert("duly/shop/dead/q", "dead", "firing", "warning", "<!channel> & " * 99, "q", 1)
+
+
+def test_each_service_gets_what_it_accepts(receiver):
+    duly.Slack(f"{receiver.url}/slack")(ALERT)
+    pager = duly.PagerDuty("k" * 32, url=f"{receiver.url}/v2/enqueue")
+    pager(ALERT), pager(replace(ALERT, status="resolved"))
+    slack, trigger, resolve = receiver.accepted
+    assert slack["text"].startswith("Warning: &lt;!channel&gt; &amp; ")
+    assert (trigger["event_action"], resolve["event_action"]) == ("trigger", "resolve")
+    assert trigger["dedup_key"] == resolve["dedup_key"] == ALERT.key
+
+
+@pytest.mark.parametrize("status", [302, 400, 429, 500])
+def test_only_a_success_counts_and_no_error_shows_the_url(receiver, status):
+    receiver.failures.append(status)
+    with pytest.raises(duly.Error, match=f"status {status}") as caught:
+        duly.Webhook(f"{receiver.url}/{PASSWORD}")(ALERT)
+    assert PASSWORD not in str(caught.value)
+
+
+@pytest.mark.parametrize("url", ["", None, "file:///tmp/x", f"http://me:{PASSWORD}@localhost/"])
+def test_a_bad_url_is_refused_at_once(url):
+    with pytest.raises(duly.InvalidJob, match="needs an http") as caught:
+        duly.Slack(url)
+    assert PASSWORD not in str(caught.value)
+
+
+def alerting(project, receiver):
+    return project.deploy(f"""
+        app.on("alert")(duly.Webhook({receiver.url!r}))
+        urgent = app.job(within="1s", name="urgent", limits=[duly.Concurrency(1)])(lambda: None)
+    """)
+
+
+def test_alerts_fire_with_every_worker_dead_and_survive_a_failed_delivery(project, receiver):
+    shop, receiver.failures = alerting(project, receiver), [503, 503, 503]
+    project.worker().signal(signal.SIGKILL, everyone=True)
+    project.web(), project.web()
+    shop.urgent.enqueue()
+    wait_until(lambda: receiver.statuses("late") and receiver.statuses("no_workers"), "alerts")
+    project.worker()
+    wait_until(lambda: "resolved" in receiver.statuses("late"), "the all-clear")
+    assert receiver.statuses("late") == ["firing", "resolved"]
+
+
+@pytest.mark.parametrize("command", ["web", "autoscale", "run"])
+def test_a_store_that_fills_or_goes_down_is_reported(project_on, own_redis, receiver, command):
+    server = own_redis()
+    project = project_on(server.url)
+    alerting(project, receiver)
+    project.start(command)
+    with server.client() as client:
+        client.setrange("ballast", 40 * 2**20, "x")
+        client.config_set("maxmemory", int(client.info()["used_memory"] / 0.95))
+    wait_until(lambda: receiver.statuses("memory"), "the alert on memory")
+    server.stop()
+    wait_until(lambda: receiver.statuses("unreachable"), "the alert on the store")
+    assert server.start()
+    wait_until(
+        lambda: len(receiver.statuses("memory") + receiver.statuses("unreachable")) == 4,
+        "both to end",
+    )
+    assert {alert["key"] for alert in receiver.accepted} == {
+        f"duly/{project.namespace}/{kind}/store" for kind in ("memory", "unreachable")
+    }
+
+
+def test_a_drill_reports_the_delivery_and_restores_the_queue(project, receiver):
+    shop = alerting(project, receiver)
+    project.worker(), project.web()
+    outcome = project.json("drill", QUEUE, "--yes")
+    assert 0 <= outcome["fired"] <= outcome["delivered"]["Webhook"] <= outcome["held"]
+    assert (outcome["canaries_ran"], project.queue(QUEUE).paused) == (3, False)
+    assert "drill" in next(a for a in receiver.accepted if a["kind"] == "late")["summary"]
+    shop.bulk.enqueue(), project.wait_for("end")
+    wait_until(lambda: "resolved" in receiver.statuses("late"), "the all-clear")
+    project.wait_clean()
+
+
+def test_a_drills_hold_is_no_demand_and_lapses_if_the_drill_is_killed(project):
+    drill = project.start("drill", QUEUE, "--yes")
+    wait_until(lambda: project.queue(QUEUE).drill, "the hold")
+    project.shop.bulk.enqueue()
+    assert project.json("autoscale", "--dry-run", "--once")["decisions"][1]["workers"] == 0
+    drill.kill()
+    project.worker(), project.wait_for("end"), project.wait_clean()
+
+
+def test_a_drill_asks_first_keeps_a_pause_and_fails_if_nobody_is_told(local):
+    assert "--yes" in local.refusal("drill", QUEUE)
+    assert not local.store.stats().queues
+    said = local.cli("drill", QUEUE, "--yes", "--hold", "0.5s", status=1).stdout
+    assert ("No alert fired" in said, local.queue(QUEUE).ready) == (True, 0)
+    control.pause(local.store, QUEUE)
+    assert "is paused" in local.refusal("drill", QUEUE, "--yes", status=1)
+    assert local.queue(QUEUE).paused
