@@ -29,7 +29,7 @@ compiled: .venv/.dev
 
 .venv/.demo: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[web]"
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt

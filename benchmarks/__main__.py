@@ -2,12 +2,34 @@
 
 import sys
 
-from benchmarks import backlog, controls, drain, enqueue, growth, idle, recovery, snapshot
+from benchmarks import (
+    backlog,
+    controls,
+    counting,
+    drain,
+    enqueue,
+    growth,
+    idle,
+    pages,
+    recovery,
+    snapshot,
+)
 from benchmarks.rig import STORES, Rig
 
 PARTS = {
     part.__name__.rpartition(".")[2]: part
-    for part in (drain, enqueue, idle, recovery, backlog, growth, controls, snapshot)
+    for part in (
+        drain,
+        enqueue,
+        idle,
+        recovery,
+        backlog,
+        growth,
+        controls,
+        counting,
+        pages,
+        snapshot,
+    )
 }
 
 for name in [word for word in sys.argv[1:] if word not in STORES] or PARTS:

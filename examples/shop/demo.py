@@ -4,6 +4,7 @@ import importlib
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -59,6 +60,8 @@ class Day:
         customers = threading.Thread(target=self.take_orders, daemon=True)
         customers.start()
         tell("The shop opens. The bulk pool has no work, so it has no workers.")
+        for url in re.findall(r'"url":"(.*?)"', (self.folder / "log").read_text()):
+            tell(f"Watch it on the dashboard: {url}")
         watch_until(lambda: self.orders >= 12)
 
         flood = (self.shop.build_export.prepare(customer) for customer in range(EXPORTS))
@@ -151,7 +154,7 @@ def main():
         Path(name, "log").open("w") as log,
     ):
         day = Day(Path(name), Service())
-        runner = subprocess.Popen(duly("run", "--tick", "1s"), stderr=log)
+        runner = subprocess.Popen(duly("run", "--tick", "1s", "--port", "0"), stderr=log)
         try:
             with Live(console=console, transient=not console.is_terminal) as live:
                 day.play(runner, live)

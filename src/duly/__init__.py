@@ -1,7 +1,8 @@
 """Background jobs that start on time. These are the public names; everything else is private."""
 
 from duly.api.app import App
-from duly.api.extensions import Event, Middleware, Outgoing
+from duly.api.context import log_context
+from duly.api.extensions import Alert, Event, Middleware, Outgoing
 from duly.api.handle import Handle
 from duly.api.job import Job
 from duly.api.run import Run, current
@@ -13,9 +14,13 @@ from duly.model.errors import Error, InvalidArguments, InvalidJob, JobFailed, Ti
 from duly.model.jobs import Progress, State
 from duly.model.policies import Deadline, Depth, Fixed, Latency
 from duly.model.retry import Abort, Retry, Snooze
+from duly.observe.channels import PagerDuty, Slack, Webhook
+from duly.observe.tracing import Tracing
+from duly.web import dashboard
 
 __all__ = [
     "Abort",
+    "Alert",
     "App",
     "Call",
     "Concurrency",
@@ -34,16 +39,22 @@ __all__ = [
     "Latency",
     "Middleware",
     "Outgoing",
+    "PagerDuty",
     "Progress",
     "Rate",
     "Retry",
     "Run",
+    "Slack",
     "Snooze",
     "State",
     "Timeout",
+    "Tracing",
     "Unavailable",
     "Unique",
+    "Webhook",
     "Workflow",
     "WorkflowHandle",
     "current",
+    "dashboard",
+    "log_context",
 ]

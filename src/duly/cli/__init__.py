@@ -4,7 +4,20 @@ import sys
 
 import typer
 
-from duly.cli import autoscale, cron, dead, fleet, flows, jobs, logs, plan, policy, queues
+from duly.cli import (
+    autoscale,
+    cron,
+    dead,
+    fleet,
+    flows,
+    health,
+    jobs,
+    logs,
+    plan,
+    policy,
+    queues,
+    web,
+)
 from duly.cli.common import root_options
 from duly.model.errors import Error, InvalidArguments, InvalidJob
 
@@ -21,7 +34,11 @@ cli = typer.Typer(
 for command in (
     autoscale.run,
     fleet.worker,
+    web.web,
     queues.status,
+    health.stats,
+    health.doctor,
+    health.drill,
     jobs.enqueue,
     queues.pause,
     queues.resume,

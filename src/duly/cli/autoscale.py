@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from duly.api.core import Core
 from duly.cli.common import (
     AppFlag,
     GraceFlag,
@@ -20,7 +21,8 @@ from duly.cli.common import (
     open_app,
 )
 from duly.cli.output import decision_line, print_json, say
-from duly.model.errors import InvalidJob
+from duly.cli.web import HOST, PORT, HostFlag, PortFlag
+from duly.model.errors import Error, InvalidArguments, InvalidJob
 from duly.model.units import positive_seconds, seconds
 from duly.stores.urls import redact
 from duly.worker import logs, timing
@@ -38,19 +40,23 @@ def run(
     reload: Annotated[
         bool, typer.Option("--reload", help="Restart when a Python file changes.")
     ] = False,
+    host: HostFlag = HOST,
+    port: PortFlag = PORT,
     grace: GraceFlag = None,
     tick: TickFlag = "5s",
     log_level: LevelFlag = Level.INFO,
     app: AppFlag = None,
 ) -> None:
-    """Run everything on this machine: a pool for each queue, scaled as its work needs."""
+    """Run everything on this machine: a scaled pool for each queue, the dashboard and alerts."""
     if not reload:
+        _serve_if_possible(open_app(app), host, port, log_level)
         autoscale(grace=grace, tick=tick, log_level=log_level, app=app)
         return
     import watchfiles
 
     patience = _grace(grace)
     flags = ["--app", app_path(app), "--tick", str(positive_seconds(tick, "tick"))]
+    flags += ["--host", host, "--port", str(port)]
     logs.set_up(log_level.number)
     logging.getLogger("watchfiles").setLevel(logging.WARNING)
     watchfiles.run_process(
@@ -80,6 +86,7 @@ def autoscale(
     json: JsonFlag = False,
 ) -> None:
     """Keep each pool at the size that its policy asks for."""
+    from duly.observe.monitor import Monitor
     from duly.platforms.local import Local
     from duly.scaling.loop import Autoscaler
 
@@ -105,10 +112,25 @@ def autoscale(
         else:
             stop = stop_event()
             logs.log(logging.INFO, "running", store=redact(core.url), pools=pools)
+            if not dry_run:
+                Monitor(core).start()
             autoscaler.run(stop)
     finally:
         workers.close()
         autoscaler.release()
+
+
+def _serve_if_possible(core: Core, host: str, port: int, level: Level) -> None:
+    """Jobs matter more than the dashboard, so a missing extra or a busy port only costs that."""
+    from duly.web.server import serve
+
+    logs.set_up(level.number)
+    try:
+        serve(core, host, port)
+    except InvalidArguments:
+        raise
+    except Error as error:
+        logs.log(logging.WARNING, "no dashboard", reason=str(error))
 
 
 def _grace(flag: str | None) -> float:

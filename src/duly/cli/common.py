@@ -14,10 +14,9 @@ import typer
 
 from duly.api.core import Core
 from duly.api.loading import load_app
-from duly.flow import control
-from duly.flow.status import departed
+from duly.flow import control, status
 from duly.model.errors import Error, InvalidArguments
-from duly.model.jobs import STORED, State, StoredJob, storable
+from duly.model.jobs import State, StoredJob, storable
 from duly.model.policies import Kind
 from duly.model.units import positive_seconds
 
@@ -125,11 +124,8 @@ def open_app(flag: str | None) -> Core:
 
 
 def known_queue(core: Core, name: str | None) -> str | None:
-    """Any queue that the code declares or the store has jobs on."""
-    if name is not None and name not in core.catalog.queues:
-        left = departed(core.store, core.catalog, core.store.stats(), *STORED)
-        if name not in (queue.name for queue in left):
-            core.catalog.queue(name)
+    if name is not None:
+        status.known_queue(core.store, core.catalog, name)
     return name
 
 

@@ -1,6 +1,6 @@
 """Commands for cron schedules."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -8,9 +8,7 @@ from duly.api.core import Core
 from duly.cli.common import AppFlag, JsonFlag, open_app
 from duly.cli.output import local_time, print_json, print_table, say
 from duly.flow import schedules
-from duly.flow.schedules import Schedule
-from duly.flow.ticking import Ticker, next_run, read_ticks
-from duly.model.errors import InvalidJob, suggestion
+from duly.flow.ticking import Ticker, describe
 
 group = typer.Typer(rich_markup_mode=None)
 NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's, or its job's.")]
@@ -28,7 +26,10 @@ def list_schedules(app: AppFlag = None, json: JsonFlag = False) -> None:
     """List schedules with their last and next runs."""
     core = open_app(app)
     now = core.store.now()
-    rows = [_row(core, it, now) for it in schedules.load(core.store, core.definitions).values()]
+    rows = [
+        describe(core.store, it, now)
+        for it in schedules.load(core.store, core.definitions).values()
+    ]
     if json:
         print_json(rows)
     elif not rows:
@@ -45,25 +46,13 @@ def list_schedules(app: AppFlag = None, json: JsonFlag = False) -> None:
         print_table(("name", "cron", "tz", "last", "next"), table)
 
 
-def _row(core: Core, schedule: Schedule, now: float) -> dict[str, Any]:
-    ticks = read_ticks(core.store, schedule)[0]
-    return {
-        "name": schedule.name,
-        "job": schedule.job,
-        "cron": schedule.cron.line,
-        "tz": schedule.cron.tz,
-        "enabled": schedule.enabled,
-        "last": ticks.ran,
-        "last_id": ticks.job or None,
-        "next": next_run(schedule, now) if schedule.enabled else None,
-    }
-
-
 @group.command()
 def run(name: NameArgument, app: AppFlag = None, json: JsonFlag = False) -> None:
     """Enqueue a schedule's job now, and print its id."""
     core = open_app(app)
-    job_id = Ticker(core.store, core.definitions).run_now(_known(core, name))
+    job_id = Ticker(core.store, core.definitions).run_now(
+        schedules.named(core.store, core.definitions, name)
+    )
     if json:
         print_json({"id": job_id})
     else:
@@ -83,17 +72,9 @@ def enable(name: NameArgument, app: AppFlag = None, json: JsonFlag = False) -> N
 
 
 def _switch(core: Core, name: str, enabled: bool, json: bool) -> None:
-    schedule = _known(core, name)
+    schedule = schedules.named(core.store, core.definitions, name)
     Ticker(core.store, core.definitions).set_enabled(schedule, enabled)
     if json:
         print_json({"name": schedule.name, "enabled": enabled})
     else:
         say(f"{'Enabled' if enabled else 'Disabled'} {schedule.name}.")
-
-
-def _known(core: Core, name: str) -> Schedule:
-    found = schedules.load(core.store, core.definitions).values()
-    by_name = {each: schedule for schedule in found for each in schedule.names}
-    if name not in by_name:
-        raise InvalidJob(f"There is no schedule {name!r}. {suggestion(name, by_name)}")
-    return by_name[name]

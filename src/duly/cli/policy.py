@@ -19,7 +19,15 @@ from duly.cli.output import decision_line, print_json, print_table, say
 from duly.model.errors import InvalidArguments
 from duly.model.queues import DEFAULT_MAX_WORKERS, Pool
 from duly.model.units import seconds, spell
-from duly.scaling.rules import Override, Rules, read_override, rules_for, write_override
+from duly.scaling.rules import (
+    MOST_WORKERS,
+    Override,
+    Rules,
+    change_override,
+    read_override,
+    rules_for,
+    write_override,
+)
 
 group = typer.Typer(
     help="Change how pools scale, with no deploy.", no_args_is_help=True, rich_markup_mode=None
@@ -35,10 +43,10 @@ def set_policy(
     queue: WhichFlag = None,
     policy: PolicyFlag = None,
     least: Annotated[
-        int | None, typer.Option("--min", min=0, max=10_000, help="The fewest workers.")
+        int | None, typer.Option("--min", min=0, max=MOST_WORKERS, help="The fewest workers.")
     ] = None,
     most: Annotated[
-        int | None, typer.Option("--max", min=0, max=10_000, help="The most workers.")
+        int | None, typer.Option("--max", min=0, max=MOST_WORKERS, help="The most workers.")
     ] = None,
     threshold: ThresholdFlag = None,
     cooldown: CooldownFlag = None,
@@ -64,11 +72,7 @@ def set_policy(
         override.cooldown = seconds(cooldown, "cooldown")
     override.min = override.min if least is None else least
     override.max = override.max if most is None else most
-    if (override.min or 0) > (limit := _rules(core, pool, override).max_workers):
-        raise InvalidArguments(
-            f"A minimum of {override.min} is above the maximum of {limit}: set --max too."
-        )
-    write_override(core.store, pool.name, override)
+    change_override(core.store, core.catalog, pool, override)
     _show(core, [pool], json)
 
 

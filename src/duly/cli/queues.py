@@ -1,30 +1,55 @@
 """Commands about queues and the store."""
 
+import sys
+import time
 from typing import Annotated
 
 import typer
 
 from duly.api.core import Core
 from duly.cli.common import AppFlag, JsonFlag, known_queue, open_app
-from duly.cli.output import print_json, print_table, say, warn
+from duly.cli.output import local_time, print_json, print_table, say, warn
 from duly.flow import control
 from duly.flow.status import QueueStatus
 from duly.flow.status import status as read_status
-from duly.model.errors import InvalidArguments
+from duly.model.errors import InvalidArguments, Unavailable
 from duly.model.units import spell
 from duly.stores.protocol import FORMAT_VERSION
 from duly.stores.urls import redact
+from duly.worker.signals import stop_event
 
 QueueArgument = Annotated[str, typer.Argument(metavar="QUEUE")]
 _COUNTS = ("ready", "running", "scheduled", "blocked", "dead", "workers")
 
 
-def status(app: AppFlag = None, json: JsonFlag = False) -> None:
+def status(
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Show it every second.")] = False,
+    app: AppFlag = None,
+    json: JsonFlag = False,
+) -> None:
     """Show each queue's latency, jobs and workers."""
     core = open_app(app)
-    queues = read_status(core.store, core.catalog)
+    if not watch:
+        _show(read_status(core.store, core.catalog), json)
+        return
+    stop = stop_event()
+    while True:
+        try:
+            queues = read_status(core.store, core.catalog)
+        except Unavailable as error:
+            warn(str(error))
+        else:
+            if not json:
+                print("\x1b[H\x1b[J" if sys.stdout.isatty() else "\n", end="")
+                say(local_time(time.time()))
+            _show(queues, json, one_line=True)
+        if stop.wait(1):
+            return
+
+
+def _show(queues: list[QueueStatus], json: bool, one_line: bool = False) -> None:
     if json:
-        print_json({"queues": queues})
+        print_json({"queues": queues}, one_line)
         return
     rows = [
         [
@@ -42,7 +67,7 @@ def status(app: AppFlag = None, json: JsonFlag = False) -> None:
 
 def _remarks(queue: QueueStatus) -> str:
     remarks = {
-        "paused": queue.paused,
+        "held by a drill" if queue.drill else "paused": queue.paused,
         "late": queue.within is not None and queue.latency > queue.within,
         "no workers": queue.ready and not queue.workers,
         f"retries held for {' and '.join(queue.held)}": queue.held,

@@ -1,0 +1,35 @@
+"""What statistics cost a job, beside all that a no-op job costs on the fastest store."""
+
+import random
+import statistics
+import time
+from types import SimpleNamespace
+
+from benchmarks import drain
+from duly.flow import history
+from duly.worker.tallies import Tallies
+
+BATCH = 16
+
+
+def counting():
+    """Seconds for each job, in batches as a worker sees them, summed as often as it would."""
+    job, tallies = SimpleNamespace(queue="queue", name="noop"), Tallies()
+    tasks = [
+        SimpleNamespace(
+            job=job, definition=job, wait=random.random(), started=0, finished=random.random()
+        )
+        for _ in range(drain.JOBS)
+    ]
+    verdicts = [SimpleNamespace(task=task, kind="done") for task in tasks]
+    started = time.perf_counter()
+    for first in range(0, drain.JOBS, BATCH):
+        tallies.started(tasks[first : first + BATCH], 0)
+        tallies.settled(verdicts[first : first + BATCH], 0)
+    history.entry(tallies.take({"queue": 5}))
+    return (time.perf_counter() - started) / drain.JOBS
+
+
+def measure(rig):
+    shares = [counting() * drain.rate(rig, "Redis", "duly", rig.duly_worker) for _ in range(5)]
+    print(f"  {statistics.median(shares):.1%} ({min(shares):.1%} to {max(shares):.1%})")

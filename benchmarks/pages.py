@@ -1,0 +1,103 @@
+"""The dashboard with a million jobs stored, some of 1 MB: each page's median of 5, in ms."""
+
+import itertools
+import os
+import random
+import re
+import statistics
+import sys
+import threading
+import time
+from urllib.request import ProxyHandler, build_opener
+
+import msgspec
+
+import duly
+from benchmarks.rig import wait_until
+from duly.flow import history
+from duly.flow.fleet import Worker
+from duly.model.batches import batches
+from duly.model.ids import new_id
+from duly.model.jobs import Failure, State, Trail
+from duly.model.statistics import Histogram, Minute, Tally, minute_of
+from duly.stores.changes import Insert, Move, Remove
+from duly.stores.protocol import Lease, Wanted
+
+JOBS, DEAD, LARGE, NAMES = int(os.environ.get("BENCH_STORED", 1_000_000)), 5000, 50, 20
+QUEUE, OTHER = "within_5_seconds", "other"
+fetch = build_opener(ProxyHandler({})).open
+
+
+def stock(url):
+    """Returns the store, and the paths to time."""
+    app = duly.App(url)
+    store, step = app._core.store, app.job(within="5s", name="step")(lambda: None).prepare()
+    large = [
+        Insert(new_id(), QUEUE, "large", b'{"text":"%b"}' % (b"x" * 10**6)) for _ in range(LARGE)
+    ]
+    store.apply_each([[insert] for insert in large])
+    small = (Insert(new_id(), QUEUE, "small", b'{"ride_id":%d}' % n) for n in range(JOBS))
+    for number, some in enumerate(batches(small, 1000)):
+        store.apply(some)
+        if number < DEAD // 1000:
+            trail = Trail(
+                failures=[Failure(0, "error", f"KeyError: {number}", traceback="x" * 900)]
+            )
+            store.apply([Move(job.id, 1, State.DEAD, trail=trail.dump()) for job in some])
+    flow = app.workflow()
+    flow.add(step, after=[flow.add(step) for _ in range(10_000)])
+    flow.start()
+    times = Histogram.of(random.lognormvariate(0, 1) for _ in range(300))
+    jobs = {f"job{n}": Tally(300, 300, 0, 0, times, times) for n in range(NAMES)}
+    for ago in (*range(0, 3600, 60), *range(3600, 7 * 86400, 3600)):
+        store.apply([history.entry([Minute(QUEUE, minute_of(time.time() - ago), jobs)])])
+    history.fold(store)
+    pages = ["", "metrics", "stats", "stats?since=7d", "jobs", "jobs?state=dead", "dead", "workers"]
+    pages += ["jobs?state=dead&q=ride_id%3D-1", "cron", "limits", "flows", f"flows/{flow.id}"]
+    return store, [*pages, f"queues/{QUEUE}", f"queues/{QUEUE}?since=7d", f"jobs/{large[0].id}"]
+
+
+def timed(work):
+    started = time.perf_counter()
+    work()
+    return 1000 * (time.perf_counter() - started)
+
+
+def claims(store, turns, until):
+    """The median and the longest time to claim and settle a job."""
+
+    def claim():
+        [job] = store.exchange("worker", next(turns), [], Wanted(1, [(OTHER, 1)])).jobs
+        store.exchange("worker", next(turns), [[Remove(job.id, job.version)]], Wanted(0, []))
+
+    times = []
+    while not until(times):
+        store.apply([Insert(new_id(), OTHER, "small")])
+        times.append(timed(claim))
+        time.sleep(0.02)
+    return f"{statistics.median(times):.1f} and at most {max(times):.0f} ms"
+
+
+def browse(base, paths, found):
+    for path in paths:
+        times = [timed(lambda url=base + path: fetch(url).read()) for _ in range(5)]
+        found[re.sub(r"/\w{22}$", "/ID", path)] = statistics.median(times)
+
+
+def measure(rig):
+    for name in rig.stores:
+        rig.fresh(name)
+        (store, paths), turns, found = stock(rig.url), itertools.count(1), {}
+        info = msgspec.json.encode(Worker("worker", "host", 1, [OTHER])).decode()
+        store.heartbeat([Lease("worker", 3600, info, new=True)])
+        alone = claims(store, turns, lambda times: len(times) == 100)
+        app = "benchmarks.contenders.with_controls:app"
+        with rig.running(sys.executable, "-m", "duly", "web", "--app", app, "--port", "0"):
+            [base] = wait_until(
+                lambda: re.findall(r'"url":"(.*?)"', (rig.folder / "log").read_text()), "it"
+            )
+            (reader := threading.Thread(target=browse, args=(base, paths, found))).start()
+            beside = claims(store, turns, lambda _, reader=reader: not reader.is_alive())
+        print(f"  {name}: a claim takes {alone} alone, and {beside} beside it")
+        print("   ", ", ".join(f"/{path} {ms:.0f}" for path, ms in found.items()), flush=True)
+        store.close()

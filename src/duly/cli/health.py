@@ -1,0 +1,125 @@
+"""Commands that say how jobs have done, and what could go wrong."""
+
+import sys
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from duly.cli.common import AppFlag, JobFlag, JsonFlag, QueueFlag, open_app
+from duly.cli.output import local_time, print_json, print_table, say
+from duly.flow import history
+from duly.model.errors import InvalidArguments
+from duly.model.units import percent, plural, positive_seconds, spell
+from duly.worker.signals import stop_event
+
+if TYPE_CHECKING:
+    from duly.observe.drill import Outcome
+    from duly.observe.statistics import Figures
+
+
+class By(StrEnum):
+    MINUTE = "minute"
+    HOUR = "hour"
+    DAY = "day"
+
+    @property
+    def grain(self) -> history.Grain:
+        return self.value
+
+
+def stats(
+    since: Annotated[str, typer.Option(help="How far back, up to 90d.")] = "1h",
+    by: Annotated[By | None, typer.Option(help="A row for each.", case_sensitive=False)] = None,
+    queue: QueueFlag = None,
+    job: JobFlag = None,
+    app: AppFlag = None,
+    json: JsonFlag = False,
+) -> None:
+    """Show each job's starts, outcomes, and wait and run times."""
+    from duly.observe.statistics import report
+
+    span, core = positive_seconds(since, "since"), open_app(app)
+    if span > (most := 90 if by in (None, By.DAY) else 7) * 86400:
+        raise InvalidArguments(
+            f"Those figures are kept for {most} days. Give --since {most}d or less."
+        )
+    if queue is not None and queue not in history.queues(core.store):
+        core.catalog.queue(queue)
+    history.fold(core.store)
+    found = report(core.store, core.catalog, span, by.grain if by else None, queue)
+    if job is not None:
+        found.queues, found.jobs = [], [row for row in found.jobs if row.job == job]
+        if not found.jobs:
+            core.definition(job)
+    if json:
+        print_json(found)
+    elif not found.jobs:
+        say(f"No jobs have started in the last {spell(span)}.")
+    else:
+        times = [f"{what} {figure}" for what in ("wait", "run") for figure in ("p50", "p95", "max")]
+        numeric = "started", "overdue", "on time", "done", "retried", "dead", *times
+        rows = [[*([local_time(row.start)] if by else []), *_cells(row)] for row in found.jobs]
+        print_table((*(["from"] if by else []), "job", "queue", *numeric), rows, numeric)
+
+
+def _cells(row: "Figures") -> list[object]:
+    times = [
+        spell(getattr(spread, figure)) if spread else "-"
+        for spread in (row.wait, row.run)
+        for figure in ("p50", "p95", "max")
+    ]
+    counts = row.started, row.overdue, percent(row.on_time), row.done, row.retried, row.dead
+    return [row.job, row.queue, *counts, *times]
+
+
+def doctor(app: AppFlag = None, json: JsonFlag = False) -> None:
+    """Name each problem with the app or its store, and its fix. Exits 1 if there is any."""
+    from duly.observe.doctor import examine
+
+    findings = examine(open_app(app))
+    if json:
+        print_json({"problems": findings})
+    else:
+        for finding in findings:
+            say(f"{finding.problem}\n  Fix: {finding.fix}\n")
+        say(f"Found {plural(len(findings), 'problem')}." if findings else "Found no problems.")
+    raise typer.Exit(bool(findings))
+
+
+def drill(
+    queue: Annotated[str, typer.Argument(metavar="QUEUE")],
+    hold: Annotated[str, typer.Option(help="The longest to hold the queue.")] = "2m",
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")] = False,
+    app: AppFlag = None,
+    json: JsonFlag = False,
+) -> None:
+    """Make a queue late, and see whether the alert is delivered. Exits 1 if it is not."""
+    from duly.observe import drill
+
+    longest, core = positive_seconds(hold, "hold"), open_app(app)
+    drill.check(core, queue)
+    if not yes:
+        question = f"Hold {queue} for up to {spell(longest)}, and page whoever is on call? [y/N] "
+        print(question, end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise InvalidArguments("The drill did not start. Answer y, or pass --yes.")
+    outcome = drill.drill(core, queue, longest, stop_event().is_set)
+    if json:
+        print_json(outcome)
+    else:
+        _tell(outcome)
+    raise typer.Exit(not outcome.passed)
+
+
+def _tell(outcome: "Outcome") -> None:
+    if outcome.fired is None:
+        say("No alert fired. Check that `duly web`, `duly autoscale` or `duly run` is running.")
+    else:
+        say(f"The alert fired after {spell(outcome.fired)}.")
+    for hook, after in outcome.delivered.items():
+        say(f"{hook}: {'NOT delivered' if after is None else f'delivered after {spell(after)}'}.")
+    if not outcome.delivered:
+        say("The app has no alert hook, so Duly told nobody. Add one with app.on('alert').")
+    ran = f"{outcome.canaries_ran} of {outcome.canaries_sent} canary jobs then ran"
+    say(f"{outcome.queue} was held for {spell(outcome.held)} and is restored. {ran}.")

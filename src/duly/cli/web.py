@@ -1,0 +1,36 @@
+"""The command that serves the dashboard."""
+
+from typing import Annotated
+
+import typer
+
+from duly.cli.common import AppFlag, Level, LevelFlag, open_app
+from duly.worker import logs
+from duly.worker.signals import stop_event
+
+HOST, PORT = "127.0.0.1", 8765
+HostFlag = Annotated[
+    str, typer.Option(help="The dashboard's address. Beyond loopback it needs $DULY_WEB_PASSWORD.")
+]
+PortFlag = Annotated[
+    int,
+    typer.Option(min=0, max=65535, envvar="DULY_WEB_PORT", help="Its port, or 0 for any free one."),
+]
+
+
+def web(
+    host: HostFlag = HOST,
+    port: PortFlag = PORT,
+    read_only: Annotated[bool, typer.Option("--read-only", help="Allow no changes.")] = False,
+    log_level: LevelFlag = Level.INFO,
+    app: AppFlag = None,
+) -> None:
+    """Serve the dashboard, its API and /metrics, and send alerts."""
+    from duly.observe.monitor import Monitor
+    from duly.web.server import serve
+
+    core, stop = open_app(app), stop_event()
+    logs.set_up(log_level.number)
+    serve(core, host, port, read_only)
+    Monitor(core).start()
+    stop.wait()

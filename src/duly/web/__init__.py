@@ -1,0 +1,26 @@
+"""The dashboard and its API. Importing this loads no web library."""
+
+import os
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from duly.api.app import App
+from duly.model.errors import InvalidArguments, needs_extra
+
+PASSWORD = "DULY_WEB_PASSWORD"
+
+
+def dashboard(
+    app: App, *, auth: Callable[[Any], object] | None = None, read_only: bool = False
+) -> Callable[..., Awaitable[None]]:
+    """An ASGI app, to mount under any prefix.
+
+    `auth`, plain or async, is given each Starlette request and returns True to let it in. Without
+    it, $DULY_WEB_PASSWORD is asked for. With neither, only this machine is served.
+    """
+    if not isinstance(app, App) or not (auth is None or callable(auth)):
+        raise InvalidArguments("dashboard takes a duly.App, and for auth= a function of a request.")
+    with needs_extra("web", "The dashboard"):
+        from duly.web.guard import Guard
+        from duly.web.site import Site
+    return Site(app._core, Guard(app._core, os.environ.get(PASSWORD), auth, read_only)).asgi

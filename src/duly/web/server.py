@@ -1,0 +1,46 @@
+"""Serving the dashboard from a thread of one of Duly's own commands."""
+
+import logging
+import os
+import socket
+import threading
+
+from duly.api.core import Core
+from duly.model.errors import Error, InvalidArguments, needs_extra
+from duly.web import PASSWORD
+from duly.worker.logs import log
+
+
+def serve(core: Core, host: str, port: int, read_only: bool = False) -> None:
+    with needs_extra("web", "The dashboard"):
+        import uvicorn
+
+        from duly.web.guard import Guard, is_loopback
+        from duly.web.site import Site
+
+    password = os.environ.get(PASSWORD)
+    if not password and not is_loopback(host):
+        raise InvalidArguments(
+            f"On {host or 'every address'}, others could see and delete your jobs. "
+            f"Set {PASSWORD}, or leave out --host."
+        )
+    family, shown = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:
+        raise Error(
+            f"The dashboard can't listen on {shown}:{port}: {error}. Choose another --port."
+        ) from None
+    site = Site(core, Guard(core, password, read_only=read_only))
+    config = uvicorn.Config(
+        site.asgi,
+        interface="asgi3",
+        log_config=None,
+        log_level="warning",
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+    )
+    run = uvicorn.Server(config).run
+    threading.Thread(target=run, args=([listener],), name="duly-web", daemon=True).start()
+    log(logging.INFO, "dashboard", url=f"http://{shown}:{listener.getsockname()[1]}/")

@@ -1,0 +1,33 @@
+"""What each page shows, as plain data that is also its API's answer."""
+
+from collections.abc import Mapping
+
+from starlette.exceptions import HTTPException
+
+from duly.api.core import Core
+from duly.flow.status import known_queue
+from duly.model.errors import InvalidArguments, InvalidJob
+from duly.model.jobs import StoredJob
+from duly.model.units import positive_seconds
+
+Params = Mapping[str, str]
+
+
+def span_of(params: Params) -> float:
+    if (span := positive_seconds(params.get("since") or "1h", "since")) > 90 * 86400:
+        raise InvalidArguments("Statistics are kept for 90 days. Ask for since=90d or less.")
+    return span
+
+
+def queue_of(core: Core, params: Params) -> str:
+    try:
+        known_queue(core.store, core.catalog, params["queue"])
+    except InvalidJob as error:
+        raise HTTPException(404, str(error)) from None
+    return params["queue"]
+
+
+def job_of(core: Core, params: Params) -> StoredJob:
+    if job := core.store.job(params["id"]):
+        return job
+    raise HTTPException(404, "There is no such job. Perhaps it has finished, and was not kept.")

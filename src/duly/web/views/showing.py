@@ -1,0 +1,66 @@
+"""A job as a page may show it: with its secrets masked, and its large values cut short."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from duly.model.jobs import StoredJob, trail_of
+from duly.model.secrets import MASK, is_secret, scrub, secrets_in
+
+MORE = "…"
+_DEEPEST = 20
+_LOOK_AHEAD = 1000  # So that a cut never leaves the first half of a secret.
+
+
+class Abridger:
+    def __init__(self, secrets: Sequence[str], room: int) -> None:
+        self._secrets = secrets
+        self._room = room
+
+    def value(self, value: Any, depth: int = 0) -> Any:
+        self._room -= 4
+        if isinstance(value, str):
+            return self.text(value)
+        if not isinstance(value, dict | list):
+            return value
+        if depth > _DEEPEST:
+            return MORE
+        # Small arguments, like ids, are worth more than the rest of a large one.
+        pairs = value.items() if isinstance(value, dict) else (("", item) for item in value)
+        shown: list[tuple[str, Any]] = []
+        for name, member in islice(pairs, 200):
+            if self._room <= 0 and (depth or len(shown) >= 20):
+                break
+            key = self.text(name)
+            shown.append((key, MASK if name and is_secret(name) else self.value(member, depth + 1)))
+        shown += [(MORE, MORE)] if len(shown) < len(value) else []
+        return dict(shown) if isinstance(value, dict) else [member for _, member in shown]
+
+    def text(self, text: str) -> str:
+        room = max(self._room, 40)
+        text = scrub(text[: room + _LOOK_AHEAD], self._secrets)
+        self._room -= min(len(text), room)
+        return text[:room] + MORE if len(text) > room else text
+
+
+def decoded(data: bytes | str) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except (ValueError, RecursionError):  # What can't be read can't be masked either.
+        return "(It can't be read. `duly jobs show` prints its bytes.)"
+
+
+def row(job: StoredJob) -> dict[str, Any]:
+    trail, secrets = trail_of(job), secrets_in(job.payload)
+    return {
+        "id": job.id,
+        "job": job.name[:200],
+        "queue": job.queue,
+        "state": job.state,
+        "since": job.at,
+        "attempts": trail.attempts,
+        "arguments": Abridger(secrets, 120).value(decoded(job.payload)),
+        "error": trail.error and Abridger(secrets, 200).text(trail.error),
+    }

@@ -1,0 +1,35 @@
+import pytest
+from starlette.testclient import TestClient
+
+import duly
+
+
+class Visitor(TestClient):
+    def __init__(self, app, host="localhost", address="127.0.0.1"):
+        super().__init__(app, f"http://{host}", client=(address, 1), follow_redirects=False)
+
+    def data(self, path, **params):
+        response = self.get(f"/api{path}", params=params)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def act(self, path, status=200, **body):
+        headers = {"X-CSRF-Token": self.data("/csrf")["token"]}
+        response = self.post(f"/api{path}", json=body, headers=headers)
+        assert response.status_code == status, response.text
+        return response.json()
+
+
+@pytest.fixture(autouse=True)
+def _no_password(monkeypatch):
+    monkeypatch.delenv("DULY_WEB_PASSWORD", raising=False)
+
+
+@pytest.fixture
+def visit():
+    return Visitor
+
+
+@pytest.fixture
+def visitor(desk):
+    return Visitor(duly.dashboard(desk.app))

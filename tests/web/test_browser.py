@@ -1,0 +1,177 @@
+"""Real Chromium, a real `duly web` and real workers."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.servers import find_program
+from tests.support.waiting import wait_until
+
+SECTIONS = [
+    "Statistics",
+    "Jobs",
+    "Dead letters",
+    "Workers",
+    "Cron",
+    "Limits",
+    "Workflows",
+    "Overview",
+]
+MARKUP = "\"'><img src=x onerror=alert(1)><script>alert(1)</script>"
+APP = f"""
+    @app.job(within="5s", name={MARKUP!r}, keep="1h", retry=once,
+             cron=duly.Cron("@yearly", args=("",)),
+             limits=[duly.Concurrency(3, name={MARKUP!r})])
+    def marked(text: str, fails: bool = False, waits: bool = False) -> str:
+        duly.current().progress(1, 4, text)
+        note("marked")
+        if waits:
+            pass_gate("never")
+        if fails:
+            raise ValueError(text)
+        return text
+"""
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture
+def page(local):
+    """Any error in the console fails the test, and so does a request to anywhere else."""
+    local.deploy(APP)
+    url, complaints = local.web(), []
+    program = find_program("chromium", "chromium-browser", "google-chrome")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program)
+        page = browser.new_page(base_url=url)
+        page.on("console", lambda said: said.type == "error" and complaints.append(said.text))
+        page.on("pageerror", complaints.append)
+        page.on("dialog", complaints.append)
+        page.on("request", lambda sent: sent.url.startswith(url) or complaints.append(sent.url))
+        page.goto("/")
+        yield page
+        browser.close()
+    assert complaints == []
+
+
+def go(page, name):
+    page.get_by_role("link", name=name, exact=True).first.click()
+
+
+def press(page, name, notice):
+    page.get_by_role("button", name=name).first.click()
+    expect(page.get_by_role("status")).to_contain_text(notice)
+
+
+def test_every_page_shows_markup_as_text_and_fits_a_phone(local, page):
+    marked, flow = local.shop.marked, local.app.workflow(MARKUP)
+    flow.add(marked.prepare(MARKUP), after=flow.add(marked.prepare(MARKUP, fails=True)))
+    done, running = marked.enqueue(MARKUP), marked.enqueue(MARKUP, waits=True)
+    flow.start(), local.worker(), done.result("30s")
+    wait_until(lambda: flow.held_by() and running.progress(), "the jobs to settle")
+    page.set_viewport_size({"width": 375, "height": 700})
+
+    def check():
+        expect(page.locator("main")).to_contain_text(MARKUP)
+        assert page.locator("main img, main script").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") <= 375
+
+    for section in SECTIONS:
+        go(page, section), check()
+    for path in (
+        f"/flows/{flow.id}",
+        *(f"/jobs/{job.id}" for job in (done, running, *flow.steps())),
+    ):
+        page.goto(path), check()
+
+
+def test_the_overview_is_live_and_can_be_used_by_keyboard_in_the_dark(local, page):
+    background = "getComputedStyle(document.body).backgroundColor"
+    light = page.evaluate(background)
+    page.emulate_media(color_scheme="dark")
+    assert page.evaluate(background) != light
+    for section in SECTIONS:
+        go(page, section)
+        expect(page).to_have_title(re.compile(section))
+    local.shop.quick.enqueue()
+    expect(page.get_by_role("heading", level=1)).to_have_text("1 queue is late")
+    expect(page.locator("main")).to_contain_text("No workers serve it")
+
+    page.reload()
+    for key in ("Tab", "Enter", "Tab", "Tab", "Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(page.get_by_role("status")).to_contain_text("Paused within_5_seconds")
+    assert local.queue().paused
+    press(page, "Resume", "Resumed")
+    assert not local.queue().paused
+    page.get_by_role("button", name="Live").click()
+    expect(page.locator("#live")).to_have_text("Paused")
+
+
+def test_editing_bounds_moves_the_autoscaler_and_its_reason_is_shown(local, page):
+    local.start("autoscale", "--tick", 0.3)
+    go(page, "within_5_minutes"), go(page, "Week")
+    page.get_by_label("Fewest workers").fill("1")
+    press(page, "Save", "Saved")
+    page.mouse.move(0, 0)
+    expect(page.get_by_role("cell", name="0 → 1")).to_be_visible()
+    expect(page.locator(".panel")).to_have_count(3)
+    page.get_by_label("Fewest workers").fill("")
+    press(page, "Save", "Saved")
+    wait_until(lambda: not local.store.records("autoscaler/override/"), "the code's bounds")
+
+
+def test_finding_a_job_and_running_or_cancelling_it(local, page):
+    later = local.shop.add.with_options(delay="1d")
+    soon, never = later.enqueue(1, 2), later.enqueue(3, 4)
+    local.worker()
+    for search, button, notice in (
+        ("a=1", "Run now", "due now"),
+        (never.id, "Cancel", "Cancelled"),
+    ):
+        go(page, "Jobs")
+        page.get_by_role("searchbox").fill(search)
+        page.keyboard.press("Enter")
+        expect(page.locator("tbody tr")).to_have_count(1)
+        go(page, "shop.add"), press(page, button, notice)
+    assert (soon.result("30s"), never.state()) == (3, "cancelled")
+
+
+def test_dead_letters_singly_by_group_and_all_together(local, page):
+    def die(*keys):
+        before, worker = local.queue().dead + local.queue().ready, local.worker()
+        local.app.enqueue_many(map(local.shop.fail.prepare, keys))
+        wait_until(lambda: local.queue().dead == before + len(keys), "them to die")
+        worker.stop()
+
+    die("1", "2", "3", "4", "x", "y", "z", "w")
+    go(page, "Dead letters")
+    press(page, "Retry", "Retried the job"), press(page, "Delete", "Deleted the job")
+    go(page, "Retry group")
+    expect(page.get_by_role("heading", level=1)).to_have_text("Retry 2 dead letters?")
+    press(page, "Retry", "Retried 2 jobs")
+    go(page, "Delete group"), press(page, "Delete", "Deleted 1 job")
+    go(page, "Delete all")
+    expect(page.get_by_role("heading", level=1)).to_have_text("Delete 3 dead letters?")
+    die("newer")
+    press(page, "Delete", "Deleted 3 jobs")
+    go(page, "Retry all"), press(page, "Retry", "Retried 4 jobs")
+
+
+def test_schedules_and_workflows(local, page):
+    local.worker()
+    go(page, "Cron")
+    press(page, "Run now", "Enqueued"), local.wait_for("marked")
+    press(page, "Disable", "Disabled"), press(page, "Enable", "Enabled")
+
+    flow = local.app.workflow("checkout")
+    failing = flow.add(local.shop.fail.prepare("a"))
+    flow.add(local.shop.gated.prepare("b", "never"), after=failing)
+    flow.start(), local.wait_state(failing, "dead"), local.open_gate()
+    go(page, "Workflows"), go(page, "checkout")
+    expect(page.locator(".graph a")).to_have_count(2)
+    press(page, "Retry", "Retried"), local.wait_for("start", "b")
+    press(page, "Cancel", "Cancelled the workflow")
+    assert local.trail(flow.steps()[1]).cancel
+    page.locator(".graph a").first.click()
+    expect(page.get_by_role("heading", level=1)).to_contain_text("shop.fail")
