@@ -28,6 +28,9 @@ QUEUE, OTHER = "within_5_seconds", "other"
 fetch = build_opener(ProxyHandler({})).open
 
 
+def noop(number: int, key: int) -> None: ...
+
+
 def stock(url):
     """Returns the store, and the paths to time."""
     app = duly.App(url)
@@ -44,6 +47,8 @@ def stock(url):
                 failures=[Failure(0, "error", f"KeyError: {number}", traceback="x" * 900)]
             )
             store.apply([Move(job.id, 1, State.DEAD, trail=trail.dump()) for job in some])
+    limited = app.job(within="5s", name="keyed", limits=[duly.Concurrency(1, key="key")])(noop)
+    app.enqueue_many(limited.prepare(n, n % 1000) for n in range(10_000))
     flow = app.workflow()
     flow.add(step, after=[flow.add(step) for _ in range(10_000)])
     flow.start()

@@ -46,7 +46,7 @@ def watch(desk):
 
 def test_an_incident_is_told_once_and_resolved_once(desk, watch):
     watch.job.enqueue()
-    assert watch.after(29) == []
+    assert watch.after(0) == watch.after(29) == []
     assert watch.after(2) == ["no_workers firing"]
     assert watch.after(210) == ["at_risk firing"]
     assert watch.after(60) == ["late firing"]
@@ -60,7 +60,8 @@ def test_an_incident_is_told_once_and_resolved_once(desk, watch):
 def test_a_pool_that_waits_on_purpose_pages_nobody_until_it_is_stuck(watch):
     watch.job.enqueue()
     assert watch.after(280, scaled=(0, 2)) == []
-    assert watch.after(1, scaled=(2, 2)) == ["at_max firing", "at_risk firing"]
+    assert watch.after(1, scaled=(2, 2)) == ["at_risk firing"]
+    assert watch.after(10, scaled=(2, 2)) == ["at_max firing"]
 
 
 def test_paused_and_blocked_jobs_page_nobody(desk, watch):
@@ -91,11 +92,35 @@ def test_a_failing_hook_is_retried_in_order_and_holds_up_no_other(desk):
 
     watch = Watch(desk)
     handle = watch.job.enqueue()
-    assert watch.after(31) == ["no_workers firing"]
+    assert watch.after(0) + watch.after(31) == ["no_workers firing"]
     handle.cancel(), watch.after(1)
     assert (watch.after(10), late) == (["no_workers resolved"], [])
     broken.clear()
     assert (watch.after(60), late) == ([], ["firing", "resolved"])
+
+
+def test_a_watcher_with_no_hooks_swallows_no_alert(desk, watch):
+    other = desk.another()
+    other.job(within="5m")
+    hookless, handle = Monitor(other.core), watch.job.enqueue()
+    desk.clock.advance(301), hookless.check_queues()
+    assert watch.after(0) == ["late firing"]
+    handle.cancel(), hookless.check_queues(), desk.clock.advance(10), hookless.check_queues()
+    assert watch.after(0) == ["late resolved"]
+
+
+def test_a_short_gap_in_workers_behind_a_backlog_pages_nobody(watch):
+    watch.job.enqueue()
+    assert watch.after(120) == watch.after(5) == []
+
+
+def test_a_store_that_takes_no_writes_is_reported(project_on, own_redis, receiver):
+    server = own_redis()
+    project = project_on(server.url)
+    alerting(project, receiver), project.web()
+    with server.client() as client:
+        client.config_set("min-replicas-to-write", 1)
+    wait_until(lambda: receiver.statuses("unreachable"), "the alert on the store")
 
 
 ALERT = duly.Alert("duly/shop/dead/q", "dead", "firing", "warning", "<!channel> & " * 99, "q", 1)

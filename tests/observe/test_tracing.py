@@ -88,6 +88,10 @@ def test_a_secret_argument_reaches_no_log(local):
     shop = local.deploy("""
         import logging
 
+        @app.on("dead")
+        def report(event):
+            raise RuntimeError from event.exception
+
         @app.job(within="5s", retry=once)
         def login(user: dict[str, str], dsn: str) -> None:
             logging.getLogger("shop").warning("trying %s at %s", user, dsn)
@@ -99,6 +103,7 @@ def test_a_secret_argument_reaches_no_log(local):
         worker.wait_for("job dead")["error"]
         == "ValueError: refused *** at postgres://ada:***@db/shop"
     )
+    worker.wait_for("hook failed")
     assert "trying {'name': 'ada', 'password': '***'}" in (log := worker.log.read_text())
     assert PASSWORD not in log
     assert "hunter2" not in log
@@ -115,6 +120,14 @@ def test_which_names_are_secrets():
         "client_secret",
         "auth",
         "cvv",
+        "cookies",
+        "tokens",
     ]
     plain = ["passenger", "max_tokens", "author", "key", "idempotency_key", "shipping", "spinner"]
     assert [name for name in secret + plain if is_secret(name)] == secret
+
+
+@pytest.mark.parametrize("spelling", ["p@ss/é 1", "p%40ss%2F%C3%A9+1", r"p@ss/\u00e9 1", "raw-key"])
+def test_a_secret_is_blanked_however_an_error_spells_it(spelling):
+    payload = '{"password": "p@ss/é 1", "signing_key": "cmF3LWtleQ=="}'.encode()
+    assert scrub(f"?p={spelling}&q=1", secrets_in(payload)) == "?p=***&q=1"

@@ -10,25 +10,15 @@ from duly.model.jobs import storable
 from duly.model.secrets import MASK, is_secret, scrub
 
 _PREFIX = "log."
-_RESERVED = (
-    "time",
-    "level",
-    "message",
-    "job",
-    "id",
-    "queue",
-    "attempt",
-    "wait",
-    "runtime",
-    "error",
-)
+_RESERVED = {"time", "level", "message", "logger", "job", "id", "queue", "attempt", "wait"}
+_RESERVED |= {"runtime", "retry_in", "reason", "error", "traceback"}
 _bound: ContextVar[dict[str, str] | None] = ContextVar("duly.log_context", default=None)
 
 
 @contextmanager
 def log_context(**fields: object) -> Iterator[None]:
     """Jobs enqueued within it, and those that they enqueue, log these fields on each line."""
-    for name in fields.keys() & {*_RESERVED, "traceback", "retry_in"}:
+    for name in fields.keys() & _RESERVED:
         raise InvalidArguments(f"A log line has its own {name!r}. Name yours request_{name}, say.")
     headers = {
         _PREFIX + name: MASK if is_secret(name) else scrub(storable(str(value), 1000))

@@ -51,6 +51,18 @@ def read(store: Store, queue: str, since: float, grain: Grain = "minute") -> lis
     return [_decode_minute(text) for text in store.all_records(_of(grain, queue), after).values()]
 
 
+def covering(store: Store, queue: str, since: float, grain: Grain) -> list[Minute]:
+    """Like `read`, for a sum: whole days stand in for their hours."""
+    if grain != "hour":
+        return read(store, queue, since, grain)
+    midnight, after = start_of("day", since) + 86400, _key(grain, queue, start_of(grain, since) - 1)
+    hours = map(_decode_minute, store.records(_of(grain, queue), after, 24).values())
+    return [
+        *(hour for hour in hours if hour.start < midnight),
+        *read(store, queue, midnight, "day"),
+    ]
+
+
 def queues(store: Store) -> list[str]:
     """Those that have any history."""
     return [key.split("/")[1] for key in store.all_records("history-total/")]

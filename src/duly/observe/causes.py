@@ -17,7 +17,7 @@ def health(it: Standing, unknown: bool) -> Health:
     queue = it.queue
     cases: dict[Health, object] = {
         "late": it.late,
-        "stuck": it.unserved or unknown or queue.held,
+        "stuck": it.lacks_workers or unknown or queue.held,
         "at risk": it.at_risk,
         "paused": queue.paused,
         "on time": queue.ready or queue.running,

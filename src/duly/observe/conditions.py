@@ -13,7 +13,9 @@ from duly.observe.standing import Standing
 from duly.scaling import journal
 from duly.stores.changes import Put
 from duly.stores.protocol import Store, Vitals
+from duly.worker import timing
 
+NEVER = float("inf")
 STUCK_AT_MAX = 300
 DEAD_QUIET = 900  # An incident is over once no job has died for this long.
 NEARLY_FULL = 0.9
@@ -24,7 +26,7 @@ class Trouble(Struct):
     kind: AlertKind
     queue: str | None
     summary: str
-    opens: bool = True  # If not, it only keeps an incident open that already is.
+    patience: float = 0  # How long it must last. With NEVER, it only keeps an open incident open.
 
     @property
     def severity(self) -> Literal["warning", "critical"]:
@@ -38,15 +40,19 @@ def of_queue(store: Store, it: Standing, now: float) -> Iterator[Trouble]:
     if it.late:
         yield Trouble("late", name, f"{name} is late: {against}")
     if it.late or it.at_risk:
-        yield Trouble("at_risk", name, f"{name} is about to be late: {against}", not it.late)
-    if it.unserved:
-        yield Trouble("no_workers", name, f"{name} has work and no worker. {causes.of_waiting(it)}")
+        yield Trouble(
+            "at_risk", name, f"{name} is about to be late: {against}", NEVER if it.late else 0
+        )
+    if it.lacks_workers:
+        summary = f"{name} has work and no worker. {causes.of_waiting(it)}"
+        yield Trouble("no_workers", name, summary, it.patience)
     if (decision := it.decision) and it.at_max and not queue.paused and decision.policy != "fixed":
         changes = journal.latest(store, decision.pool, 1, changes_only=True)
         steady = now - changes[0].at if changes else STUCK_AT_MAX
         if it.late or (steady >= STUCK_AT_MAX and queue.latency > (queue.within or 600) / 2):
             most = plural(decision.max, "worker")
-            yield Trouble("at_max", name, f"{name} is stuck at its maximum of {most}: {waited}.")
+            summary = f"{name} is stuck at its maximum of {most}: {waited}."
+            yield Trouble("at_max", name, summary, timing.ALERT_CALM)
 
 
 def of_dead(
@@ -61,7 +67,7 @@ def of_dead(
             count = plural(it.queue.dead, "dead letter")
             summary = f"{name} has {count}. The latest is {job.name}: {error}"
             marks = [Put(_DEAD_SEEN + name, str(job.at))] if fresh else []
-            return [Trouble("dead", name, summary, fresh)], marks
+            return [Trouble("dead", name, summary, 0 if fresh else NEVER)], marks
     return [], []
 
 

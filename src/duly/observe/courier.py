@@ -5,10 +5,9 @@ import inspect
 import logging
 from collections.abc import Callable
 
-import msgspec
-
 from duly.api.extensions import Alert
-from duly.observe.incidents import MAIL, MAIL_KEPT, Letter, dump, sent_key
+from duly.flow.records import dump, parse
+from duly.observe.incidents import MAIL, MAIL_KEPT, Letter, sent_key
 from duly.stores.changes import Drop, Put
 from duly.stores.protocol import Store
 from duly.worker.logs import log
@@ -21,7 +20,8 @@ _SLOWEST_RETRY = 60
 def deliver(store: Store, name: str, hook: Callable[[Alert], object]) -> None:
     stalled = set()  # An incident's end must not overtake its start.
     for key, text in store.all_records(f"{MAIL}{name}/").items():
-        letter = msgspec.json.decode(text, type=Letter)
+        if (letter := parse(key, text, Letter)) is None:
+            continue
         if letter.alert.key in stalled or not _attempt(store, key, text, letter, name, hook):
             stalled.add(letter.alert.key)
 

@@ -1,13 +1,17 @@
-"""An incident and the messages about it are one write, so however many watch, each is made once."""
+"""Opening and closing incidents, and writing to hooks about them.
+
+Each step is one conditional write, so it happens once however many processes watch. Each process
+writes only to its own hooks, since another may have none.
+"""
 
 import logging
 from collections.abc import Iterable, Sequence
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from duly.api.extensions import Alert
+from duly.flow.records import dump, parse
 from duly.model.ids import new_id
 from duly.observe.conditions import Trouble
 from duly.stores.changes import Drop, Put
@@ -15,7 +19,7 @@ from duly.stores.protocol import Store
 from duly.worker import timing
 from duly.worker.logs import log
 
-OPEN, MAIL, SENT = "alert/", "alert-mail/", "alert-sent/"
+OPEN, TOLD, MAIL, SENT = "alert/", "alert-told/", "alert-mail/", "alert-sent/"
 MAIL_KEPT = 86400
 
 
@@ -26,15 +30,12 @@ class Letter(Struct):
 
 
 def open_alerts(store: Store) -> list[Alert]:
-    return [msgspec.json.decode(text, type=Alert) for text in store.all_records(OPEN).values()]
+    found = (parse(key, text, Alert) for key, text in store.all_records(OPEN).items())
+    return [alert for alert in found if alert]
 
 
 def sent_key(alert: Alert, hook: str = "") -> str:
     return f"{SENT}{alert.key} {alert.since:.3f} {hook}"
-
-
-def dump(value: object) -> str:
-    return msgspec.json.encode(value).decode()
 
 
 class Incidents:
@@ -42,29 +43,47 @@ class Incidents:
         self._store = store
         self._namespace = namespace
         self._hooks = hooks
+        self._seen_since: dict[str, float] = {}
         self._calm_since: dict[str, float] = {}
 
     def update(self, troubles: Iterable[Trouble], now: float) -> None:
-        found = {self._key(trouble): trouble for trouble in troubles}
-        stored = {key.removeprefix(OPEN): v for key, v in self._store.all_records(OPEN).items()}
+        found, stored = {self._key(trouble): trouble for trouble in troubles}, self._under(OPEN)
+        self._seen_since = {key: self._seen_since.get(key, now) for key in found}
         self._calm_since = {k: self._calm_since.get(k, now) for k in stored if k not in found}
         for key, it in found.items():
-            if it.opens and key not in stored:
+            if key not in stored and now - self._seen_since[key] >= it.patience:
                 alert = Alert(
                     key, it.kind, "firing", it.severity, it.summary.strip(), it.queue, now
                 )
-                self._announce(Put(OPEN + key, dump(alert), expect=None), alert, now)
+                if self._store.apply([Put(OPEN + key, dump(alert), expect=None)]):
+                    log(logging.WARNING, "alert firing", key=key, summary=alert.summary)
         for key, since in self._calm_since.items():
-            if now - since >= timing.ALERT_CALM:  # So that trouble which comes and goes is one.
-                alert = replace(msgspec.json.decode(stored[key], type=Alert), status="resolved")
-                self._announce(Drop(OPEN + key, stored[key]), alert, now)
+            # Trouble that comes and goes is one incident.
+            if now - since >= timing.ALERT_CALM and self._store.apply(
+                [Drop(OPEN + key, stored[key])]
+            ):
+                log(logging.INFO, "alert resolved", key=key)
+        for hook in self._hooks:
+            self._write_to(hook, now)
+
+    def _write_to(self, hook: str, now: float) -> None:
+        def letter(alert: Alert) -> Put:
+            return Put(f"{MAIL}{hook}/{now:015.3f} {new_id()}", dump(Letter(alert)), MAIL_KEPT)
+
+        # In this order, or an incident that opened in between would seem to be over.
+        told, still_open = self._under(mark := f"{TOLD}{hook}/"), self._under(OPEN)
+        for key, text in told.items():
+            if still_open.get(key) != text:
+                alert = parse(mark + key, text, Alert)
+                over = [letter(replace(alert, status="resolved"))] if alert else []
+                self._store.apply([Drop(mark + key, text), *over])
+        for key, text in still_open.items():
+            if key not in told and (alert := parse(OPEN + key, text, Alert)):
+                unchanged = Put(OPEN + key, text, expect=text)
+                self._store.apply([unchanged, Put(mark + key, text, expect=None), letter(alert)])
+
+    def _under(self, prefix: str) -> dict[str, str]:
+        return {key.removeprefix(prefix): v for key, v in self._store.all_records(prefix).items()}
 
     def _key(self, trouble: Trouble) -> str:
         return "/".join(["duly", self._namespace, trouble.kind, trouble.queue or "store"])
-
-    def _announce(self, change: Put | Drop, alert: Alert, now: float) -> None:
-        name, letter = f"{now:015.3f} {new_id()}", dump(Letter(alert))
-        mail = [Put(f"{MAIL}{hook}/{name}", letter, MAIL_KEPT) for hook in self._hooks]
-        if self._store.apply([change, *mail]):
-            level = logging.WARNING if alert.status == "firing" else logging.INFO
-            log(level, f"alert {alert.status}", key=alert.key, summary=alert.summary)

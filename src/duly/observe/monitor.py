@@ -14,13 +14,16 @@ from duly.flow.fleet import live_workers
 from duly.flow.gate import Gate
 from duly.model.errors import Error
 from duly.observe import conditions, courier
-from duly.observe.conditions import Trouble
+from duly.observe.conditions import NEVER, Trouble
 from duly.observe.incidents import Incidents
 from duly.observe.standing import standings
+from duly.stores.changes import Put
 from duly.stores.memory import MemoryStore
 from duly.worker import timing
 from duly.worker.housekeeping import Gauges
 from duly.worker.logs import logger
+
+_PROBE = "alert-probe"
 
 
 def alert_hooks(core: Core) -> dict[str, Callable[..., Any]]:
@@ -42,7 +45,7 @@ class Monitor:
         self._of_store = Incidents(self._memory, core.namespace, list(self._hooks))
         self._gauges = Gauges()
         self._gate = Gate(core.store, core.definitions)
-        self._failing_since: float | None = None
+        self._write_at = 0.0
 
     def start(self) -> None:
         # Each on its own thread, so that a hook or a store that hangs holds up nothing else.
@@ -72,17 +75,17 @@ class Monitor:
             self._gate.step()
 
     def check_store(self) -> None:
-        store, asked = self._core.store, time.monotonic()
+        store, troubles = self._core.store, [Trouble("memory", None, "", NEVER)]
         try:
             store.now()
-            troubles, self._failing_since = list(conditions.of_server(store.vitals())), None
+            troubles = list(conditions.of_server(store.vitals()))
+            # One that answers but takes no writes can record no job, and no other alert.
+            if time.monotonic() >= self._write_at:
+                store.apply([Put(_PROBE, "", 60)])
+                self._write_at = time.monotonic() + timing.ALERT_CALM / 2
         except Error as error:
-            self._failing_since = self._failing_since or asked
-            lasting = time.monotonic() - self._failing_since >= timing.ALERT_CALM
-            troubles = [
-                Trouble("unreachable", None, f"The store can't be used. {error}", lasting),
-                Trouble("memory", None, "", opens=False),
-            ]
+            summary = f"The store can't be used. {error}"
+            troubles.append(Trouble("unreachable", None, summary, timing.ALERT_CALM))
         self._of_store.update(troubles, time.time())
         self._memory.purge()
 

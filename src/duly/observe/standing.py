@@ -9,7 +9,7 @@ from duly.stores.protocol import Stats
 
 AT_RISK = 0.8  # Of the target.
 _SILENT = 30  # An autoscaler that has not decided for this long is taken to be gone.
-_UNSERVED = 30  # How long work may wait for a worker that nothing is going to start.
+_UNSERVED = 30
 _SLOW_BOOT = 300
 
 
@@ -40,15 +40,16 @@ class Standing:
         return bool(it and self.queue.ready and min(it.current, it.workers) >= it.max)
 
     @property
-    def unserved(self) -> bool:
+    def lacks_workers(self) -> bool:
         queue, scaled = self.queue, self.decision and self.decision.max > 0
         if queue.workers or queue.paused or not (queue.ready or self.stranded):
             return False
-        if scaled:
-            return queue.latency > (queue.within or _SLOW_BOOT)
-        return self.stranded or queue.latency > min(
-            AT_RISK * (queue.within or _SLOW_BOOT), _UNSERVED
-        )
+        return not scaled or queue.latency > (queue.within or _SLOW_BOOT)
+
+    @property
+    def patience(self) -> float:
+        """How long it may lack workers, as it does in a restart, before that is trouble."""
+        return min(AT_RISK * (self.queue.within or _SLOW_BOOT), _UNSERVED)
 
     def _past(self, share: float) -> bool:
         within = self.queue.within
@@ -62,7 +63,7 @@ def standings(core: Core, stats: Stats) -> list[Standing]:
         pool: entry
         for pool in set(pools.values())
         for entry in journal.latest(core.store, pool, 1, changes_only=False)
-        if stats.now - entry.at < _SILENT
+        if stats.now - entry.at < max(_SILENT, 3 * entry.tick)
     }
     lost = [owner.id for owner in stats.owners if owner.held and not owner.alive]
     stranded = {job.queue for owner in lost[:20] for job in core.store.held_by(owner)}

@@ -72,7 +72,7 @@ def report(
         within = catalog.queues[queue].within if queue in catalog.queues else target_of(queue)
         late = _by_name(store, queue, overdue(stats, queue, within))
         spans = {latest: Minute(queue, latest, {name: Tally() for name in late})} if late else {}
-        for each in history.read(store, queue, since, grain):
+        for each in (history.read if by else history.covering)(store, queue, since, grain):
             start = each.start if by else since
             spans.setdefault(start, Minute(queue, start)).merge(each)
         for start, total in sorted(spans.items()):

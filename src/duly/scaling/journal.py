@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from duly.flow import history
+from duly.flow.records import parse
 from duly.scaling.decision import Decision, Memory
 from duly.scaling.observation import Observation, count
 from duly.scaling.rules import Rules
@@ -41,6 +42,7 @@ class Entry(Struct):
     min: int
     max: int
     queues: list[QueueInputs]
+    tick: float = 0
 
 
 def describe(
@@ -73,6 +75,7 @@ def describe(
         min=rules.min_workers,
         max=rules.max_workers,
         queues=queues,
+        tick=seen.tick,
     )
 
 
@@ -86,4 +89,4 @@ def puts(entry: Entry) -> Sequence[Put]:
 
 def latest(store: Store, pool: str, limit: int, *, changes_only: bool) -> list[Entry]:
     found = store.records(f"{_CHANGES if changes_only else _EVERY}{pool}/", limit=limit)
-    return [msgspec.json.decode(text, type=Entry) for text in found.values()]
+    return [entry for key, text in found.items() if (entry := parse(key, text, Entry))]

@@ -12,6 +12,7 @@ from duly.api.core import Core
 from duly.api.extensions import Event
 from duly.flow import history
 from duly.model.jobs import StoredJob, trail_of
+from duly.model.secrets import secrets_in
 from duly.stores.changes import Put
 from duly.worker.keeper import Keeper
 from duly.worker.logs import log, log_many, logger
@@ -34,7 +35,7 @@ class Reporter:
         self._hooks = core.hooks
         self._call = call
         self._tallies = Tallies()
-        self._events: Queue[Event] = Queue()
+        self._events: Queue[tuple[Event, bytes]] = Queue()
         if any(self._hooks[kind] for kind in ("done", "retry", "dead")):
             threading.Thread(target=self._announce, name="duly-hooks", daemon=True).start()
 
@@ -72,11 +73,11 @@ class Reporter:
             if kind == "done" and not verdict.note:
                 routine.append(fields)
             else:
-                log(_LEVELS.get(kind, logging.INFO), f"job {kind}", **fields, **_details(verdict))
+                log(_LEVELS.get(kind, logging.INFO), f"job {kind}", **fields | _details(verdict))
                 if verdict.failure and storms.failed(fields["job"], job, now):
                     self._keeper.saw_failures()
             if self._hooks.get(kind):
-                self._events.put(_event(verdict, fields["job"]))
+                self._events.put((_event(verdict, fields["job"]), job.payload))
         log_many("job done", routine)
         names = [fields["job"] for fields in routine if fields["attempt"] == 1]
         for name in set(names):
@@ -91,18 +92,18 @@ class Reporter:
         self.catch_up()
         self._events.join()
 
-    def call_hooks(self, moment: str, *event: Event) -> None:
+    def call_hooks(self, moment: str, *event: Event, payload: bytes = b"") -> None:
         for hook in self._hooks[moment]:
             try:
                 self._call(hook, *event)
             except BaseException as error:
-                summary, lines = describe(error)
+                summary, lines = describe(error, secrets_in(payload))
                 log(logging.ERROR, "hook failed", hook=moment, error=summary, traceback=lines)
 
     def _announce(self) -> None:
         while True:
-            event = self._events.get()
-            self.call_hooks(event.kind, event)
+            event, payload = self._events.get()
+            self.call_hooks(event.kind, event, payload=payload)
             self._events.task_done()
 
 

@@ -10,7 +10,6 @@ from duly.api.core import Core
 from duly.flow import workflows
 from duly.flow.endings import join_key
 from duly.flow.workflows import Flow, Standing, step_id
-from duly.model.batches import batches
 from duly.model.jobs import State, StoredJob, trail_of
 from duly.stores.protocol import Store
 from duly.web.views import Params
@@ -25,9 +24,10 @@ _WORST_FIRST = ("dead", "running", "ready", "scheduled", "blocked", "cancelled",
 
 def listed(core: Core, params: Params) -> dict[str, Any]:
     found = list(islice(workflows.listed(core.store, params.get("after", "")), _ROWS + 1))
-    rows = []
+    rows, budget = [], Budget()
     for flow_id, each in found[:_ROWS]:
-        jobs = [] if each.ended else _steps(core.store, flow_id, each, Budget(1 / _ROWS))[0]
+        is_read = not each.ended and each.steps <= _SMALL
+        jobs = _steps(core.store, flow_id, each, budget)[0] if is_read else []
         rows.append(_summary(core.store, Standing(flow_id, each, jobs), len(jobs) == each.steps))
     return {"flows": rows, "next": rows[-1]["id"] if len(found) > _ROWS else None}
 
@@ -55,13 +55,14 @@ def _steps(store: Store, flow_id: str, flow: Flow, budget: Budget) -> tuple[list
         n for pair in zip(range(flow.steps), reversed(range(flow.steps)), strict=True) for n in pair
     )
     jobs: list[StoredJob] = []
-    looked = 0
-    for numbers in batches(islice(ends, flow.steps), _SMALL):
-        some = store.read([step_id(flow_id, number) for number in numbers])
-        budget.spend(some)
-        jobs, looked = [*jobs, *some], looked + len(numbers)
-        if budget.spent:
-            break
+    looked, size = 0, 2
+    while looked < flow.steps and not budget.spent:
+        numbers = list(islice(ends, min(size, flow.steps - looked)))
+        budget.spend(some := store.read([step_id(flow_id, number) for number in numbers]))
+        jobs, looked = jobs + some, looked + len(numbers)
+        # Small steps are read many at a time, and large ones are not.
+        load = sum(len(job.payload) + len(job.trail) for job in some)
+        size = min(8 * size, 100) if load < 2**16 else 2
     return sorted(jobs, key=lambda job: job.id), looked
 
 

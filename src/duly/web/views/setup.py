@@ -7,11 +7,12 @@ import msgspec
 from duly.api.core import Core
 from duly.flow import schedules
 from duly.flow.fleet import QUIET, live_workers, worker_of
-from duly.flow.lanes import LIMITED, PERMIT, Lane
+from duly.flow.lanes import LIMITED, PERMIT
 from duly.flow.ticking import describe
+from duly.model.jobs import State
 from duly.web.views import Params
 from duly.web.views.showing import row
-from duly.web.views.walking import Budget
+from duly.web.views.walking import Budget, walk
 
 _RUNNING_SHOWN = 10
 _SCHEDULES_SHOWN = 50
@@ -51,8 +52,11 @@ def cron(core: Core, params: Params) -> dict[str, Any]:
 def limits(core: Core, params: Params) -> dict[str, Any]:
     now = core.store.now()
     heads: dict[str, list[float]] = {}
-    for lane, at in core.store.lanes(LIMITED).items():
-        heads.setdefault(Lane.named(lane).job, []).append(at)
+    queues = {job.queue for job in core.definitions.values() if job.limits}
+    for queue in queues:  # From the oldest jobs, since there may be a million lanes.
+        for waiting in walk(core.store, queue, State.BLOCKED, None, Budget(0.2 / len(queues))):
+            if waiting.lane.startswith(LIMITED):
+                heads.setdefault(waiting.name, []).append(waiting.at)
     rows: dict[str, dict[str, Any]] = {}
     for job in {job.name: job for job in core.definitions.values()}.values():
         for limit in job.limits:

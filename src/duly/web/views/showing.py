@@ -24,7 +24,7 @@ class Abridger:
         if isinstance(value, str):
             return self.text(value)
         if not isinstance(value, dict | list):
-            return value
+            return MASK if type(value) is int and str(value) in self._secrets else value
         if depth > _DEEPEST:
             return MORE
         # Small arguments, like ids, are worth more than the rest of a large one.
