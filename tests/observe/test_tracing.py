@@ -6,7 +6,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import duly
-from duly.model.secrets import is_secret
+from duly.model.secrets import is_secret, scrub, secrets_in
 from tests.support.servers import PASSWORD
 from tests.support.waiting import wait_until
 
