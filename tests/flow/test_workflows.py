@@ -9,6 +9,8 @@ import pytest
 
 import duly
 from duly.flow import control
+from duly.flow.workflows import MOST_STEPS, flow_of
+from duly.stores.changes import Put
 from tests.support.desk import keys_of
 from tests.support.waiting import wait_until
 
@@ -232,3 +234,25 @@ def test_many_flows_close_in_one_round(desk):
         flow.add(job.prepare()), flow.start()
     desk.finish(*desk.claim(120))
     assert desk.leftovers() == []
+
+
+def test_a_flow_whose_closer_died_is_closed_by_another(desk):
+    flow = desk.app.workflow()
+    flow.add(desk.job().prepare()), flow.start(), desk.run()
+    desk.store.apply([Put(f"flow-changed/{flow.id}", str(desk.clock()))])
+    assert (len(desk.leftovers(after=14)), desk.leftovers(after=2)) == (2, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["sqlite", "redis", "postgres", "mysql"])
+def test_the_largest_flow_starts_fans_out_and_is_cancelled(project_on, url_of, store):
+    project = project_on(url_of(store))
+    flow, call = project.app.workflow(), project.shop.bulk.prepare()
+    top = flow.add(project.shop.quick.prepare())
+    for _ in range(MOST_STEPS - 1):
+        flow.add(call, after=top)
+    flow.start(), project.worker("-q", "within_5_seconds")
+    wait_until(lambda: project.queue("within_5_minutes").ready == MOST_STEPS - 1, "the fan-out")
+    assert flow.cancel()
+    wait_until(lambda: flow_of(project.store, flow.id).ended, "it to be closed", 90)
+    project.wait_clean()

@@ -78,24 +78,21 @@ def _remarks(queue: QueueStatus) -> str:
 
 def pause(queue: QueueArgument, app: AppFlag = None, json: JsonFlag = False) -> None:
     """Hold a queue: it still accepts jobs, and starts none."""
-    core = open_app(app)
-    known_queue(core, queue)
-    control.pause(core.store, queue)
-    if json:
-        print_json({"queue": queue, "paused": True})
-    else:
-        say(f"Paused {queue}. Its running jobs will finish.")
+    _switch(open_app(app), queue, True, json)
 
 
 def resume(queue: QueueArgument, app: AppFlag = None, json: JsonFlag = False) -> None:
     """Let a paused queue start jobs again."""
-    core = open_app(app)
+    _switch(open_app(app), queue, False, json)
+
+
+def _switch(core: Core, queue: str, paused: bool, json: bool) -> None:
     known_queue(core, queue)
-    control.resume(core.store, queue)
+    (control.pause if paused else control.resume)(core.store, queue)
     if json:
-        print_json({"queue": queue, "paused": False})
+        print_json({"queue": queue, "paused": paused})
     else:
-        say(f"Resumed {queue}.")
+        say(f"Paused {queue}. Its running jobs will finish." if paused else f"Resumed {queue}.")
 
 
 def migrate(

@@ -25,6 +25,7 @@ FLOW = "flow/"
 MOST_STEPS = 25_000
 MOST_EDGES = 1_000_000
 MOST_JOINS = 2000  # That one step is a parent in.
+_CLOSING = 15  # How long one process is left to close a flow, before another tries.
 _OVER = (State.DONE, State.CANCELLED)
 
 FlowState = Literal["running", "held", "done", "cancelled", "unknown"]
@@ -160,19 +161,27 @@ def cancel(store: Store, flow_id: str, reason: str) -> bool:
 
 def close_ended(store: Store) -> None:
     """Steps stay until their whole workflow is over, and then for as long as it is kept."""
-    for key in store.all_records(FLOW_CHANGED):
-        # A step that ends from here on replaces this, and so brings another look.
-        store.apply([Put(key, looking := new_id())])
+    for key, taken_at in store.all_records(FLOW_CHANGED).items():
+        if (now := store.now()) < float(taken_at or 0) + _CLOSING:
+            continue
+        # A step that ends from here on blanks this, and so brings another look.
+        if not store.apply([Put(key, str(now), expect=taken_at)]):
+            continue
         standing = read(store, key.removeprefix(FLOW_CHANGED))
-        changes: list[Change] = [Drop(key, looking, optional=True)]
-        if standing and standing.is_over:
-            flow = replace(standing.flow, ended=standing.state)
-            moves = (
-                Move(j.id, j.version, j.state, keep=flow.keep, ended=j.at) for j in standing.jobs
-            )
-            drops = map(Drop, store.all_records(join_key(standing.id, "")))
-            closing: list[Change] = [*moves, *drops]
-            for some in batches(closing, 500):
-                store.apply_each([[change] for change in some])
-            changes.append(saved(standing.id, flow))
-        store.apply(changes)
+        if standing and standing.is_over and not standing.flow.ended:
+            _close(store, standing)
+        else:
+            store.apply([Drop(key, str(now), optional=True)])
+
+
+def _close(store: Store, standing: Standing) -> None:
+    flow = replace(standing.flow, ended=standing.state)
+    changes: list[Change] = [
+        *(
+            Move(job.id, job.version, job.state, keep=flow.keep, ended=job.at)
+            for job in standing.jobs
+        ),
+        *map(Drop, store.all_records(join_key(standing.id, ""))),
+    ]
+    if all(store.apply(some) for some in batches(changes, 200)):
+        store.apply([saved(standing.id, flow), Drop(FLOW_CHANGED + standing.id)])
