@@ -17,6 +17,17 @@ from tests.support.servers import RedisServer
 SERVED = {"redis": RedisStore, "postgres": PostgresStore, "mysql": MysqlStore}
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """What is built above the stores is tried on the database servers only by `make test-all`."""
+    for item in items:
+        if "desk" in item.fixturenames and item.callspec.params["make_store"] in (
+            "postgres",
+            "mysql",
+        ):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def shared_redis(tmp_path_factory):
     server = RedisServer(tmp_path_factory.mktemp("redis"))

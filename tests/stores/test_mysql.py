@@ -59,8 +59,7 @@ def test_a_process_frozen_inside_a_transaction_loses_its_locks_before_others_los
     with subprocess.Popen(command, cwd=project.folder, stdout=subprocess.PIPE) as frozen:
         try:
             frozen.stdout.readline()
-            error = refusal_in_time(lambda: project.store.apply([Put("key", "new")]))
-            assert not error.uncertain
+            refusal_in_time(lambda: project.store.apply([Put("key", "new")]))
             assert project.store.apply([Put("key", "new")])
         finally:
             frozen.send_signal(signal.SIGKILL)

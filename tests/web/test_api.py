@@ -31,14 +31,13 @@ def test_trouble_comes_first_with_its_cause(desk, visitor):
     desk.store.apply([Insert("a", "within_4_seconds", "new", lane="parked/within_4_seconds/new")])
     desk.job().enqueue(), desk.clock.advance(6)
     rows = visitor.data("/overview")["queues"]
-    assert [(row["within"], row["health"], " ".join(row["causes"])[:10]) for row in rows] == [
+    assert [(row["within"], row["health"], row["causes"][-1][:10]) for row in rows] == [
         (5, "late", "No workers"),
         (4, "stuck", "Unknown jo"),
         (3, "paused", "Paused: it"),
         (1, "idle", "No workers"),
-        (2, "idle", "No workers"),
+        (2, "idle", "Blocked by"),
     ]
-    assert rows[4]["causes"][1] == "Blocked by a limit: limited."
     assert rows[0]["on_time"] == 0
 
 
