@@ -216,3 +216,9 @@ def test_a_record_that_cannot_be_read_stops_no_other_schedule(desk, caplog):
     every_minute(desk)
     assert desk.run(after=60) == ["tick"]
     assert "schedule/far is ignored" in caplog.text
+
+
+def test_a_tick_that_passed_a_moment_ago_is_still_coming_work(desk):
+    every_minute(desk), desk.clock.advance(60.5)
+    [(due, jobs)] = desk.keeper.upcoming(desk.clock())["within_5_seconds"]
+    assert (due > desk.clock(), jobs) == (True, 1)

@@ -45,7 +45,8 @@ class Keeper:
         """Work that is due later, and that each queue does not yet show as scheduled."""
         found: dict[str, list[Slice]] = {}
         for queue, at in (*self.ticker.upcoming(now), *self.gate.upcoming(now)):
-            found.setdefault(queue, []).append((at, 1))
+            # A tick that has only just passed has no job yet, and policies take these as future.
+            found.setdefault(queue, []).append((max(at, now + 0.001), 1))
         return found
 
     def start(self, queues: Callable[[], Collection[str]], on_ready: Callable[[], None]) -> None:
