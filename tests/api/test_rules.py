@@ -93,7 +93,7 @@ def test_a_workflow_has_a_stated_size(app):
     call, flow = app.job(within="5s")(charge).prepare(1), app.workflow()
     for _ in range(workflows.MOST_STEPS):
         flow.add(call)
-    with pytest.raises(duly.InvalidArguments, match="may have 25,000 steps"):
+    with pytest.raises(duly.InvalidArguments, match="may have 12,000 steps"):
         flow.add(call)
 
 

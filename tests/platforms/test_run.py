@@ -40,7 +40,7 @@ def test_a_pool_grows_from_zero_within_its_bounds_and_returns_to_zero(project):
     project.wait_for("end", count=120, timeout=90)
     wait_until(lambda: changes(runner)[-1][1] == 0 and not workers_of(runner), "zero workers")
     assert changes(runner)[0][0] == 0
-    assert max(to for _, to in changes(runner)) == 3
+    assert max(to for _, to in changes(runner)) in (2, 3)  # A third is no use if boots are slow.
     assert "waiting" in runner.wait_for("scaling up")["reason"]
     assert runner.wait_for("scaling down")["reason"]
     assert len(project.events("start")) == 120

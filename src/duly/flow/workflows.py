@@ -22,7 +22,7 @@ from duly.stores.changes import Change, Drop, Move, Put
 from duly.stores.protocol import Store
 
 FLOW = "flow/"
-MOST_STEPS = 25_000
+MOST_STEPS = 12_000  # They start in one write, which a busy server must finish within 5 s.
 MOST_EDGES = 1_000_000
 MOST_JOINS = 2000  # That one step is a parent in.
 _CLOSING = 15  # How long one process is left to close a flow, before another tries.
@@ -147,7 +147,7 @@ def cancel(store: Store, flow_id: str, reason: str) -> bool:
     # From the last step back, so that none is set off by the end of its parent.
     jobs = [j for j in reversed(standing.jobs if standing else []) if j.state not in _OVER]
     why = Cancellation(storable(str(reason), 1000))
-    for some in batches(jobs, 200):
+    for some in batches(jobs, 50):
         idle = [job for job in some if not job.owner]
         moves = [[cancelled(job, replace(trail_of(job), cancel=why))] for job in idle]
         done = {job.id for job, moved in zip(idle, store.apply_each(moves), strict=True) if moved}
