@@ -1,6 +1,5 @@
 """Commands for workflows."""
 
-from itertools import islice
 from typing import Annotated, Any
 
 import typer
@@ -8,7 +7,7 @@ import typer
 from duly.api.core import Core
 from duly.cli import records
 from duly.cli.common import AppFlag, JsonFlag, LimitFlag, open_app
-from duly.cli.output import first_line, print_json, print_table, say, warn
+from duly.cli.output import first_line, print_json, print_table, say
 from duly.flow import workflows
 from duly.flow.workflows import Standing, step_id
 from duly.model.errors import Error
@@ -24,11 +23,8 @@ IdArgument = Annotated[str, typer.Argument(metavar="ID")]
 def list_flows(limit: LimitFlag = None, app: AppFlag = None, json: JsonFlag = False) -> None:
     """List workflows, oldest first."""
     store = open_app(app).store
-    found = workflows.listed(store)
-    ids = [flow_id for flow_id, _ in islice(found, limit or (None if json else records.TABLE_ROWS))]
-    rows = [_summary(it) for flow_id in ids if (it := workflows.read(store, flow_id))]
-    if next(found, None):
-        warn(f"these are the first {len(ids):,}; raise --limit to see more.")
+    found = records.first(workflows.listed(store), limit, json)
+    rows = [_summary(it) for flow_id, _ in found if (it := workflows.read(store, flow_id))]
     if json:
         print_json(rows)
     elif not rows:

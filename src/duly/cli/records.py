@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -14,6 +14,7 @@ from duly.model.jobs import StoredJob, trail_of
 from duly.model.signature import members_of
 from duly.stores.protocol import Store
 
+T = TypeVar("T")
 TABLE_ROWS = 50
 
 
@@ -34,8 +35,11 @@ def summary(job: StoredJob) -> dict[str, Any]:
 
 
 def listed(jobs: Iterable[StoredJob], limit: int | None, json: bool) -> list[dict[str, Any]]:
+    return first(map(summary, jobs), limit, json)
+
+
+def first(rows: Iterator[T], limit: int | None, json: bool) -> list[T]:
     """A program gets them all, and a person a screenful, unless either asks for a number."""
-    rows: Iterator[dict[str, Any]] = map(summary, jobs)
     shown = list(islice(rows, limit or (None if json else TABLE_ROWS)))
     if next(rows, None):
         warn(f"these are the first {len(shown):,}; raise --limit to see more.")

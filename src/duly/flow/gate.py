@@ -38,7 +38,8 @@ class Gate:
         self.let_out = False  # Whether the last pass made a job ready.
         self._store = store
         self._jobs = jobs
-        self._poll = _POLL if any(job.limits for job in jobs.values()) else _POLL_WITHOUT_LIMITS
+        self._has_limits = any(job.limits for job in jobs.values())
+        self._poll = _POLL if self._has_limits else _POLL_WITHOUT_LIMITS
         self._heads: dict[str, float] = {}
         self._full_until: dict[str, float] = {}
         self._positions: dict[str, int] = {}
@@ -78,7 +79,7 @@ class Gate:
 
     def upcoming(self, now: float) -> list[tuple[str, float]]:
         """The queue and due time of each lane's first job, if that is still to come."""
-        heads = self._store.lanes(LIMITED) if self._poll == _POLL else {}
+        heads = self._store.lanes(LIMITED) if self._has_limits else {}
         later = [
             (self._jobs.get(Lane.named(name).job), at) for name, at in heads.items() if at > now
         ]

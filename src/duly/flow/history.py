@@ -8,6 +8,7 @@ from typing import Literal
 
 import msgspec
 
+from duly.flow.records import dump
 from duly.model.ids import new_id
 from duly.model.statistics import Minute
 from duly.stores.changes import Change, Drop, Put
@@ -24,7 +25,7 @@ _decode_minute = msgspec.json.Decoder(Minute).decode
 
 
 def entry(minutes: list[Minute]) -> Put:
-    return Put(_ENTRIES + new_id(), msgspec.json.encode(minutes).decode(), KEPT)
+    return Put(_ENTRIES + new_id(), dump(minutes), KEPT)
 
 
 def fold(store: Store) -> None:
@@ -39,7 +40,7 @@ def fold(store: Store) -> None:
             if (stored := store.record(key := _key(grain, queue, start))) is not None:
                 total.merge(_decode_minute(stored))
             kept = KEPT if LENGTHS[grain] < 86400 else DAYS_KEPT
-            changes.append(Put(key, msgspec.json.encode(total).decode(), kept, expect=stored))
+            changes.append(Put(key, dump(total), kept, expect=stored))
         if not store.apply(changes) or len(entries) < PAGE:
             return
 

@@ -23,9 +23,8 @@ from duly.stores.protocol import Store
 
 MISSED_AFTER = 5.0
 _POLL = 1.0
-_REMEMBERED = (
-    30 * 86400
-)  # After its next tick. A schedule that has left the code is then forgotten.
+# After its next tick. A schedule that has left the code is then forgotten.
+_REMEMBERED = 30 * 86400
 _LONGEST_PASS = 0.1
 
 
@@ -34,9 +33,8 @@ class Ticks(Struct, omit_defaults=True):
     ran: float | None = None
     job: str = ""  # The id of the last job.
     owed: list[float] = []  # Missed ticks that wait for that job to end.
-    lines: dict[
-        str, float
-    ] = {}  # When each recent line was first seen. Its earlier ticks are void.
+    # When each recent line was first seen. Its earlier ticks are void.
+    lines: dict[str, float] = {}
 
 
 def read_ticks(store: Store, schedule: Schedule) -> tuple[Ticks, dict[str, str | None]]:

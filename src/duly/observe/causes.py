@@ -7,7 +7,7 @@ from duly.model.jobs import State
 from duly.model.units import plural
 from duly.observe.standing import Standing
 from duly.stores.protocol import Store
-from duly.worker.parking import PARKED
+from duly.worker.parking import PARKED, parked_in
 
 Health = Literal["late", "stuck", "at risk", "paused", "on time", "idle"]
 _SAMPLE, _SAMPLE_BYTES = 20, 2**18
@@ -53,7 +53,7 @@ def of_waiting(it: Standing) -> str:
 def unknown_jobs(store: Store) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for lane in store.lanes(PARKED):
-        queue, _, name = lane.removeprefix(PARKED).partition("/")
+        queue, name = parked_in(lane)
         found.setdefault(queue, []).append(name)
     return found
 

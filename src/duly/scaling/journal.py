@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-import msgspec
 from msgspec import Struct
 
 from duly.flow import history
-from duly.flow.records import parse
+from duly.flow.records import dump, parse
 from duly.scaling.decision import Decision, Memory
 from duly.scaling.observation import Observation, count
 from duly.scaling.rules import Rules
@@ -82,7 +81,7 @@ def describe(
 def puts(entry: Entry) -> Sequence[Put]:
     # Keys count down, so that the newest come first.
     key = f"{entry.pool}/{_END_OF_TIME - round(entry.at * 1000):014}"
-    text = msgspec.json.encode(entry).decode()
+    text = dump(entry)
     change = [Put(_CHANGES + key, text, history.KEPT)] if entry.workers != entry.current else []
     return [Put(_EVERY + key, text, _HOLDS_KEPT), *change]
 

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from duly.api.core import Core
 from duly.flow import history
 from duly.flow.fleet import Worker, live_workers
+from duly.flow.records import dump
 from duly.flow.status import remember_targets
 from duly.model.errors import Error, Unavailable
 from duly.model.ids import new_id
@@ -217,7 +218,7 @@ class Autoscaler:
                     **counts,
                     reason=entry.reason,
                 )
-            knowledge = msgspec.json.encode(self._held[entry.pool].knowledge).decode()
+            knowledge = dump(self._held[entry.pool].knowledge)
             changes += [
                 Put(_KNOWLEDGE + entry.pool, knowledge, _KNOWLEDGE_KEPT),
                 *journal.puts(entry),

@@ -3,6 +3,7 @@
 import msgspec
 from msgspec import Struct
 
+from duly.flow.records import dump
 from duly.model.errors import InvalidArguments
 from duly.model.policies import Deadline, Depth, Kind, Policy
 from duly.model.queues import DEFAULT_MAX_WORKERS, Catalog, Pool
@@ -59,7 +60,7 @@ def read_override(store: Store, pool: str) -> Override:
 
 
 def write_override(store: Store, pool: str, override: Override) -> None:
-    text = msgspec.json.encode(override).decode()
+    text = dump(override)
     store.apply([Drop(_OVERRIDE + pool) if text == "{}" else Put(_OVERRIDE + pool, text)])
 
 

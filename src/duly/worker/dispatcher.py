@@ -9,12 +9,11 @@ from collections import Counter
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-import msgspec
-
 from duly.api.core import Core
 from duly.flow.control import PROGRESS
 from duly.flow.fleet import QUIET
 from duly.flow.permits import mark_used
+from duly.flow.records import dump
 from duly.model.errors import Error, LeaseLost
 from duly.model.jobs import State, StoredJob, trail_of
 from duly.stores.changes import Drop, Group, Move, Put
@@ -208,7 +207,7 @@ class Dispatcher:
         for task in self._tasks.values():
             if (progress := task.signals.progress) and task.stopped != "lost":
                 task.signals.progress, task.reported_progress = None, True
-                text = msgspec.json.encode(progress).decode()
+                text = dump(progress)
                 self._notes.append([Put(PROGRESS + task.job.id, text)])
         if statistics := self.reporter.take_statistics():
             self._notes.append([statistics])

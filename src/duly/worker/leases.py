@@ -4,9 +4,8 @@ import threading
 import time
 from collections.abc import Callable
 
-import msgspec
-
 from duly.flow.fleet import Worker
+from duly.flow.records import dump
 from duly.model.errors import Error, Unavailable
 from duly.stores.protocol import Lease, Pulse, Store
 from duly.worker import timing
@@ -70,4 +69,4 @@ class Leases:
 
 
 def _dump(worker: Worker) -> str:
-    return msgspec.json.encode(worker).decode()
+    return dump(worker)

@@ -21,6 +21,12 @@ def lane_of(job: StoredJob) -> str:
     return f"{PARKED}{job.queue}/{job.name}"
 
 
+def parked_in(lane: str) -> tuple[str, str]:
+    """The queue and the job name that `lane_of` was given."""
+    queue, _, name = lane.removeprefix(PARKED).partition("/")
+    return queue, name
+
+
 def out_of_patience(parked_at: float | None, now: float) -> bool:
     return parked_at is not None and now - parked_at >= timing.MISFIT_PATIENCE
 
@@ -33,7 +39,7 @@ class Unparker:
 
     def sweep(self, queues: Collection[str]) -> None:
         for lane in self._core.store.lanes(PARKED):
-            queue, _, name = lane.removeprefix(PARKED).partition("/")
+            queue, name = parked_in(lane)
             if queue in queues and (definition := self._core.definitions.get(name)):
                 while self._release_page(lane, definition):
                     pass

@@ -6,7 +6,7 @@ from typing import Any
 from duly.model.batches import batches
 from duly.model.jobs import State, StoredJob
 from duly.stores.protocol import Cursor, Pulse, fitting, to_milliseconds
-from duly.stores.sql.transaction import Transaction, marks
+from duly.stores.sql.transaction import FOR_EVER, Transaction, marks
 
 UNEXPIRED = "(expires IS NULL OR expires > ?)"
 # Each repeats the condition of a partial index, which a planner needs to see.
@@ -15,7 +15,6 @@ OF_LANE = "$jobs/by_lane WHERE lane <> '' AND lane = ?"
 LISTED = 500  # The most ids in one statement.
 
 _OF_STATE = "$jobs/by_state WHERE queue = ? AND state = ?"
-_FOR_EVER = 2**62
 _LAST_CHARACTER = "\U0010ffff"
 
 
@@ -47,7 +46,7 @@ def scan(
     beyond, order = ("<", "at DESC, id DESC") if backwards else (">", "at, id")
     columns = "at, id, " + ("length(payload) + length(trail)" if load else db.COLUMNS)
 
-    def page(source: str, *values: object, first: int = 0, last: int = _FOR_EVER) -> list[Any]:
+    def page(source: str, *values: object, first: int = 0, last: int = FOR_EVER) -> list[Any]:
         found: list[Any] = []
         sql = f"SELECT {columns} FROM {source} AND {UNEXPIRED} AND {{}} ORDER BY {order} LIMIT ?"
         if after:  # In two steps, since MySQL can't start an index scan from a pair of values.

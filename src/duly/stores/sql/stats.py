@@ -3,12 +3,11 @@
 from duly.model.jobs import State
 from duly.stores.protocol import PAUSED, Owner, QueueStats, Slice, Stats
 from duly.stores.sql.rows import recorded
-from duly.stores.sql.transaction import IN_SPAN, Span, Transaction
+from duly.stores.sql.transaction import FOR_EVER, IN_SPAN, Span, Transaction
 
 # An index can't skip to a rank, so the jobs past this many are taken to be evenly spread.
 _WALKED = 10_000
 _GUESSED_SLICES = 8
-_FOR_EVER = 2**62
 # One test is a range for MySQL's whole index, and the other matches the others' partial ones.
 _HELD = """SELECT owner, count(*) FROM $jobs/by_owner WHERE owner > '' AND owner <> ''
     GROUP BY owner"""
@@ -35,10 +34,10 @@ def stats(db: Transaction) -> tuple[Stats, int]:
 
 def _queue(db: Transaction, queue: str, counts: dict[State, int], paused: bool) -> QueueStats:
     def slices(state: State) -> list[Slice]:
-        return _slices(db, (queue, state.value, 0, _FOR_EVER), counts.get(state, 0))
+        return _slices(db, (queue, state.value, 0, FOR_EVER), counts.get(state, 0))
 
     due: Span = queue, "scheduled", 0, db.now
-    later: Span = queue, "scheduled", db.now + 1, _FOR_EVER
+    later: Span = queue, "scheduled", db.now + 1, FOR_EVER
     scheduled = counts.get(State.SCHEDULED, 0)
     come_due = scheduled and _share(db, due, later, scheduled)
     found = {

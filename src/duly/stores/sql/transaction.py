@@ -11,6 +11,7 @@ Mode = Literal["read", "write", "durable write"]
 # A queue, a stored state, and the earliest and latest `at`.
 Span = tuple[str, str, int, int]
 
+FOR_EVER = 2**62
 IN_SPAN = "FROM $jobs/by_state WHERE queue = ? AND state = ? AND at >= ? AND at <= ?"
 _STATES = {state.value: state for state in State}
 

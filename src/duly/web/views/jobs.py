@@ -8,6 +8,7 @@ import msgspec
 
 from duly.api.core import Core
 from duly.flow.control import progress_of
+from duly.flow.records import dump
 from duly.model.errors import InvalidArguments
 from duly.model.jobs import STORED, State, StoredJob, trail_of
 from duly.model.secrets import is_secret, scrub, secrets_in
@@ -64,7 +65,7 @@ def browse(core: Core, params: Params) -> dict[str, Any]:
                 if len(rows) == _ROWS:
                     break
             if (len(rows) == _ROWS or budget.spent) and budget.looked < total:
-                onward = msgspec.json.encode([place, cursor]).decode()
+                onward = dump([place, cursor])
                 return answer | {"jobs": rows, "looked": budget.looked, "next": onward}
     return answer | {"jobs": rows, "looked": budget.looked, "next": None}
 
