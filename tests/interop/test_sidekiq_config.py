@@ -1,7 +1,7 @@
 import pytest
 
 import duly
-from duly.interop.sidekiq_config import SidekiqConfig, read_sidekiq_config
+from duly.interop.sidekiq.config import SidekiqConfig, read_sidekiq_config
 
 FILE = """\
 ---

@@ -27,6 +27,8 @@ TIMING = {
     "SLOW_IMPORT": 60,
     "ALERT_CHECK": 0.3,
     "ALERT_CALM": 1,
+    "PLATFORM_POLL": 0.4,
+    "ADVICE": 0.5,
 }
 SHOP = (Path(__file__).parent / "shop.py").read_text()
 

@@ -22,6 +22,7 @@ class Core:
         self.definitions: dict[str, Definition] = {}  # By name and by alias.
         self.hooks: dict[str, list[Callable[..., Any]]] = defaultdict(list)
         self.middleware: list[Middleware] = []
+        self.foreign = ""  # The other job system whose queues these are, if any.
         self.last_outage: tuple[float, str] = (-1, "")
 
     @cached_property

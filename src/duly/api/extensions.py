@@ -9,7 +9,9 @@ from msgspec import Struct
 from duly.api.run import Run
 
 Moment = Literal["done", "retry", "dead", "alert", "worker_start", "worker_stop"]
-AlertKind = Literal["late", "at_risk", "no_workers", "at_max", "dead", "memory", "unreachable"]
+AlertKind = Literal[
+    "late", "at_risk", "no_workers", "at_max", "dead", "memory", "unreachable", "platform"
+]
 
 
 class Event(Struct, frozen=True):

@@ -3,7 +3,6 @@
 import logging
 import shlex
 import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,24 +15,33 @@ from duly.cli.common import (
     JsonFlag,
     Level,
     LevelFlag,
+    PrefixFlag,
+    ProbeFlag,
     TickFlag,
     app_path,
     open_app,
+    read_grace,
+)
+from duly.cli.foreign import (
+    CeleryFlag,
+    MaxFlag,
+    MinFlag,
+    PoolFlag,
+    SidekiqFlag,
+    WithinFlag,
+    open_subject,
 )
 from duly.cli.output import decision_line, print_json, say
+from duly.cli.platforms import NAMES, Choice
 from duly.cli.web import HOST, PORT, HostFlag, PortFlag
 from duly.model.errors import Error, InvalidArguments, InvalidJob
-from duly.model.units import positive_seconds, seconds
+from duly.model.units import positive_seconds
 from duly.stores.urls import redact
 from duly.worker import logs, timing
 from duly.worker.signals import stop_event
 
 if TYPE_CHECKING:
     from duly.scaling.journal import Entry
-
-
-class PlatformName(StrEnum):
-    LOCAL = "local"
 
 
 def run(
@@ -54,7 +62,7 @@ def run(
         return
     import watchfiles
 
-    patience = _grace(grace)
+    patience = read_grace(grace)
     flags = ["--app", app_path(app), "--tick", str(positive_seconds(tick, "tick"))]
     flags += ["--host", host, "--port", str(port)]
     logs.set_up(log_level.number)
@@ -73,27 +81,41 @@ def run(
 
 def autoscale(
     platform: Annotated[
-        PlatformName, typer.Option(help="What runs the workers.")
-    ] = PlatformName.LOCAL,
+        str, typer.Option(help=f"What runs the workers: {', '.join(NAMES)}, or MODULE:CLASS.")
+    ] = "local",
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help="The Kubernetes namespace.")
+    ] = None,
+    prefix: PrefixFlag = None,
+    command: Annotated[
+        str | None, typer.Option(help="The program that --platform command runs, with no shell.")
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print each decision, and act on none.")
     ] = False,
     once: Annotated[bool, typer.Option("--once", help="Decide once, and exit.")] = False,
     grace: GraceFlag = None,
     tick: TickFlag = "5s",
+    probe: ProbeFlag = None,
     log_level: LevelFlag = Level.INFO,
     app: AppFlag = None,
+    sidekiq: SidekiqFlag = None,
+    celery: CeleryFlag = None,
+    within: WithinFlag = None,
+    pools: PoolFlag = None,
+    least: MinFlag = None,
+    most: MaxFlag = None,
     json: JsonFlag = False,
 ) -> None:
     """Keep each pool at the size that its policy asks for."""
     from duly.observe.monitor import Monitor
-    from duly.platforms.local import Local
     from duly.scaling.loop import Autoscaler
+    from duly.worker.probes import serve_probes
 
-    path, interval = app_path(app), positive_seconds(tick, "tick")
-    flags = _worker_flags(_grace(grace), log_level)
-    core = open_app(path)
-    if not (pools := [pool.name for pool in core.catalog.pools()]):
+    interval, flags = positive_seconds(tick, "tick"), _worker_flags(read_grace(grace), log_level)
+    choice = Choice(platform, namespace, prefix, command, grace)
+    core, scaled, foreman = open_subject(app, sidekiq, celery, within, pools, least, most)
+    if not (scaled() or core.foreign):
         raise InvalidJob("The app has no jobs. Import the modules that define them in the app's.")
     logs.set_up(log_level.number)
 
@@ -103,20 +125,30 @@ def autoscale(
         elif dry_run or once:
             for entry in entries:
                 say(decision_line(entry))
+        if once and any(entry.trouble for entry in entries):
+            raise typer.Exit(1)
 
-    workers = {PlatformName.LOCAL: Local}[platform](core, path, flags, detached=once)
-    autoscaler = Autoscaler(core, workers, tick=interval, dry_run=dry_run, on_decisions=report)
+    autoscaler = Autoscaler(
+        core,
+        choice.open(core, scaled(), app, flags, dry_run=dry_run, once=once),
+        tick=interval,
+        dry_run=dry_run,
+        foreman=foreman,
+        pools=scaled,
+        on_decisions=report,
+    )
+    if probe:
+        serve_probes(probe, autoscaler.is_alive, autoscaler.is_ready)
     try:
         if once:
             autoscaler.step()
         else:
-            stop = stop_event()
-            logs.log(logging.INFO, "running", store=redact(core.url), pools=pools)
+            stop, names = stop_event(), [pool.name for pool in scaled()]
+            logs.log(logging.INFO, "running", store=redact(core.url), pools=names)
             if not dry_run:
                 Monitor(core).start()
             autoscaler.run(stop)
     finally:
-        workers.close()
         autoscaler.release()
 
 
@@ -131,10 +163,6 @@ def _serve_if_possible(core: Core, host: str, port: int, level: Level) -> None:
         raise
     except Error as error:
         logs.log(logging.WARNING, "no dashboard", reason=str(error))
-
-
-def _grace(flag: str | None) -> float:
-    return timing.GRACE if flag is None else seconds(flag, "grace")
 
 
 def _worker_flags(grace: float, level: Level) -> list[str]:

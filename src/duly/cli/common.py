@@ -18,7 +18,8 @@ from duly.flow import control, status
 from duly.model.errors import Error, InvalidArguments
 from duly.model.jobs import State, StoredJob, storable
 from duly.model.policies import Kind
-from duly.model.units import positive_seconds
+from duly.model.units import positive_seconds, seconds
+from duly.worker import timing
 
 
 class Level(StrEnum):
@@ -64,6 +65,13 @@ GraceFlag = Annotated[
     str | None,
     typer.Option("--grace", "-t", help="How long jobs may finish after TERM.  [default: 25s]"),
 ]
+ProbeFlag = Annotated[
+    str | None, typer.Option(metavar="[HOST:]PORT", help="Serve /healthz and /readyz here.")
+]
+PrefixFlag = Annotated[
+    str | None,
+    typer.Option(help="What its Deployments' names begin with.  [default: duly, or its namespace]"),
+]
 TickFlag = Annotated[str, typer.Option(help="How often the autoscaler decides.")]
 PolicyFlag = Annotated[PolicyName | None, typer.Option(help="How to scale.", case_sensitive=False)]
 ThresholdFlag = Annotated[
@@ -88,6 +96,10 @@ def read_threshold(kind: Kind, text: str | None) -> float:
     if not (text and text.isdecimal() and least <= int(text[:20]) <= 10**9):
         raise InvalidArguments(f"The {kind} policy needs --threshold as a whole number: {meaning}.")
     return int(text)
+
+
+def read_grace(flag: str | None) -> float:
+    return timing.GRACE if flag is None else seconds(flag, "grace")
 
 
 def root_options(app: AppFlag = None) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from duly.cli.common import AppFlag, GraceFlag, Level, LevelFlag, app_path
+from duly.cli.common import AppFlag, GraceFlag, Level, LevelFlag, ProbeFlag, app_path
 from duly.model.errors import InvalidArguments
 from duly.model.queues import MAX_CONCURRENCY, check_name
 from duly.model.units import seconds, size_in_bytes
@@ -47,11 +47,13 @@ def worker(
     name: Annotated[
         str | None, typer.Option(help="How the store and the logs know this worker.")
     ] = None,
+    probe: ProbeFlag = None,
     exit_with_stdin: Annotated[bool, typer.Option("--exit-with-stdin", hidden=True)] = False,
     log_level: LevelFlag = Level.INFO,
     app: AppFlag = None,
 ) -> None:
     """Run one worker: on all queues, most urgent first, if none is named."""
+    from duly.platforms.formation import fitted_grace
     from duly.worker.supervisor import Supervisor
 
     if pool and queues:
@@ -59,7 +61,7 @@ def worker(
     asked = [read_queue(text) for text in queues or ()]
     patience = None if grace is None else seconds(grace, "grace")
     if config:
-        from duly.interop.sidekiq_config import read_sidekiq_config
+        from duly.interop.sidekiq.config import read_sidekiq_config
 
         file = read_sidekiq_config(config, environment)
         asked, concurrency = asked or file.queues, concurrency or file.concurrency
@@ -68,14 +70,19 @@ def worker(
     logs.set_up(log_level.number)
     if exit_with_stdin:
         terminate_when_stdin_closes()
-    Supervisor(
+    supervisor = Supervisor(
         app_path(app),
         Request(() if pool else asked, pool, concurrency, memory),
         name=name and check_name(name, "worker", longest=253),
         processes=processes,
-        grace=timing.GRACE if patience is None else patience,
+        grace=fitted_grace(timing.GRACE if patience is None else patience),
         log_level=log_level.number,
-    ).run()
+    )
+    if probe:
+        from duly.worker.probes import serve_probes
+
+        serve_probes(probe, supervisor.is_alive, supervisor.is_ready)
+    supervisor.run()
 
 
 def demo() -> None:

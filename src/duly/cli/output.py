@@ -55,7 +55,8 @@ def local_time(moment: float) -> str:
 
 def decision_line(entry: "Entry") -> str:
     change = f"{entry.current} -> {entry.workers}"
-    return f"{local_time(entry.at)}  {entry.pool}  {change}  {entry.reason}"
+    words = " ".join(filter(None, [entry.reason, entry.limit, entry.trouble]))
+    return f"{local_time(entry.at)}  {entry.pool}  {change}  {words}"
 
 
 def first_line(text: str | None, width: int = 100) -> str:

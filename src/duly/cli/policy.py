@@ -93,12 +93,9 @@ def reset(queue: WhichFlag = None, app: AppFlag = None, json: JsonFlag = False) 
 
 
 def _pools(core: Core, name: str | None) -> list[Pool]:
-    pools = core.catalog.pools()
     if name is None:
-        return pools
-    if name in core.catalog.shared:
-        return [core.catalog.shared[name]]
-    return [pool for pool in pools if core.catalog.queue(name).name in pool.queues]
+        return core.catalog.pools()
+    return [core.catalog.shared.get(name) or core.catalog.pool_of(name)]
 
 
 def _rules(core: Core, pool: Pool, override: Override) -> Rules:

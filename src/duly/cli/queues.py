@@ -8,6 +8,15 @@ import typer
 
 from duly.api.core import Core
 from duly.cli.common import AppFlag, JsonFlag, known_queue, open_app
+from duly.cli.foreign import (
+    CeleryFlag,
+    MaxFlag,
+    MinFlag,
+    PoolFlag,
+    SidekiqFlag,
+    WithinFlag,
+    open_subject,
+)
 from duly.cli.output import local_time, print_json, print_table, say, warn
 from duly.flow import control
 from duly.flow.status import QueueStatus
@@ -16,21 +25,37 @@ from duly.model.errors import InvalidArguments, Unavailable
 from duly.model.units import spell
 from duly.stores.protocol import FORMAT_VERSION
 from duly.stores.urls import redact
+from duly.worker import timing
 from duly.worker.signals import stop_event
 
 QueueArgument = Annotated[str, typer.Argument(metavar="QUEUE")]
 _COUNTS = ("ready", "running", "scheduled", "blocked", "dead", "workers")
+_ESTIMATED = (
+    "Some waiting jobs carry no time, so their latency is estimated from how they drain, and is "
+    "too low if they don't. docs/celery.md has the one line that makes it exact."
+)
 
 
 def status(
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Show it every second.")] = False,
     app: AppFlag = None,
+    sidekiq: SidekiqFlag = None,
+    celery: CeleryFlag = None,
+    within: WithinFlag = None,
+    pools: PoolFlag = None,
+    least: MinFlag = None,
+    most: MaxFlag = None,
     json: JsonFlag = False,
 ) -> None:
     """Show each queue's latency, jobs and workers."""
-    core = open_app(app)
+    core = open_subject(app, sidekiq, celery, within, pools, least, most, lasting=False).core
     if not watch:
-        _show(read_status(core.store, core.catalog), json)
+        queues = read_status(core.store, core.catalog)
+        if any(queue.estimated for queue in queues):
+            time.sleep(2 * timing.HEARTBEAT)  # To see how fast they drain.
+            queues = read_status(core.store, core.catalog)
+            warn(_ESTIMATED)
+        _show(queues, json)
         return
     stop = stop_event()
     while True:
@@ -55,7 +80,7 @@ def _show(queues: list[QueueStatus], json: bool, one_line: bool = False) -> None
         [
             queue.name,
             "-" if queue.within is None else spell(queue.within),
-            spell(queue.latency),
+            "~" * queue.estimated + spell(queue.latency),
             *(getattr(queue, count) for count in _COUNTS),
             _remarks(queue),
         ]
@@ -71,6 +96,7 @@ def _remarks(queue: QueueStatus) -> str:
         "late": queue.within is not None and queue.latency > queue.within,
         "no workers": queue.ready and not queue.workers,
         f"retries held for {' and '.join(queue.held)}": queue.held,
+        "latency is an estimate": queue.estimated,
         "not in the code": not queue.declared,
     }
     return ", ".join(remark for remark, applies in remarks.items() if applies)

@@ -4,7 +4,16 @@ from typing import Annotated
 
 import typer
 
-from duly.cli.common import AppFlag, Level, LevelFlag, open_app
+from duly.cli.common import AppFlag, Level, LevelFlag
+from duly.cli.foreign import (
+    CeleryFlag,
+    MaxFlag,
+    MinFlag,
+    PoolFlag,
+    SidekiqFlag,
+    WithinFlag,
+    open_subject,
+)
 from duly.worker import logs
 from duly.worker.signals import stop_event
 
@@ -24,12 +33,19 @@ def web(
     read_only: Annotated[bool, typer.Option("--read-only", help="Allow no changes.")] = False,
     log_level: LevelFlag = Level.INFO,
     app: AppFlag = None,
+    sidekiq: SidekiqFlag = None,
+    celery: CeleryFlag = None,
+    within: WithinFlag = None,
+    pools: PoolFlag = None,
+    least: MinFlag = None,
+    most: MaxFlag = None,
 ) -> None:
     """Serve the dashboard, its API and /metrics, and send alerts."""
     from duly.observe.monitor import Monitor
     from duly.web.server import serve
 
-    core, stop = open_app(app), stop_event()
+    core = open_subject(app, sidekiq, celery, within, pools, least, most).core
+    stop = stop_event()
     logs.set_up(log_level.number)
     serve(core, host, port, read_only)
     Monitor(core).start()

@@ -3,6 +3,7 @@
 import msgspec
 from msgspec import Struct
 
+from duly.model.queues import Pool
 from duly.stores.protocol import Owner, Stats
 
 QUIET = "quiet/"  # A worker claims nothing while the record QUIET + its name exists.
@@ -20,6 +21,10 @@ class Worker(Struct, omit_defaults=True):
     slots: int = 0  # Zero until its start hooks have run, and again once it is stopping.
     memory: int = 0
     held: int = 0
+    grace: float = 0
+
+    def belongs_to(self, pool: Pool) -> bool:
+        return self.pool == pool.name if self.pool else set(pool.queues).issuperset(self.queues)
 
     def serves(self, queue: str) -> bool:
         return self.slots > 0 and (queue in self.queues or queue in self.inherited)

@@ -28,6 +28,7 @@ class QueueStatus(Struct):
     drill: bool  # The pause is a drill's.
     declared: bool
     held: list[str]  # The jobs whose retries are held.
+    estimated: bool  # The latency is not exact.
 
 
 def status(store: Store, catalog: Catalog, stats: Stats | None = None) -> list[QueueStatus]:
@@ -54,6 +55,7 @@ def status(store: Store, catalog: Catalog, stats: Stats | None = None) -> list[Q
                 drill=paused.get(PAUSED + queue.name, "").startswith(DRILL),
                 declared=queue.name in catalog.queues,
                 held=[name for name, hold in held.items() if hold.queue == queue.name],
+                estimated=found.estimated,
             )
         )
     return rows

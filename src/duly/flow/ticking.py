@@ -55,6 +55,7 @@ class Ticker:
         self._edition: str | None = ""
         self._schedules: dict[str, Schedule] = {}
         self._look_at: dict[str, float] = {}
+        self._foreseen: dict[str, float] = {}
 
     def step(self) -> float:
         self.let_out = False
@@ -73,7 +74,7 @@ class Ticker:
         self._refresh()
         found = []
         for name, schedule in self._schedules.items():
-            at = self._look_at[name] or next_run(schedule, now)
+            at = self._look_at[name] or self._foresee(schedule, now)
             if schedule.enabled and at < math.inf:
                 job = self._jobs.get(schedule.job)
                 found.append((job.queue if job else schedule.queue, at))
@@ -99,10 +100,20 @@ class Ticker:
             if self._store.apply([*_saved(schedule, ticks, stored, now), *changes]):
                 return
 
+    def _foresee(self, schedule: Schedule, now: float) -> float:
+        """For a process that makes no ticks: one that has passed is due until somebody makes it."""
+        if (at := self._foreseen.get(schedule.name, 0)) <= now:
+            ticks, _ = read_ticks(self._store, schedule)
+            since = max(ticks.seen and ticks.seen + schedule.offset, schedule.since or 0)
+            since = max([since, *ticks.lines.values()])
+            at = next_run(schedule, since + 0.001) if since else at or next_run(schedule, now)
+            self._foreseen[schedule.name] = at
+        return at
+
     def _refresh(self) -> None:
         if (edition := self._store.record(EDITION)) != self._edition:
             known, self._schedules = self._schedules, schedules.load(self._store, self._jobs)
-            self._edition = edition
+            self._edition, self._foreseen = edition, {}
             self._look_at = {
                 name: self._look_at[name] if known.get(name) == schedule else 0
                 for name, schedule in self._schedules.items()

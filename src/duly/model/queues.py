@@ -104,6 +104,10 @@ class Catalog(Struct):
             raise InvalidJob(f"There is no pool {name!r}. {suggestion(name, pools)}")
         return pools[name]
 
+    def pool_of(self, queue: str) -> Pool:
+        name = self.queue(queue).name
+        return next(pool for pool in self.pools() if name in pool.queues)
+
     def tightest(self, pool: Pool) -> Queue:
         return min((self.queues[name] for name in pool.queues), key=lambda queue: queue.urgency)
 

@@ -17,7 +17,7 @@ def health(it: Standing, unknown: bool) -> Health:
     queue = it.queue
     cases: dict[Health, object] = {
         "late": it.late,
-        "stuck": it.lacks_workers or unknown or queue.held,
+        "stuck": it.lacks_workers or unknown or queue.held or (it.decision and it.decision.trouble),
         "at risk": it.at_risk,
         "paused": queue.paused,
         "on time": queue.ready or queue.running,
@@ -34,8 +34,12 @@ def of_waiting(it: Standing) -> str:
         return "Paused: it accepts jobs and starts none."
     if not queue.workers and not decision:
         return "No workers serve it, and no autoscaler is running."
+    if decision and decision.trouble:
+        return f"Its pool can't be scaled. {decision.trouble}"
     if not queue.ready and not it.stranded:
         return ""
+    if decision and decision.limit:
+        return f"At the platform's limit. {decision.limit}"
     if decision and it.at_max:
         return f"At max: its pool may have no more than {plural(decision.max, 'worker')}."
     if decision and decision.workers > queue.workers:
@@ -68,6 +72,7 @@ def in_words(store: Store, it: Standing, unknown: list[str]) -> list[str]:
         unknown and f"Unknown job: no worker has code that fits {_some(unknown)}. Deploy it.",
         queue.held and f"Retries are held, since nearly every run of {_some(queue.held)} fails.",
         limited and f"Blocked by a limit: {_some(limited)}.",
+        queue.estimated and "Its latency is an estimate, since its jobs carry no time.",
         not queue.declared and "It is no longer in the code.",
     ]
     return [cause for cause in causes if isinstance(cause, str) and cause]

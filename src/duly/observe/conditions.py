@@ -51,8 +51,12 @@ def of_queue(store: Store, it: Standing, now: float) -> Iterator[Trouble]:
         steady = now - changes[0].at if changes else STUCK_AT_MAX
         if it.late or (steady >= STUCK_AT_MAX and queue.latency > (queue.within or 600) / 2):
             most = plural(decision.max, "worker")
-            summary = f"{name} is stuck at its maximum of {most}: {waited}."
+            bound = "the platform's limit" if decision.limit else f"its maximum of {most}"
+            summary = f"{name} is stuck at {bound}: {waited}. {decision.limit}"
             yield Trouble("at_max", name, summary, timing.ALERT_CALM)
+    if decision and decision.trouble and decision.queues[0].name == name:
+        summary = f"The pool {decision.pool} can't be scaled. {decision.trouble}"
+        yield Trouble("platform", name, summary, timing.ALERT_CALM)
 
 
 def of_dead(

@@ -1,6 +1,7 @@
 """Prometheus metrics. All are read from the store, so one scrape covers every worker."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from prometheus_client import generate_latest
@@ -14,8 +15,9 @@ from prometheus_client.core import (
 from duly.api.core import Core
 from duly.flow import history
 from duly.flow.fleet import live_workers
-from duly.model.errors import Error
+from duly.model.errors import Error, Unavailable
 from duly.model.statistics import Histogram, Tally
+from duly.observe.adviser import Adviser
 from duly.observe.standing import Standing, standings
 from duly.stores.protocol import Stats, Vitals
 
@@ -34,14 +36,14 @@ class _Scrape:
         return self.metrics
 
 
-def scrape(core: Core) -> bytes:
+def scrape(core: Core, adviser: Adviser) -> bytes:
     try:
         stats = core.store.stats()
         queues = standings(core, stats)
         found = [
             *_queues(queues),
-            *_pools(core, queues, stats),
-            *_jobs(core),
+            *_pools(core, adviser, stats),
+            *(() if core.foreign else _jobs(core)),
             *_server(core.store.vitals()),
         ]
     except Error:
@@ -79,8 +81,10 @@ def _queues(found: list[Standing]) -> Iterator[Metric]:
     yield _gauge("queue_jobs", "Jobs in each state.", ["queue", "state"], depths)
 
 
-def _pools(core: Core, found: list[Standing], stats: Stats) -> Iterator[Metric]:
-    decisions = {it.decision.pool: it.decision for it in found if it.decision}
+def _pools(core: Core, adviser: Adviser, stats: Stats) -> Iterator[Metric]:
+    decisions = {}
+    with suppress(Unavailable):
+        decisions = adviser.advice()
     workers = live_workers(stats).values()
     actual = [
         ([pool.name], sum(any(map(worker.serves, pool.queues)) for worker in workers))
@@ -89,7 +93,7 @@ def _pools(core: Core, found: list[Standing], stats: Stats) -> Iterator[Metric]:
     desired = [([pool], it.workers) for pool, it in decisions.items()]
     most = [([pool], it.max) for pool, it in decisions.items()]
     yield _gauge("pool_workers", "Workers that are up.", ["pool"], actual)
-    yield _gauge("pool_desired_workers", "Workers that the autoscaler wants.", ["pool"], desired)
+    yield _gauge("pool_desired_workers", "Workers that its policy asks for.", ["pool"], desired)
     yield _gauge("pool_max_workers", "The most that it may have.", ["pool"], most)
 
 

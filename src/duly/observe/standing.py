@@ -37,7 +37,7 @@ class Standing:
     @property
     def at_max(self) -> bool:
         it = self.decision
-        return bool(it and self.queue.ready and min(it.current, it.workers) >= it.max)
+        return bool(it and self.queue.ready and (it.limit or min(it.current, it.workers) >= it.max))
 
     @property
     def lacks_workers(self) -> bool:
@@ -59,16 +59,21 @@ class Standing:
 def standings(core: Core, stats: Stats) -> list[Standing]:
     catalog, found = core.catalog, []
     pools = {queue: pool.name for pool in catalog.pools() for queue in pool.queues}
-    decisions = {
-        pool: entry
-        for pool in set(pools.values())
-        for entry in journal.latest(core.store, pool, 1, changes_only=False)
-        if stats.now - entry.at < max(_SILENT, 3 * entry.tick)
-    }
+    latest = decisions(core, stats.now)
     lost = [owner.id for owner in stats.owners if owner.held and not owner.alive]
     stranded = {job.queue for owner in lost[:20] for job in core.store.held_by(owner)}
     for queue in status(core.store, catalog, stats):
         served_as = catalog.queues.get(queue.name) or catalog.heir(queue.within)
-        pool = pools[served_as.name] if served_as else None
-        found.append(Standing(queue, pool, decisions.get(pool or ""), queue.name in stranded))
+        pool = pools.get(served_as.name) if served_as else None
+        found.append(Standing(queue, pool, latest.get(pool or ""), queue.name in stranded))
     return found
+
+
+def decisions(core: Core, now: float) -> dict[str, journal.Entry]:
+    """The latest for each pool that an autoscaler is at work on."""
+    return {
+        pool.name: entry
+        for pool in core.catalog.pools()
+        for entry in journal.latest(core.store, pool.name, 1, changes_only=False)
+        if now - entry.at < max(_SILENT, 3 * entry.tick)
+    }

@@ -16,7 +16,7 @@ import psutil
 
 from duly.api.core import Core
 from duly.model.ids import new_id
-from duly.scaling.platform import Platform
+from duly.scaling.platform import Fleet, Platform
 from duly.worker.logs import log
 
 DETACHED_LOG = "duly-workers.log"
@@ -43,6 +43,7 @@ class Local(Platform):
     """Its workers stop with this process, unless they are `detached` for a later one to find."""
 
     metered = False
+    remote = False
     default_max_workers = 2 * (os.cpu_count() or 1)
 
     def __init__(
@@ -60,29 +61,31 @@ class Local(Platform):
         self.private = not detached
         self._environment = environment
         self._pools: dict[str, list[LocalWorker]] = defaultdict(list)
-        self._leaving: list[LocalWorker] = []
+        self._leaving: dict[str, list[LocalWorker]] = defaultdict(list)
 
-    def workers(self, pool: str) -> list[str]:
+    def look(self, pool: str) -> Fleet:
         if pool not in self._pools:
             self._pools[pool] = self._left_running(pool)
-        self._leaving = [worker for worker in self._leaving if worker.is_alive()]
+        self._leaving[pool] = [worker for worker in self._leaving[pool] if worker.is_alive()]
         workers = self._pools[pool]
         for position, worker in enumerate(workers):
             if not worker.is_alive() and time.monotonic() - worker.since > _RESTART_PAUSE:
                 log(logging.ERROR, "restarting a worker that died", pool=pool, worker=worker.name)
-                self._stop(worker)
+                self._stop(pool, worker)
                 workers[position] = self._start(pool)
-        return [worker.name for worker in workers]
+        return Fleet([worker.name for worker in workers])
 
-    def steer(self, pool: str, order: Sequence[str]) -> None:
-        self._pools[pool].sort(key=lambda worker: order.index(worker.name))
+    def steer(self, pool: str, leaving: Sequence[str]) -> bool:
+        places, before = {name: place for place, name in enumerate(leaving)}, [*self._pools[pool]]
+        self._pools[pool].sort(key=lambda worker: places.get(worker.name, len(places)))
+        return self._pools[pool] != before
 
     def scale(self, pool: str, count: int) -> None:
         workers = self._pools[pool]
         while len(workers) < count:
             workers.insert(0, self._start(pool))
         while len(workers) > count:
-            self._stop(workers.pop(0))
+            self._stop(pool, workers.pop(0))
 
     def close(self) -> None:
         """Stop every worker, and wait while they finish or hand back their jobs."""
@@ -90,7 +93,7 @@ class Local(Platform):
             return
         for pool in self._pools:
             self.scale(pool, 0)
-        while any(worker.is_alive() for worker in self._leaving):
+        while any(worker.is_alive() for pool in self._leaving.values() for worker in pool):
             time.sleep(0.02)
 
     def _start(self, pool: str) -> LocalWorker:
@@ -116,12 +119,12 @@ class Local(Platform):
                 )
         return LocalWorker(name, psutil.Process(popen.pid), popen, time.monotonic())
 
-    def _stop(self, worker: LocalWorker) -> None:
+    def _stop(self, pool: str, worker: LocalWorker) -> None:
         with suppress(psutil.NoSuchProcess):
             worker.process.terminate()
         if worker.popen and worker.popen.stdin:
             worker.popen.stdin.close()
-        self._leaving.append(worker)
+        self._leaving[pool].append(worker)
 
     def _left_running(self, pool: str) -> list[LocalWorker]:
         found = []

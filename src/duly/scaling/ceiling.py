@@ -19,6 +19,7 @@ _TRIAL_GROWTH = 4
 _CLEAR_SLOWDOWN = 3  # Real traffic often turns twice as slow by itself.
 _TRIAL_SLACK = 10  # In boots. A trial takes three, and the rest of the work is hurried for it.
 _LONGEST_TRIAL = 60.0
+_SLACK_TICKS = 3
 _RETRY_AFTER = 600.0
 _PROOF_LASTS = 120.0  # Past the end of a backlog. The next may be other jobs.
 
@@ -48,6 +49,7 @@ class Scalability(Struct):
     proven: bool = False  # Adding workers has lately been seen to help.
     doubted: bool = False  # It has been seen not to, and not since to help.
     waiting_at: float = 0.0
+    slack_ticks: int = 0  # In a row, with jobs waiting beside free slots in a fleet of one size.
     ceiling: Ceiling | None = None
 
 
@@ -60,6 +62,8 @@ def study(old: Scalability, seen: Observation, estimates: Iterable[Estimates]) -
     }
     if new.ceiling and seen.now - new.ceiling.at > _RETRY_AFTER:
         new.ceiling = None
+    is_slack = seen.waiting and not _is_saturated(seen) and seen.ready <= old.ready
+    new.slack_ticks = old.slack_ticks + 1 if is_slack else 0
     if not _is_saturated(seen) or old.ready not in (0, seen.ready):
         return new
     before = new.stints.get(seen.ready) or Stint(seen.now)
@@ -131,7 +135,8 @@ def on_trial(
     slack = (
         min(load.ready[0][0] + AIM * load.target for load in seen.loads if load.ready) - seen.now
     )
-    measurable = _is_saturated(seen) or seen.booting or not seen.ready
+    # One look may catch workers between jobs, or before their first.
+    measurable = known.slack_ticks < _SLACK_TICKS or seen.booting or not seen.ready
     # A trial costs a boot, which is next to nothing for local workers, and otherwise needs slack.
     costly = thrifty and slack < _TRIAL_SLACK * seen.boot and seen.boot > 2 * seen.tick
     if not measurable or ((costly or _ROUNDS * run_time > _LONGEST_TRIAL) and not known.doubted):

@@ -18,6 +18,7 @@ class Memory(Struct):
     scalability: Scalability = field(default_factory=Scalability)
     scaled_in_at: float | None = None
     needed_at: float | None = None  # When all of the pool's workers were last wanted.
+    by_hand_at: float | None = None  # When somebody else last changed the count.
 
 
 class Decision(Struct):
@@ -49,6 +50,9 @@ def decide(seen: Observation, rules: Rules, memory: Memory) -> tuple[Decision, M
         workers, bound = rules.max_workers, f", the maximum ({wanted:,} wanted)"
     if rules.budget is not None and workers > rules.budget:
         workers, bound = rules.budget, f", all that max_connections allows ({workers:,} wanted)"
+    if rules.cap is not None and workers > max(rules.cap, seen.workers):
+        bound = f", all that the platform allows ({workers:,} wanted)"
+        workers = max(rules.cap, seen.workers)
     if workers < seen.workers:
         memory.scaled_in_at = seen.now
     return Decision(workers, f"{why}: {plural(workers, 'worker')}{bound}"), memory
@@ -85,6 +89,8 @@ def _by_deadline(seen: Observation, memory: Memory, thrifty: bool) -> Advice:
 def _hold(seen: Observation, rules: Rules, memory: Memory) -> str | None:
     """Why the pool may not scale in yet."""
     kind, cooldown = rules.policy.kind, rules.policy.cooldown
+    if memory.by_hand_at is not None and seen.now - memory.by_hand_at < cooldown:
+        return f"it was scaled by hand {spell(seen.now - memory.by_hand_at)} ago"
     if kind == "fixed":
         return None
     if memory.scaled_in_at is not None and seen.now - memory.scaled_in_at < cooldown:

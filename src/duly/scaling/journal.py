@@ -42,6 +42,13 @@ class Entry(Struct):
     max: int
     queues: list[QueueInputs]
     tick: float = 0
+    repeated: bool = False  # The decision before it had the same counts.
+    trouble: str = ""  # Why the platform can't be told.
+    limit: str = ""  # What keeps the platform from running more.
+
+    @property
+    def is_change(self) -> bool:
+        return self.workers != self.current and not self.repeated
 
 
 def describe(
@@ -82,7 +89,7 @@ def puts(entry: Entry) -> Sequence[Put]:
     # Keys count down, so that the newest come first.
     key = f"{entry.pool}/{_END_OF_TIME - round(entry.at * 1000):014}"
     text = dump(entry)
-    change = [Put(_CHANGES + key, text, history.KEPT)] if entry.workers != entry.current else []
+    change = [Put(_CHANGES + key, text, history.KEPT)] if entry.is_change else []
     return [Put(_EVERY + key, text, _HOLDS_KEPT), *change]
 
 

@@ -1,23 +1,60 @@
 """What the autoscaler needs of whatever runs its workers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from msgspec import Struct
+
+from duly.model.errors import Error
 from duly.model.queues import DEFAULT_MAX_WORKERS
 
 
+class Fleet(Struct, frozen=True):
+    """A pool's workers, ready or not, in the order that the platform would remove them."""
+
+    names: Sequence[str]
+    booting: Collection[str] = ()  # Those that the platform itself knows not to be ready.
+    grace: float | None = None  # From its TERM to its KILL.
+    shortage: str = ""  # Why it is not starting all that it was asked for.
+
+
+class PlatformError(Error):
+    """A call failed, or may have. Its message is safe to log."""
+
+
+class Busy(PlatformError):
+    """The platform is in the middle of another change, so this one must be asked for again."""
+
+
+class Capped(PlatformError):
+    def __init__(self, most: int, why: str) -> None:
+        super().__init__(why)
+        self.most = most
+
+
 class Platform(ABC):
+    """Each pool's calls come one at a time, and different pools' from different threads."""
+
     # False where an idle worker costs nothing, so that nothing is gained by making jobs wait.
     metered = True
     private = False  # True if each autoscaler has workers of its own, which no other can see.
+    remote = True  # Then looking has a cost, and others can change the count or name the workers.
     default_max_workers = DEFAULT_MAX_WORKERS
 
     @abstractmethod
-    def workers(self, pool: str) -> list[str]:
-        """The names of a pool's workers, ready or not, in the order that it would remove them."""
+    def look(self, pool: str) -> Fleet: ...
 
     @abstractmethod
     def scale(self, pool: str, count: int) -> None: ...
 
-    def steer(self, pool: str, order: Sequence[str]) -> None:  # noqa: B027
-        """Remove workers in this order from now on, if the platform can be told to."""
+    def steer(self, pool: str, leaving: Sequence[str]) -> bool:
+        """Remove these first, in this order, if it can be told to. Says if that was a change."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """The autoscaler is stopping."""
+
+
+def unborn(count: int) -> list[str]:
+    """Stand-ins for workers that were asked for, and have no name yet."""
+    return [f"(unborn {number})" for number in range(count)]

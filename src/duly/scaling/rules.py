@@ -22,6 +22,7 @@ class Rules(Struct, frozen=True):
     concurrency: int
     thrifty: bool = True  # Whether it is worth making jobs wait to save a worker's time.
     budget: int | None = None  # The workers that the app's connection budget has room for.
+    cap: int | None = None  # The most that the platform will run.
 
 
 class Override(Struct, omit_defaults=True):

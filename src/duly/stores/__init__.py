@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from duly.model.errors import Error
+from duly.model.errors import Error, needs_extra
 from duly.stores.protocol import Store
 from duly.stores.urls import redact
 
@@ -39,14 +39,8 @@ def resolve(url: str) -> str:
 
 def open_store(url: str, namespace: str) -> Store:
     """Takes a resolved URL. Connects at first use, not here."""
-    try:
+    with needs_extra(_BACK_ENDS[url.partition(":")[0]], redact(url)):
         store: Store = _back_end(url).open_store(url, namespace)
-    except ModuleNotFoundError as error:
-        extra = _BACK_ENDS[url.partition(":")[0]]
-        raise Error(
-            f"{redact(url)} needs the {error.name!r} package. "
-            f"Install Duly with its {extra!r} extra: duly[{extra}]."
-        ) from None
     return store
 
 

@@ -77,6 +77,7 @@ class QueueStats(Struct):
     scheduled: list[Slice] = []
     running: list[Slice] = []
     paused: bool = False
+    estimated: bool = False  # Its waiting jobs carry no time, so theirs are worked out.
 
     def count(self, state: State) -> int:
         return self.counts.get(state, 0)

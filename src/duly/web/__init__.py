@@ -8,6 +8,7 @@ from duly.api.app import App
 from duly.model.errors import InvalidArguments, needs_extra
 
 PASSWORD = "DULY_WEB_PASSWORD"
+METRICS_TOKEN = "DULY_METRICS_TOKEN"
 
 
 def dashboard(

@@ -30,8 +30,7 @@ def resume(core: Core, params: Params) -> Answer:
 
 def set_bounds(core: Core, params: Params) -> Answer:
     """A bound that is left out stays as it is, and an empty one goes back to the code's."""
-    name = core.catalog.queue(queue_of(core, params)).name
-    [pool] = [pool for pool in core.catalog.pools() if name in pool.queues]
+    pool = core.catalog.pool_of(queue_of(core, params))
     override = read_override(core.store, pool.name)
     for bound in {"min", "max"} & params.keys():
         text = params[bound].strip()

@@ -3,6 +3,7 @@
 import base64
 import inspect
 import ipaddress
+import os
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +15,7 @@ from starlette.requests import Request
 
 from duly.api.core import Core
 from duly.stores.changes import Put
+from duly.web import METRICS_TOKEN
 
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -46,7 +48,13 @@ class Guard:
         self._core = core
         self._password = password
         self._auth = auth
-        self.read_only = read_only
+        self._metrics_token = os.environ.get(METRICS_TOKEN, "").strip()
+        self.read_only = read_only or bool(core.foreign)
+
+    def has_metrics_token(self, request: Request) -> bool:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        expected = self._metrics_token
+        return bool(expected) and scheme.lower() == "bearer" and _same(token.strip(), expected)
 
     async def admit(self, request: Request) -> None:
         if self._auth:

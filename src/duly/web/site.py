@@ -16,9 +16,10 @@ from starlette.routing import Route, Router
 
 from duly.api.core import Core
 from duly.flow.status import status
-from duly.model.errors import Error, InvalidArguments, InvalidJob, Unavailable
+from duly.model.errors import Error, InvalidArguments, InvalidJob, Unavailable, suggestion
 from duly.model.jobs import storable
 from duly.observe import metrics
+from duly.observe.adviser import Adviser
 from duly.web import actions, templating
 from duly.web.guard import HEADERS, Guard
 from duly.web.views import Params, dead, flows, jobs, queues, setup
@@ -55,6 +56,7 @@ ACTIONS: dict[str, View] = {
     "/cron/disable": partial(actions.switch_schedule, False),
     "/flows/{id}/cancel": actions.cancel_flow,
 }
+_OF_FOREIGN = ("/overview", "/queues/{queue}", "/workers")
 _STATIC = Path(__file__).parent / "static"
 _LARGEST_BODY = 2**16
 _NOTICE = "duly_notice"
@@ -64,16 +66,25 @@ class Site:
     def __init__(self, core: Core, guard: Guard) -> None:
         self._core = core
         self._guard = guard
+        self._adviser = adviser = Adviser(core)
+        # Duly can't list or change another system's jobs.
+        views = {path: VIEWS[path] for path in _OF_FOREIGN} if core.foreign else VIEWS
+        figures: dict[str, Handler] = {
+            "/metrics": lambda *_: Response(
+                metrics.scrape(core, adviser), media_type=metrics.CONTENT_TYPE
+            ),
+            "/api/scale/{pool:path}": self._advice,
+        }
         gets: dict[str, Handler] = {
             "/": partial(self._page, *VIEWS["/overview"]),
-            "/metrics": lambda *_: Response(metrics.scrape(core), media_type=metrics.CONTENT_TYPE),
             "/api/queues": lambda *_: _json({"queues": status(core.store, core.catalog)}),
             "/api/csrf": lambda *_: _json({"token": guard.token()}),
             **{f"/static/{file.name}": partial(_file, file) for file in _STATIC.iterdir()},
-            **{path: partial(self._page, *entry) for path, entry in VIEWS.items()},
-            **{f"/api{path}": partial(self._data, view) for path, (_, view) in VIEWS.items()},
+            **{path: partial(self._page, *entry) for path, entry in views.items()},
+            **{f"/api{path}": partial(self._data, view) for path, (_, view) in views.items()},
         }
         routes = [Route("/healthz", _alive)]
+        routes += [Route(path, self._guarded(each, True)) for path, each in figures.items()]
         routes += [Route(path, self._guarded(handler)) for path, handler in gets.items()]
         routes += [
             Route(prefix + path, self._guarded(partial(self._act, action)), methods=["POST"])
@@ -83,11 +94,14 @@ class Site:
         rest = Route("/{rest:path}", self._guarded(_missing), methods=["GET", "POST"])
         self.asgi = Router([*routes, rest], redirect_slashes=False)
 
-    def _guarded(self, handler: Handler) -> Callable[[Request], Awaitable[Response]]:
+    def _guarded(
+        self, handler: Handler, is_figures: bool = False
+    ) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
             admitted = False
             try:
-                await self._guard.admit(request)
+                if not (is_figures and self._guard.has_metrics_token(request)):
+                    await self._guard.admit(request)
                 admitted = True
                 response = await run_in_threadpool(handler, request, await _params(request))
             except (HTTPException, Error) as error:
@@ -96,6 +110,15 @@ class Site:
             return response
 
         return endpoint
+
+    def _advice(self, request: Request, params: Params) -> Response:
+        pool = params["pool"]
+        if (found := self._adviser.advice().get(pool)) is None:
+            known = [each.name for each in self._core.catalog.pools()]
+            if pool in known:
+                raise Unavailable(f"The count for {pool} has not been worked out yet. Ask again.")
+            raise HTTPException(404, f"There is no pool {pool!r}. {suggestion(pool, known)}")
+        return _json({"pool": pool, "workers": found.workers, "reason": found.reason})
 
     def _data(self, view: View, request: Request, params: Params) -> Response:
         return _json(view(self._core, params))
@@ -144,7 +167,7 @@ class Site:
     ) -> Response:
         here = quote(_path(request)) + (f"?{request.url.query}" if request.url.query else "")
         around = {"base": _base(request), "here": here, "namespace": self._core.namespace}
-        around |= {"page": name}
+        around |= {"page": name, "foreign": self._core.foreign}
         values = {"params": params, "read_only": self._guard.read_only, **around, **data}
         return HTMLResponse(templating.render(name, values))
 

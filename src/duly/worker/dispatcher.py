@@ -25,6 +25,7 @@ from duly.worker.logs import log
 from duly.worker.messages import (
     Assignment,
     Channel,
+    Claiming,
     Freed,
     Halt,
     Held,
@@ -82,7 +83,7 @@ class Dispatcher:
         self._look_at = self._note_at = 0.0
         self._leave_by = math.inf
         self._quiet = self._leaving = self._solo is not None
-        self._watching = False
+        self._watching = self._claiming = False
         self._watches: SimpleQueue[Wanted] = SimpleQueue()
 
     def run(self) -> None:
@@ -104,9 +105,14 @@ class Dispatcher:
             except LeaseLost:
                 self._lose_everything()
             except Error:  # The supervisor logs outages, for all of its children at once.
+                self._report_claiming(False)
                 time.sleep(_RETRY)
             if leaving and not self._unsettled() and not self._tasks and not self._take_notes():
                 return
+
+    def _report_claiming(self, works: bool) -> None:
+        self._claiming = works
+        self._channel.send(Claiming(works))
 
     def _unsettled(self) -> bool:
         return bool(self._verdicts or self._notes or self._unanswered or self._doubted)
@@ -235,6 +241,8 @@ class Dispatcher:
         )
         self._unanswered, self._turn = None, self._turn + 1
         self._skew = reply.now - time.monotonic()
+        if not self._claiming:
+            self._report_claiming(True)
         if refused := set(reply.refused):
             self._doubted |= {v.job.id for n, v in enumerate(verdicts) if n in refused}
             verdicts = [verdict for n, verdict in enumerate(verdicts) if n not in refused]

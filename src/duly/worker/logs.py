@@ -66,6 +66,10 @@ class Outage:
         self._since: float | None = None
         self._error = ""
 
+    @property
+    def lasts(self) -> bool:
+        return self._since is not None
+
     def failed(self, error: Exception) -> None:
         if str(error) != self._error:
             log(logging.ERROR, "store unavailable, retrying", error=str(error))

@@ -35,6 +35,12 @@ class Started(_Message):
     pass
 
 
+class Claiming(_Message):
+    """Whether the child's exchanges with the store are getting through."""
+
+    works: bool
+
+
 class Isolate(_Message):
     """The child has claimed a job that must run in a process of its own."""
 
@@ -85,7 +91,7 @@ class Halt(_Message):
     """Tell every job to stop, and exit."""
 
 
-Report = Loaded | Failed | Started | Isolate | Retiring | Finished
+Report = Loaded | Failed | Started | Claiming | Isolate | Retiring | Finished
 Order = Assignment | Held | Freed | Inherit | Quiet | Halt
 
 _decode = msgspec.msgpack.Decoder(Report | Order).decode

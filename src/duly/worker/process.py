@@ -33,7 +33,7 @@ class Child:
         )
         self.solo: tuple[str, str] | None = None
         self.owner = ""
-        self.loaded = self.assigned = self.started = self.retiring = False
+        self.loaded = self.assigned = self.started = self.claiming = self.retiring = False
         self.blameless = False  # The supervisor is ending it, so its death is no crash.
         self.elsewhere: set[str] = set()  # What it believes that its seat's other children run.
         self.kill_at = math.inf

@@ -32,6 +32,7 @@ from duly.worker.leases import Leases
 from duly.worker.logs import log
 from duly.worker.messages import (
     Assignment,
+    Claiming,
     Failed,
     Finished,
     Freed,
@@ -84,6 +85,7 @@ class Supervisor:
         self._connected = self._working = self._quiet = self._stopping = self._needs_spare = False
         self._halt_at = math.inf
         self._spawn_at = 0.0
+        self._turned_at, self._pulsed_at = time.monotonic(), -math.inf
         self._failure: Error | None = None
 
     def run(self) -> None:
@@ -91,6 +93,7 @@ class Supervisor:
         for number in (*stop_signals(), signal.SIGTSTP):
             signal.signal(number, lambda received, _: self._later(self._signalled, received))
         while self._children or not self._stopping:
+            self._turned_at = time.monotonic()
             self._keep_order()
             self._attend(_TICK)
         if self._connected:
@@ -98,6 +101,18 @@ class Supervisor:
         if self._failure:
             raise self._failure
         log(logging.INFO, "worker stopped", worker=self._name)
+
+    def is_alive(self) -> bool:
+        return time.monotonic() - self._turned_at < timing.LEASE
+
+    def is_ready(self) -> bool:
+        """Whether it can claim jobs. Full slots don't count against it: they are why it is here."""
+        is_heard = time.monotonic() - self._pulsed_at < timing.LEASE / 2
+        return is_heard and any(self._is_taking(c) and c.claiming for c in [*self._children])
+
+    def _is_taking(self, child: Child) -> bool:
+        is_leaving = child.solo or child.retiring or child.blameless or self._quiet
+        return child.started and not is_leaving
 
     def _later(self, method: Callable[..., None], *arguments: Any) -> None:
         self._inbox.put(partial(method, *arguments))
@@ -186,9 +201,6 @@ class Supervisor:
             self._leases.hold(child.owner, partial(self._describe, child))
 
     def _describe(self, child: Child) -> Worker:
-        taking = child.started and not (
-            child.solo or child.retiring or child.blameless or self._quiet
-        )
         return Worker(
             name=self._name,
             host=socket.gethostname(),
@@ -196,8 +208,9 @@ class Supervisor:
             queues=[queue.name for queue in self._plan.queues],
             inherited=[queue.name for queue in self._inherited],
             pool=self._plan.pool,
-            slots=self._plan.concurrency if taking else 0,
+            slots=self._plan.concurrency if self._is_taking(child) else 0,
             memory=child.memory(),
+            grace=self._grace,
         )
 
     def _reported(self, child: Child, report: object) -> None:
@@ -221,6 +234,8 @@ class Supervisor:
                 if not self._working:
                     self._working = True
                     self._greet()
+            case Claiming(works):
+                child.claiming = works
             case Isolate(job_id) if not self._stopping:
                 child.elsewhere.add(job_id)
                 self._suspects[job_id] = child
@@ -279,6 +294,7 @@ class Supervisor:
                 )
 
     def _pulsed(self, renewed: list[str], pulse: Pulse) -> None:
+        self._pulsed_at = time.monotonic()
         for child in [child for child in self._children if child.owner in renewed]:
             if child.owner in pulse.held:
                 self._renewed(child, pulse.held[child.owner])

@@ -46,7 +46,7 @@ class MeteredFleet(Local):
     def close(self) -> None:
         self._closing = True
         for worker, _ in self._reserve:
-            self._stop(worker)
+            self._stop(QUEUE, worker)
         super().close()
 
     def _describe_next(self) -> dict[str, str]:
@@ -58,6 +58,6 @@ class MeteredFleet(Local):
         gate.write_text(f"{time.time() + self.boot}\n")
         return worker
 
-    def _stop(self, worker: LocalWorker) -> None:
-        super()._stop(worker)
+    def _stop(self, pool: str, worker: LocalWorker) -> None:
+        super()._stop(pool, worker)
         self.stock(0 if self._closing else 1)

@@ -58,7 +58,7 @@ def _row(
     return msgspec.structs.asdict(it.queue) | {
         "health": causes.health(it, name in unknown),
         "causes": causes.in_words(core.store, it, unknown.get(name, [])),
-        "on_time": statistics.share_on_time(spans.values(), late),
+        "on_time": None if core.foreign else statistics.share_on_time(spans.values(), late),
         "pool": it.pool,
         "desired_workers": it.decision and it.decision.workers,
         "history": [_point(spans.get(start) or Minute(name, start)) for start in starts],

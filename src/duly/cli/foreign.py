@@ -1,0 +1,120 @@
+"""The flags that point a command at Sidekiq's or Celery's queues, in place of an app."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+import typer
+
+from duly.api.core import Core
+from duly.cli.common import open_app
+from duly.model.errors import InvalidArguments, needs_extra
+from duly.model.queues import Pool
+from duly.model.units import positive_seconds
+from duly.scaling.rules import MOST_WORKERS
+
+if TYPE_CHECKING:
+    from duly.interop.foreign.system import System
+    from duly.scaling.foreman import Foreman
+
+SidekiqFlag = Annotated[
+    str | None, typer.Option(metavar="REDIS_URL", help="Watch Sidekiq's queues, with no app.")
+]
+CeleryFlag = Annotated[
+    str | None, typer.Option(metavar="BROKER_URL", help="Watch Celery's queues, with no app.")
+]
+WithinFlag = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="QUEUE=DURATION", help="The target of one of those, if its name has none."
+    ),
+]
+PoolFlag = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--pool", metavar="NAME=QUEUE,...", help="Those that one group of workers serves."
+    ),
+]
+MinFlag = Annotated[
+    list[str] | None, typer.Option("--min", metavar="[POOL=]N", help="Their fewest workers.")
+]
+MaxFlag = Annotated[
+    list[str] | None, typer.Option("--max", metavar="[POOL=]N", help="Their most workers.")
+]
+
+
+class Subject(NamedTuple):
+    core: Core
+    pools: Callable[[], list[Pool]]
+    foreman: "Foreman | None" = None
+
+
+def open_subject(
+    app: str | None,
+    sidekiq: str | None,
+    celery: str | None,
+    within: list[str] | None,
+    pools: list[str] | None,
+    least: list[str] | None,
+    most: list[str] | None,
+    *,
+    lasting: bool = True,
+) -> Subject:
+    if sum(flag is not None for flag in (app, sidekiq, celery)) > 1:
+        raise InvalidArguments("Give only one of --app, --sidekiq and --celery.")
+    if sidekiq is None and celery is None:
+        if within or pools or least or most:
+            raise InvalidArguments(
+                "--within, --pool, --min and --max go with --sidekiq or --celery. "
+                "An app sets them in its code."
+            )
+        core = open_app(app)
+        return Subject(core, core.catalog.pools)
+    from duly.interop.foreign.layout import Layout
+    from duly.interop.foreign.opening import open_foreign
+
+    layout = Layout(
+        {q: positive_seconds(text, "within") for q, text in _pairs(within, "--within mail=5m")},
+        {name: _queues(name, text) for name, text in _pairs(pools, "--pool worker=mail,default")},
+        _counts(least, "--min"),
+        _counts(most, "--max"),
+    )
+    system = _system(sidekiq, celery)
+    core = open_foreign(system, layout, lasting=lasting)
+    return Subject(core, layout.scaled, system.foreman(core.store))
+
+
+def _system(sidekiq: str | None, celery: str | None) -> "System":
+    if celery is not None:
+        with needs_extra("celery", "Watching Celery"):
+            from duly.interop.celery.system import Celery
+        return Celery(celery.strip())
+    with needs_extra("redis", "Watching Sidekiq"):
+        from duly.interop.sidekiq.system import Sidekiq
+    return Sidekiq(str(sidekiq).strip())
+
+
+def _pairs(flags: list[str] | None, example: str) -> Iterator[tuple[str, str]]:
+    for flag in flags or ():
+        name, _, value = (part.strip() for part in flag.partition("="))
+        if not (name and value):
+            raise InvalidArguments(f"{flag!r:.60} must be written like {example}.")
+        yield name, value
+
+
+def _queues(pool: str, text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",") if name.strip()]
+    if not names or any(name.isdecimal() for name in names):
+        raise InvalidArguments(f"--pool {pool} takes queues' names, in order and with no weights.")
+    return names
+
+
+def _counts(flags: list[str] | None, what: str) -> dict[str, int]:
+    found = {}
+    for flag in flags or ():
+        pool, _, count = (part.strip() for part in flag.rpartition("="))
+        if not (count.isdecimal() and int(count[:20]) <= MOST_WORKERS):
+            raise InvalidArguments(
+                f"{what} {flag!r:.60} must be like 3 or mail=3, and at most {MOST_WORKERS:,}."
+            )
+        found[pool] = int(count)
+    return found

@@ -1,0 +1,1 @@
+"""Another job system's queues, watched and scaled but never consumed."""

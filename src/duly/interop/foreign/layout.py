@@ -1,0 +1,84 @@
+"""The queues and pools of a system that declares none to Duly: from flags, and what is seen."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from duly.interop.foreign.system import Reading
+from duly.interop.foreign.targets import target_in
+from duly.model.errors import InvalidArguments
+from duly.model.queues import Catalog, Pool, Queue, Sizing
+from duly.stores.changes import Put
+from duly.stores.protocol import Store
+
+EVERY = ""  # Stands for all pools, in the bounds.
+_SLOTS = "foreign/slots/"
+_USUAL_SLOTS = 5
+
+
+class Layout:
+    def __init__(
+        self,
+        targets: Mapping[str, float],
+        pools: Mapping[str, Sequence[str]],
+        least: Mapping[str, int],
+        most: Mapping[str, int],
+    ) -> None:
+        self.catalog = Catalog()
+        self._targets = targets
+        self._pools = pools
+        self._bounds = least, most
+        self._slots: dict[str, int] = {}
+        shared = [queue for queues in pools.values() for queue in queues]
+        if twice := [queue for queue, count in Counter(shared).items() if count > 1]:
+            raise InvalidArguments(f"The queue {twice[0]} is given to --pool twice. Give it once.")
+        # A queue is never forgotten: its pool would be left at whatever size it had.
+        self.queues = {*targets, *shared, *(n for n in (*least, *most) if n not in (EVERY, *pools))}
+        self._lay_out()
+
+    def scaled(self) -> list[Pool]:
+        return [
+            pool for pool in self.catalog.pools() if not self._pools or pool.name in self._pools
+        ]
+
+    def take_in(self, reading: Reading, home: Store) -> None:
+        """Also tells each worker which pool it is in."""
+        if not self.queues.issuperset(reading.lines):
+            self.queues = self.queues | reading.lines.keys()
+            self._lay_out()
+        pools = {queue: pool.name for pool in self.catalog.pools() for queue in pool.queues}
+        hosts: Counter[tuple[str, str]] = Counter()
+        for worker in reading.workers:
+            worker.pool = next((pools[queue] for queue in worker.queues if queue in pools), None)
+            hosts[worker.pool or "", worker.name] += worker.slots
+        # The largest, since a host's processes may not all be up yet.
+        seen = {pool: n for (pool, _), n in sorted(hosts.items(), key=lambda it: it[1]) if n}
+        slots = dict(self._slots)
+        for pool in set(pools.values()):
+            if pool in seen and seen[pool] != slots.get(pool):
+                home.apply([Put(_SLOTS + pool, str(seen[pool]))])  # For when it is at zero.
+                slots[pool] = seen[pool]
+            elif pool not in slots:
+                slots[pool] = int(home.record(_SLOTS + pool) or _USUAL_SLOTS)
+        if slots != self._slots:
+            self._slots = slots
+            self._lay_out()
+
+    def _lay_out(self) -> None:
+        shared = {name for queues in self._pools.values() for name in queues}
+        queues = {}
+        for name in sorted(self.queues):
+            queue = Queue(name, self._targets.get(name) or target_in(name))
+            queues[name] = queue if name in shared else replace(queue, sizing=self._sizing(name))
+        self.catalog.queues = queues
+        self.catalog.shared = {
+            name: Pool(name, tuple(queues), sizing=self._sizing(name))
+            for name, queues in self._pools.items()
+        }
+
+    def _sizing(self, pool: str) -> Sizing:
+        least, most = (bounds.get(pool, bounds.get(EVERY)) for bounds in self._bounds)
+        if least is not None and most is not None and least > most:
+            raise InvalidArguments(f"A minimum of {least} is above the maximum of {most}.")
+        return Sizing(self._slots.get(pool), least, most)

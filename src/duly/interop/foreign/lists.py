@@ -1,0 +1,87 @@
+"""Redis lists that jobs enter on the left and leave on the right, read without touching them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any
+
+import redis
+
+from duly.interop.foreign.system import Line
+from duly.model.errors import InvalidArguments, Unavailable
+from duly.stores.urls import redact
+
+_TIMEOUT = 4
+_MOST_ARRIVALS = 200_000  # Between two readings. Finding the count takes as many steps.
+
+
+class Lists:
+    def __init__(self, url: str, due_of: Callable[[bytes], float | None]) -> None:
+        self._url = redact(url)
+        self._due_of = due_of
+        self._before: dict[str, tuple[int, bytes]] = {}  # Each list's length, and its newest job.
+        try:
+            self.client: Any = redis.Redis.from_url(
+                url.replace("=CERT_NONE", "=none").replace("=CERT_REQUIRED", "=required"),
+                socket_timeout=_TIMEOUT,
+                socket_connect_timeout=_TIMEOUT,
+                protocol=2,
+            )
+            self.client.connection_pool.make_connection()  # Which checks the URL's options.
+        except (ValueError, TypeError, redis.RedisError):
+            raise InvalidArguments(
+                f"{self._url} is not a Redis URL. Write it like redis://:password@host:6379/0."
+            ) from None
+
+    @contextmanager
+    def asking(self) -> Iterator[Any]:
+        try:
+            yield self.client
+        except (redis.RedisError, OSError) as error:
+            reason = str(error).rpartition("caused error: ")[2].rstrip(".")
+            # With a password in the wrong place, the driver takes part of it for the host.
+            reason = (
+                type(error).__name__ if "***" in self._url and "onnecting" in reason else reason
+            )
+            raise Unavailable(f"{self._url} can't be read: {reason}.") from None
+
+    def read(self, keys: Sequence[str], now: float) -> list[Line]:
+        batch = self.client.pipeline()
+        for key in keys:
+            batch.llen(key).lindex(key, 0)
+            if key in self._before:
+                batch.lpos(key, self._before[key][1], maxlen=_MOST_ARRIVALS)
+        replies, lines = iter(batch.execute()), []
+        for key in keys:
+            line, newest = Line(next(replies)), next(replies)
+            if before := self._before.pop(key, None):
+                arrived = next(replies)
+                line.never_empty = arrived is not None
+                stayed = line.waiting - arrived if line.never_empty else 0
+                line.left = max(0, before[0] - stayed)
+            if newest is not None:
+                self._before[key] = line.waiting, newest
+            lines.append(line)
+        self._date(keys, lines, now)
+        return lines
+
+    def _date(self, keys: Sequence[str], lines: list[Line], now: float) -> None:
+        batch = self.client.pipeline(transaction=False)
+        for key, line in zip(keys, lines, strict=True):
+            for place in _places(line.waiting)[:-1]:
+                batch.lindex(key, -1 - place)
+        jobs = iter(batch.execute())
+        for line in lines:
+            sizes = [end - start for start, end in pairwise(_places(line.waiting))]
+            # A job that has been taken since has no more waiting to do.
+            times = [now if (job := next(jobs)) is None else self._due_of(job) for _ in sizes]
+            dated = [(min(at, now), n) for at, n in zip(times, sizes, strict=True) if at]
+            line.ready = sorted(dated) if len(dated) == len(sizes) else None
+
+
+def _places(length: int) -> list[int]:
+    """From the oldest, ever further apart, and last of all the length."""
+    places = [0]
+    while places[-1] < length:
+        places.append(min(length, places[-1] + 1 + places[-1] // 2))
+    return places

@@ -1,0 +1,40 @@
+"""What Duly needs of another job system."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+
+from msgspec import Struct, field
+
+from duly.flow.fleet import Worker
+from duly.scaling.foreman import Foreman
+from duly.stores.protocol import Slice, Store
+
+
+class Line(Struct):
+    """One queue at one moment."""
+
+    waiting: int = 0
+    ready: list[Slice] | None = field(default_factory=list)  # None if its jobs carry no time.
+    left: int = 0  # Jobs that have left it since the reading before.
+    never_empty: bool = False  # Only then is `left` all of them.
+    oldest: float | None = None  # When its first job was due, if only that one's time is known.
+    running: list[float] = []  # When each began.
+    scheduled: list[Slice] = []
+    dead: int = 0
+
+
+class Reading(Struct):
+    now: float
+    lines: dict[str, Line]
+    workers: list[Worker]  # One for each process, named after its host. A quiet one has no slots.
+
+
+class System(ABC):
+    name: str
+
+    @abstractmethod
+    def read(self, named: Collection[str]) -> Reading:
+        """These queues, and any others that it can find. Raises `Unavailable`."""
+
+    @abstractmethod
+    def foreman(self, store: Store) -> Foreman: ...

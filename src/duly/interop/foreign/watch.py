@@ -1,0 +1,107 @@
+"""Shows another system's queues to the rest of Duly, as if they were a store's."""
+
+import math
+import threading
+import time
+from collections import Counter, defaultdict
+from typing import Any
+
+from duly.flow import history
+from duly.flow.fleet import Worker
+from duly.flow.records import dump
+from duly.interop.foreign.drain import Drain
+from duly.interop.foreign.layout import Layout
+from duly.interop.foreign.system import Line, Reading, System
+from duly.model.errors import Unavailable
+from duly.model.ids import new_id
+from duly.model.jobs import State
+from duly.model.statistics import Minute, Tally, minute_of
+from duly.stores.changes import Put
+from duly.stores.protocol import Owner, QueueStats, Slice, Stats, Store
+from duly.worker import timing
+
+_SCRIBE = "foreign/scribe"
+_JOBS = "(all jobs)"
+
+
+class Watch:
+    """All but `stats` and `now` goes to a store of Duly's own, which keeps the records."""
+
+    def __init__(self, system: System, layout: Layout, home: Store) -> None:
+        self._system = system
+        self._layout = layout
+        self._home = home
+        self._name = new_id()
+        self._drains: dict[str, Drain] = defaultdict(Drain)
+        self._latest: Stats | Unavailable | None = None
+        self._read_at = -math.inf
+        self._purged_at = time.monotonic()
+        self._lock = threading.Lock()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._home, name)
+
+    def now(self) -> float:
+        return self.stats().now
+
+    def stats(self) -> Stats:
+        with self._lock:
+            if self._latest is None or time.monotonic() - self._read_at > timing.HEARTBEAT / 2:
+                try:
+                    self._latest = self._look()
+                except Unavailable as error:
+                    self._latest = error  # Or those waiting here would each time out in turn.
+                self._read_at = time.monotonic()
+            if isinstance(self._latest, Unavailable):
+                raise Unavailable(str(self._latest))
+            return self._latest
+
+    def _look(self) -> Stats:
+        reading = self._system.read(self._layout.queues)
+        self._layout.take_in(reading, self._home)
+        now, unseen = reading.now, _unseen_runs(reading)
+        queues, minutes = {}, []
+        for name, line in reading.lines.items():
+            running = sorted((Counter(line.running) + Counter({now: unseen[name]})).items())
+            if (tally := self._drains[name].follow(line, running, now)) != Tally():
+                minutes.append(Minute(name, minute_of(now), {_JOBS: tally}))
+            queues[name] = _stats_of(line, self._drains[name].ready(line, now), running)
+        if minutes:
+            self._record(minutes)
+        if time.monotonic() - self._purged_at > timing.HOUSEKEEPING:
+            self._purged_at = time.monotonic()
+            self._home.purge()
+        return Stats(now, queues, [*map(_owner, reading.workers)])
+
+    def _record(self, minutes: list[Minute]) -> None:
+        """Every process that watches sees the same jobs, so only one may count them."""
+        entry = history.entry(minutes)
+        groups = [[Put(_SCRIBE, self._name, timing.LEASE, e), entry] for e in (self._name, None)]
+        self._home.apply_each(groups)
+
+
+def _unseen_runs(reading: Reading) -> Counter[str]:
+    """Workers report seconds late. But one with a free slot would have taken a waiting job."""
+    found: Counter[str] = Counter()
+    for worker in reading.workers:
+        backed_up = [q for q in worker.queues if reading.lines.get(q, Line()).never_empty]
+        draining = [q for q in backed_up if reading.lines[q].left] or backed_up[:1]
+        for slot in range(max(0, worker.slots - worker.held) if draining else 0):
+            found[draining[slot % len(draining)]] += 1
+    return found
+
+
+def _stats_of(line: Line, ready: list[Slice], running: list[Slice]) -> QueueStats:
+    counts = {
+        State.READY: line.waiting,
+        State.RUNNING: len(line.running),
+        State.SCHEDULED: sum(size for _, size in line.scheduled),
+        State.DEAD: line.dead,
+    }
+    estimated = line.ready is None and line.oldest is None and bool(line.waiting)
+    return QueueStats(counts, ready, line.scheduled, running, estimated=estimated)
+
+
+def _owner(worker: Worker) -> Owner:
+    held, worker.held = worker.held, 0
+    return Owner(f"{worker.name}/{worker.pid}", dump(worker), True, held)

@@ -1,0 +1,42 @@
+"""The scheduled, retry and dead sets, in which all queues' jobs are mixed."""
+
+import math
+import time
+from collections import defaultdict
+from itertools import pairwise
+from typing import Any
+
+from duly.interop.sidekiq import formats
+from duly.stores.protocol import Slice
+
+_FIRST = 1000
+_SAMPLES = 200
+
+
+class SortedSet:
+    """The first jobs are all read. Each of a sample of the rest stands for those around it."""
+
+    def __init__(self, key: str, lasts: float) -> None:
+        self._key = key
+        self._lasts = lasts
+        self._found: dict[str, list[Slice]] = {}
+        self._read_at = -math.inf
+
+    def by_queue(self, client: Any) -> dict[str, list[Slice]]:
+        if time.monotonic() - self._read_at > self._lasts:
+            self._found, self._read_at = self._read(client), time.monotonic()
+        return self._found
+
+    def _read(self, client: Any) -> dict[str, list[Slice]]:
+        rest = max(0, client.zcard(self._key) - _FIRST)
+        edges = sorted({_FIRST + rest * n // _SAMPLES for n in range(_SAMPLES + 1)})
+        batch = client.pipeline(transaction=False).zrange(self._key, 0, _FIRST - 1, withscores=True)
+        for place in edges[:-1]:
+            batch.zrange(self._key, place, place, withscores=True)
+        found: dict[str, list[Slice]] = defaultdict(list)
+        weights = [1, *(end - start for start, end in pairwise(edges))]
+        for page, weight in zip(batch.execute(), weights, strict=True):
+            for text, moment in page:
+                if (job := formats.read(text, formats.Job)) and math.isfinite(moment):
+                    found[job.queue].append((moment, weight))
+        return found

@@ -1,0 +1,1 @@
+"""A Deployment for each pool."""
