@@ -19,10 +19,14 @@ class Chore
 
   def perform(queue, key, seconds, gate, fails)
     note("start", queue, key)
-    sleep(seconds)
-    sleep(0.02) until gate.nil? || File.exist?(File.join(__dir__, "sidekiq-gate-#{gate}"))
-    raise "#{key} failed" if fails && !File.exist?(File.join(__dir__, "sidekiq-gate-mended"))
+    sleep(seconds) unless open?("hurry")
+    sleep(0.02) until gate.nil? || open?(gate)
+    raise "#{key} failed" if fails && !open?("mended")
     note("end", queue, key)
+  end
+
+  def open?(gate)
+    File.exist?(File.join(__dir__, "sidekiq-gate-#{gate}"))
   end
 
   def note(event, queue, key)
@@ -60,7 +64,7 @@ class SidekiqApp:
         return {"REDIS_URL": self.redis_url, "DYNO": name}
 
     def push(self, queue, count=1, seconds=0, *, gate=None, at=None, fails=False, retry=True):
-        """Gives the jobs' keys. Those that fail are mended by opening the gate "mended"."""
+        """Gives the jobs' keys. Open the gate "hurry" to end their sleeps, or "mended" their failures."""
         keys = [f"{queue}-{self._pushed + n}" for n in range(count)]
         self._pushed += count
         common = {"class": "Chore", "queue": queue, "retry": retry} | ({"at": at} if at else {})

@@ -32,8 +32,9 @@ QueueArgument = Annotated[str, typer.Argument(metavar="QUEUE")]
 _COUNTS = ("ready", "running", "scheduled", "blocked", "dead", "workers")
 _ESTIMATED = (
     "Some waiting jobs carry no time, so their latency is estimated from how they drain, and is "
-    "too low if they don't. docs/celery.md has the one line that makes it exact."
+    "too low if they don't."
 )
+_MAKE_EXACT = " docs/celery.md has the one line that makes it exact."
 
 
 def status(
@@ -54,7 +55,9 @@ def status(
         if any(queue.estimated for queue in queues):
             time.sleep(2 * timing.HEARTBEAT)  # To see how fast they drain.
             queues = read_status(core.store, core.catalog)
-            warn(_ESTIMATED)
+            warn(_ESTIMATED + _MAKE_EXACT * (celery is not None))
+        if core.foreign and not queues:
+            warn(f"{core.foreign} has no queues here. Check the URL and its database number.")
         _show(queues, json)
         return
     stop = stop_event()

@@ -33,6 +33,13 @@ class Layout:
         shared = [queue for queues in pools.values() for queue in queues]
         if twice := [queue for queue, count in Counter(shared).items() if count > 1]:
             raise InvalidArguments(f"The queue {twice[0]} is given to --pool twice. Give it once.")
+        for name in (*least, *most):
+            if pools and name not in (EVERY, *pools):
+                raise InvalidArguments(
+                    f"--min and --max take a pool, and {name!r:.60} is none. "
+                    f"Give {' or '.join(pools)}."
+                )
+            self._sizing(name)  # Now, and not when the first queue turns up.
         # A queue is never forgotten: its pool would be left at whatever size it had.
         self.queues = {*targets, *shared, *(n for n in (*least, *most) if n not in (EVERY, *pools))}
         self._lay_out()
@@ -47,15 +54,15 @@ class Layout:
         if not self.queues.issuperset(reading.lines):
             self.queues = self.queues | reading.lines.keys()
             self._lay_out()
-        pools = {queue: pool.name for pool in self.catalog.pools() for queue in pool.queues}
+        pools = {queue: pool for pool in self.catalog.pools() for queue in pool.queues}
         hosts: Counter[tuple[str, str]] = Counter()
         for worker in reading.workers:
-            worker.pool = next((pools[queue] for queue in worker.queues if queue in pools), None)
+            worker.pool = self._pool_for(worker.queues, pools)
             hosts[worker.pool or "", worker.name] += worker.slots
         # The largest, since a host's processes may not all be up yet.
         seen = {pool: n for (pool, _), n in sorted(hosts.items(), key=lambda it: it[1]) if n}
         slots = dict(self._slots)
-        for pool in set(pools.values()):
+        for pool in {each.name for each in pools.values()}:
             if pool in seen and seen[pool] != slots.get(pool):
                 home.apply([Put(_SLOTS + pool, str(seen[pool]))])  # For when it is at zero.
                 slots[pool] = seen[pool]
@@ -65,8 +72,16 @@ class Layout:
             self._slots = slots
             self._lay_out()
 
+    def _pool_for(self, served: list[str], pools: Mapping[str, Pool]) -> str | None:
+        """The one with most of its queues. Of equals, one from --pool, and then the first."""
+        shares = Counter(pools[queue].name for queue in served if queue in pools)
+        return max(shares, key=lambda name: (shares[name], name in self._pools), default=None)
+
     def _lay_out(self) -> None:
-        shared = {name for queues in self._pools.values() for name in queues}
+        pools = dict(self._pools)
+        shared = {name for queues in pools.values() for name in queues}
+        # A queue's own pool has its name, unless --pool has taken that.
+        pools |= {f"{name}-queue": [name] for name in (self.queues - shared) & pools.keys()}
         queues = {}
         for name in sorted(self.queues):
             queue = Queue(name, self._targets.get(name) or target_in(name))
@@ -74,11 +89,13 @@ class Layout:
         self.catalog.queues = queues
         self.catalog.shared = {
             name: Pool(name, tuple(queues), sizing=self._sizing(name))
-            for name, queues in self._pools.items()
+            for name, queues in pools.items()
         }
 
     def _sizing(self, pool: str) -> Sizing:
         least, most = (bounds.get(pool, bounds.get(EVERY)) for bounds in self._bounds)
         if least is not None and most is not None and least > most:
-            raise InvalidArguments(f"A minimum of {least} is above the maximum of {most}.")
+            raise InvalidArguments(
+                f"A minimum of {least} is above the maximum of {most}. Lower --min, or raise --max."
+            )
         return Sizing(self._slots.get(pool), least, most)

@@ -30,7 +30,7 @@ class Lists:
             self.client.connection_pool.make_connection()  # Which checks the URL's options.
         except (ValueError, TypeError, redis.RedisError):
             raise InvalidArguments(
-                f"{self._url} is not a Redis URL. Write it like redis://:password@host:6379/0."
+                f"{self._url!r} is not a Redis URL. Write it like redis://:password@host:6379/0."
             ) from None
 
     @contextmanager
@@ -38,12 +38,15 @@ class Lists:
         try:
             yield self.client
         except (redis.RedisError, OSError) as error:
-            reason = str(error).rpartition("caused error: ")[2].rstrip(".")
-            # With a password in the wrong place, the driver takes part of it for the host.
-            reason = (
-                type(error).__name__ if "***" in self._url and "onnecting" in reason else reason
-            )
-            raise Unavailable(f"{self._url} can't be read: {reason}.") from None
+            reason, advice = reason_of(error), "Check the URL, and that Redis is up"
+            if "unknown command" in reason:
+                advice = "Duly needs Redis 6.0.6 or later"
+            elif "WRONGTYPE" in reason:
+                advice = "Check the database's number, as something else has its keys in this one"
+            elif "***" in self._url and "onnecting" in reason:
+                # With a password in the wrong place, the driver takes part of it for the host.
+                reason = type(error).__name__
+            raise Unavailable(f"{self._url} can't be read: {reason}. {advice}.") from None
 
     def read(self, keys: Sequence[str], now: float) -> list[Line]:
         batch = self.client.pipeline()
@@ -76,7 +79,15 @@ class Lists:
             # A job that has been taken since has no more waiting to do.
             times = [now if (job := next(jobs)) is None else self._due_of(job) for _ in sizes]
             dated = [(min(at, now), n) for at, n in zip(times, sizes, strict=True) if at]
-            line.ready = sorted(dated) if len(dated) == len(sizes) else None
+            if len(dated) == len(sizes):
+                line.ready = sorted(dated)
+            else:
+                line.ready, line.oldest = None, times[0] or None
+
+
+def reason_of(error: Exception) -> str:
+    """Without the command's arguments, which may be a job's."""
+    return str(error).rpartition("caused error: ")[2].partition(", with args")[0].rstrip(".")
 
 
 def _places(length: int) -> list[int]:

@@ -4,12 +4,14 @@ import atexit
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from typing import cast
 
 from duly.api.core import Core
 from duly.interop.foreign.layout import Layout
 from duly.interop.foreign.system import System
 from duly.interop.foreign.watch import Watch
+from duly.model.errors import InvalidArguments, InvalidJob, Unavailable
 from duly.observe.channels import PagerDuty, Slack, Webhook
 from duly.stores import resolve
 from duly.stores.protocol import Store
@@ -23,6 +25,7 @@ _CHANNELS = {
 
 def open_foreign(system: System, layout: Layout, *, lasting: bool) -> Core:
     """Only a `lasting` command has records that are worth sharing through $DULY_URL."""
+    hooks = [_hook(name) for name in _CHANNELS if lasting and os.environ.get(name, "").strip()]
     if not (url := os.environ.get("DULY_URL") if lasting else None):
         folder = tempfile.mkdtemp(prefix="duly-")
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
@@ -31,7 +34,17 @@ def open_foreign(system: System, layout: Layout, *, lasting: bool) -> Core:
     core.store.migrate()
     core.foreign, core.catalog = system.name, layout.catalog
     core.store = cast(Store, Watch(system, layout, core.store))
-    core.hooks["alert"] = [
-        channel(value) for name, channel in _CHANNELS.items() if (value := os.environ.get(name))
-    ]
+    core.hooks["alert"] += hooks
+    if lasting:
+        with suppress(Unavailable):  # It is reported, and tried again, once the command runs.
+            core.store.stats()  # Which finds the queues, so that their pools' names are checked.
     return core
+
+
+def _hook(variable: str) -> Webhook:
+    try:
+        return _CHANNELS[variable](os.environ[variable].strip())
+    except InvalidJob:
+        raise InvalidArguments(
+            f"${variable} must be an http:// or https:// URL, with no spaces, user or password."
+        ) from None

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 
 from duly.model.errors import InvalidArguments
-from duly.model.units import positive_seconds
+from duly.model.units import seconds
 
 _SMALL = (
     "one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
@@ -12,25 +12,29 @@ _SMALL = (
 )
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _NUMBERS = (
-    {"a": 1, "an": 1}
+    {"a": 1, "an": 1, "the": 1}
     | {word: n for n, word in enumerate(_SMALL.split(), 1)}
     | {word: 10 * n for n, word in enumerate(_TENS.split(), 2)}
 )
-_LEADS = r"(?:^| )(?:within|less than|under|sla|latency) "
+_LEADS = "within|less ?than|lt|under|sla|latency"
+_AT_ONCE = 1.0  # For within_0_seconds, which no queue could meet.
 
 
 def target_in(name: str) -> float | None:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z\d])|(?<=\d)(?=[A-Za-z])", " ", name[:200])
     text = " ".join(re.findall(r"[a-z]+|\d+(?:\.\d+)?", spaced.lower()))
     words = "|".join(_NUMBERS)
+    text = re.sub(rf"\b({_TENS.replace(' ', '|')})(?=(?:{words})\b)", r"\1 ", text)
     amount = rf"[\d.]+|half(?: an?)?|(?:{words})(?: (?:{words}))?"
-    if not (match := re.search(rf"{_LEADS}((?:(?:{amount}) [a-z]+(?: |$))+)", text)):
+    span = rf"((?:(?:{amount}) [a-z]+(?: |$))+)"
+    match = re.search(rf"\b(?:{_LEADS}) {span}", text)
+    if not (match := match or re.search(rf"\b{span}(?:sla|latency)\b", text)):
         return None
-    total = 0.0
+    parts = []
     with suppress(InvalidArguments):  # What follows the last unit is the rest of the name.
         for number, unit in re.findall(rf"({amount}) ([a-z]+)", match[1]):
-            total += positive_seconds(f"{_value(number)} {unit}", "within")
-    return total or None
+            parts.append(seconds(f"{_value(number)} {unit}", "within"))
+    return sum(parts) or _AT_ONCE if parts else None
 
 
 def _value(number: str) -> object:

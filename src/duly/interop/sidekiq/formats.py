@@ -20,11 +20,20 @@ class Run(Struct):
     run_at: float
 
 
+class Capsule(Struct):
+    weights: dict[str, float] = {}
+
+
 class Info(Struct):
     hostname: str
     pid: int = 0
     concurrency: int = 0
     queues: list[str] = []
+    capsules: dict[str, Capsule] | None = None  # Sidekiq 8 deprecates `queues` for these.
+
+    def served(self) -> list[str]:
+        capsules = (self.capsules or {}).values()
+        return [*dict.fromkeys([*self.queues, *(q for each in capsules for q in each.weights)])]
 
 
 def read(text: bytes | None, kind: type[T]) -> T | None:
