@@ -20,6 +20,7 @@ class Line(Struct):
     oldest: float | None = None  # When its first job was due, if only that one's time is known.
     running: list[float] = []  # When each began.
     scheduled: list[Slice] = []
+    blocked: int = 0  # Taken by a worker that has no slot for them yet.
     dead: int = 0
 
 

@@ -10,7 +10,7 @@ from duly.flow import history
 from duly.flow.fleet import Worker
 from duly.flow.records import dump
 from duly.interop.foreign.drain import Drain
-from duly.interop.foreign.layout import Layout
+from duly.interop.foreign.layout import Layout, is_usable
 from duly.interop.foreign.system import Line, Reading, System
 from duly.model.errors import Unavailable
 from duly.model.ids import new_id
@@ -58,6 +58,7 @@ class Watch:
 
     def _look(self) -> Stats:
         reading = self._system.read(self._layout.queues)
+        reading.lines = {name: it for name, it in reading.lines.items() if is_usable(name)}
         self._layout.take_in(reading, self._home)
         now, unseen = reading.now, _unseen_runs(reading)
         queues, minutes = {}, []
@@ -96,6 +97,7 @@ def _stats_of(line: Line, ready: list[Slice], running: list[Slice]) -> QueueStat
         State.READY: line.waiting,
         State.RUNNING: len(line.running),
         State.SCHEDULED: sum(size for _, size in line.scheduled),
+        State.BLOCKED: line.blocked,
         State.DEAD: line.dead,
     }
     estimated = line.ready is None and line.oldest is None and bool(line.waiting)
