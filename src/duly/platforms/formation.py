@@ -33,6 +33,7 @@ class Formation(Platform):
     def __init__(self) -> None:
         self._counts: dict[str, int] = {}
         self._read_at = -math.inf
+        self._failure: tuple[PlatformError, float] | None = None
         self._seen: dict[str, int] = {}
         self._lock = threading.RLock()
 
@@ -40,10 +41,15 @@ class Formation(Platform):
     def _read(self) -> dict[str, int]: ...
 
     @abstractmethod
-    def _set(self, kind: str, count: int) -> None: ...
+    def _set(self, kind: str, count: int) -> None:
+        """It also brings `_counts` up to date."""
+
+    def _vouch(self, kind: str) -> None:
+        """Raises if the count that was read for this type can't be relied on."""
 
     def look(self, pool: str) -> Fleet:
         kind, count = self._find(pool, self._patience())
+        self._vouch(kind)
         self._seen[pool] = count
         return Fleet([f"{kind}{self.separator}{n}" for n in range(count, 0, -1)], grace=GRACE)
 
@@ -51,14 +57,12 @@ class Formation(Platform):
         # Had somebody added workers since, this would remove them unwarned.
         kind, found = self._find(pool, timing.HEARTBEAT)
         if found != self._seen.get(pool, found):
-            raise Busy(f"The count of {kind} keeps being changed by something else.")
+            raise Busy(f"The count of {kind} was just changed by something else.")
         try:
             self._set(kind, count)
         except PlatformError:
             self._read_at = -math.inf
             raise
-        with self._lock:
-            self._counts = self._counts | {kind: count}
 
     def _patience(self) -> float:
         return timing.PLATFORM_POLL
@@ -66,13 +70,24 @@ class Formation(Platform):
     def _find(self, pool: str, oldest: float) -> tuple[str, int]:
         with self._lock:
             if time.monotonic() - self._read_at > oldest:
-                self._counts, self._read_at = self._read(), time.monotonic()
+                self._refresh()
             counts = self._counts
-        # A Procfile written by hand may use the pool's own name.
-        for kind in (process_type(pool), *[pool] * (pool != "web")):
+        # A Procfile written by hand may use the pool's own name, unless that is `web` or the like.
+        usual = process_type(pool)
+        for kind in [usual] if usual == f"{pool}pool" else [usual, pool]:
             if kind in counts:
                 return kind, counts[kind]
         raise PlatformError(
-            f"The app on {self.name} has no process type {process_type(pool)}. "
-            "Add it to the Procfile, and deploy."
+            f"The app on {self.name} has no process type {usual}. "
+            "Add the line that `duly deploy procfile` prints for it, and deploy."
         )
+
+    def _refresh(self) -> None:
+        # Pools share a failure too, or each would wait out the time-outs of those before it.
+        if self._failure and time.monotonic() - self._failure[1] < timing.HEARTBEAT:
+            raise self._failure[0]
+        try:
+            self._counts, self._read_at = self._read(), time.monotonic()
+        except PlatformError as error:
+            self._failure = error, time.monotonic()
+            raise

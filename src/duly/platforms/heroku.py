@@ -7,8 +7,9 @@ from urllib.parse import quote
 from msgspec import Meta, Struct
 
 from duly.platforms.formation import Formation
-from duly.platforms.http import Api, Refused, setting
+from duly.platforms.http import Api, Refused, setting, token
 from duly.scaling.platform import Busy, Capped
+from duly.scaling.setbacks import Crowded
 from duly.worker import timing
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class Heroku(Formation):
         super().__init__()
         app = setting(self.name, "the app's name", "HEROKU_APP_NAME")
         self._path = f"/apps/{quote(app, safe='')}/formation"
-        self._token = setting(self.name, "a token that may scale the app", "HEROKU_API_KEY")
+        self._token = token(self.name, "HEROKU_API_KEY")
         base = os.environ.get("HEROKU_API_URL") or "https://api.heroku.com"
         self._api = Api(self.name, base, per_minute=round(_PER_MINUTE / timing.HEARTBEAT))
 
@@ -41,13 +42,20 @@ class Heroku(Formation):
         except Refused as error:
             limit = error.body.get("limit")
             if error.body.get("id") == "cannot_update_above_limit" and isinstance(limit, int):
-                # A limit that this type is within must be one on the whole app.
-                others = sum(n for other, n in self._counts.items() if other != kind)
-                most = limit if limit < count else max(0, limit - others)
-                raise Capped(most, f"Heroku: {self._api.safe(error.body.get('message'))}") from None
+                raise self._cap(kind, count, limit, error.body.get("message")) from None
             if error.status == 409:
                 raise Busy(str(error)) from None
             raise
+        with self._lock:
+            self._counts = self._counts | {kind: count}
+
+    def _cap(self, kind: str, count: int, limit: int, words: object) -> Capped:
+        why = f"Heroku: {self._api.safe(words or f'it allows no more than {limit} dynos.')}"
+        if limit < count:
+            return Capped(max(0, limit), why)
+        # A limit that this type is within must be one on the whole app.
+        others = sum(n for other, n in self._counts.items() if other != kind)
+        return Crowded(max(0, limit - others), why)
 
     def _patience(self) -> float:
         """Deploys and people draw on the same calls, so some are left for them."""

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import threading
 import time
 from collections import deque
@@ -64,12 +65,14 @@ class Api:
             headers.setdefault("Content-Type", "application/json")
         sent = None if body is None else msgspec.json.encode(body)
         try:
-            reply = self._pool.request(method, self.base + path, body=sent, headers=headers)
-        except ValueError:  # Its message would quote the header.
-            raise PlatformError(f"The token for {self.name} has a line break in it.") from None
+            reply = self._pool.request(
+                method, self.base + path, body=sent, headers=headers, redirect=False
+            )
         except (urllib3.exceptions.HTTPError, OSError) as error:
             reason = self.safe(error.__cause__ or error)
             raise PlatformError(f"{self.name} did not answer {what}: {reason}") from None
+        except ValueError:  # Its message would quote the header.
+            raise PlatformError(f"The token for {self.name} can't go in a header.") from None
         self.headers = reply.headers
         if not 200 <= reply.status < 300:
             raise self._refusal(what, reply)
@@ -101,7 +104,7 @@ class Api:
             asked = reply.headers.get("Retry-After", "")
             rest = int(asked[:9]) if asked.isdecimal() else 4 * timing.PLATFORM_POLL
             self._rest_until = time.monotonic() + min(rest, _LONGEST_REST)
-        words = body.get("message") or body.get("error") or body.get("errors") or reply.reason
+        words = body.get("message") or body.get("error") or _listed(body) or reply.reason
         message = (
             f"{self.name} answered {what} with {reply.status}: {self.safe(words).rstrip('.')}."
         )
@@ -113,6 +116,27 @@ def setting(platform: str, meaning: str, *names: str) -> str:
         if value := os.environ.get(name, "").strip():
             return value
     raise InvalidArguments(f"To scale on {platform}, set {names[0]} to {meaning}.")
+
+
+def token(platform: str, name: str) -> str:
+    value = setting(platform, "a token that may scale the app", name)
+    if not re.fullmatch(r"[!-~]+", value):
+        raise InvalidArguments(
+            f"{name} has a space, a line break or another character that no token has. "
+            "Set it to the token alone."
+        )
+    return value
+
+
+def _listed(body: dict[str, Any]) -> object:
+    """From {"app": ["is booting"]} to "app is booting"."""
+    if not isinstance(errors := body.get("errors"), dict):
+        return errors
+    return "; ".join(
+        f"{field} {fault}"
+        for field, faults in errors.items()
+        for fault in (faults if isinstance(faults, list) else [faults])
+    )
 
 
 def _checked(name: str, base: str, plain: bool) -> str:

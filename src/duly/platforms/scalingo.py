@@ -9,9 +9,11 @@ from urllib.parse import quote
 import urllib3
 from msgspec import Meta, Struct
 
+from duly.model.units import spell
 from duly.platforms.formation import Formation
-from duly.platforms.http import Api, Refused, setting
+from duly.platforms.http import Api, Refused, setting, token
 from duly.scaling.platform import Busy, Capped, PlatformError
+from duly.scaling.setbacks import Undone
 from duly.worker import timing
 
 T = TypeVar("T")
@@ -44,6 +46,12 @@ class _Progress(Struct):
     operation: _Operation
 
 
+class _Change(Struct):
+    path: str
+    kinds: set[str]
+    began: float
+
+
 class Scalingo(Formation):
     name, separator = "Scalingo", "-"
 
@@ -51,7 +59,7 @@ class Scalingo(Formation):
         super().__init__()
         app = setting(self.name, "the app's name", "SCALINGO_APP", "APP")
         self._path = f"/v1/apps/{quote(app, safe='')}"
-        self._token = setting(self.name, "a token that may scale the app", "SCALINGO_API_TOKEN")
+        self._token = token(self.name, "SCALINGO_API_TOKEN")
         region = os.environ.get("SCALINGO_REGION") or os.environ.get("REGION_NAME") or "osc-fr1"
         base = os.environ.get("SCALINGO_API_URL") or f"https://api.{quote(region, '')}.scalingo.com"
         self._api = Api(self.name, base, per_minute=round(_PER_MINUTE / timing.HEARTBEAT))
@@ -61,7 +69,9 @@ class Scalingo(Formation):
         self._auth.hide(self._token)
         self._bearer, self._bearer_at = "", 0.0
         self._wanted: dict[str, int] = {}
-        self._operation, self._operation_at = "", 0.0  # The change that is under way.
+        self._change: _Change | None = None  # The one that is under way.
+        self._untold: dict[str, str] = {}  # Failures, until each type's own pool has heard.
+        self._failing: set[str] = set()  # Types whose latest change to end did so in an error.
 
     def _read(self) -> dict[str, int]:
         if self._is_scaling():  # Until it is over, the counts that were asked for stand.
@@ -70,20 +80,37 @@ class Scalingo(Formation):
         return {container.name: container.amount for container in found}
 
     def _is_scaling(self) -> bool:
-        if not self._operation or time.monotonic() - self._operation_at > _LONGEST_OPERATION:
+        if not (change := self._change):
             return False
+        found = self._progress(change)
+        if found.status in ("pending", "running"):
+            return True
+        self._change = None
+        if found.status == "error":
+            why = f"Scalingo failed to scale: {self._api.safe(found.error or 'it gave no reason.')}"
+            self._untold |= dict.fromkeys(change.kinds, why)
+            self._failing |= change.kinds
+        else:
+            self._failing -= change.kinds
+        return False
+
+    def _progress(self, change: _Change) -> _Operation:
+        if time.monotonic() - change.began > _LONGEST_OPERATION:
+            return _Operation("error", f"it has not finished in {spell(_LONGEST_OPERATION)}.")
         try:
-            found = self._call("GET", self._operation, _Progress).operation
+            return self._call("GET", change.path, _Progress).operation
         except Refused as error:
             if error.status != 404:
                 raise
-            found = _Operation("done")
-        if found.status in ("pending", "running"):
-            return True
-        self._operation = ""
-        if found.status == "error":
-            raise PlatformError(f"Scalingo failed to scale: {self._api.safe(found.error)}")
-        return False
+            return _Operation("done")
+
+    def _vouch(self, kind: str) -> None:
+        with self._lock:
+            if kind in self._untold:
+                raise Undone(self._untold.pop(kind))
+            # Or each retry would pass for a success, which ends the back-off and the alert.
+            if self._change and kind in self._change.kinds & self._failing:
+                raise Busy("Scalingo is trying again.")
 
     def _set(self, kind: str, count: int) -> None:
         self._wanted[kind] = count
@@ -101,7 +128,7 @@ class Scalingo(Formation):
                 self._wanted.pop(kind, None)
 
     def _send(self, batch: dict[str, int]) -> None:
-        if self._operation and time.monotonic() - self._operation_at < _LONGEST_OPERATION:
+        if self._change:
             raise Busy("Scalingo has not finished the change before.")
         body = {"containers": [_Container(*each) for each in batch.items()]}
         try:
@@ -112,9 +139,9 @@ class Scalingo(Formation):
             if error.status != 400 or "no change" not in str(error):
                 raise
         else:
-            # Only its path is used, so that the token goes to no other host.
-            path = urllib3.util.parse_url(self._api.headers.get("Location", "")).path
-            self._operation, self._operation_at = path or "", time.monotonic()
+            # Only its id is used, so that the token goes to no other host.
+            if found := re.search(r"/operations/[\w-]+", self._api.headers.get("Location", "")):
+                self._change = _Change(self._path + found[0], set(batch), time.monotonic())
         self._counts = self._counts | batch
         for kind in batch:
             self._wanted.pop(kind, None)
@@ -126,6 +153,8 @@ class Scalingo(Formation):
         try:
             return self._api.call(method, path, kind, {"Authorization": self._bearer}, body)
         except Refused as error:
+            if error.status in (403, 404):
+                error.args = (f"{error} Check SCALINGO_APP and SCALINGO_REGION.",)
             if error.status != 401 or is_new:
                 raise
         self._bearer = ""
@@ -138,7 +167,9 @@ class Scalingo(Formation):
                 "POST", "/v1/tokens/exchange", _Bearer, {"Authorization": basic}
             )
         except Refused as error:
-            raise PlatformError(f"{error} Check SCALINGO_API_TOKEN.") from None
+            # Not a `Refused`, which callers would take for the reply to their own call.
+            advice = " Check SCALINGO_API_TOKEN." * (error.status in (401, 403))
+            raise PlatformError(f"{error}{advice}") from None
         self._bearer, self._bearer_at = f"Bearer {found.token}", time.monotonic()
 
 
@@ -147,5 +178,8 @@ def _meaning(error: Refused, count: int) -> PlatformError:
     errors = error.body.get("errors")
     if isinstance(errors, dict) and "app" in errors:
         return Busy(str(error))
-    named = [int(n) for n in re.findall(r"\b\d{1,5}\b", str(errors)) if 0 < int(n) < count]
+    words = str(errors or error.body.get("error"))
+    if not re.search(r"(?i)amount|limit|maximum|more than|quota", words):
+        return error
+    named = [int(n) for n in re.findall(r"\b\d{1,5}\b", words) if 0 < int(n) < count]
     return Capped(max(named, default=_USUAL_CAP), str(error))

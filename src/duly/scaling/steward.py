@@ -4,7 +4,9 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 
 from duly.flow.fleet import Worker, live_workers
 from duly.model.errors import Error, Unavailable
@@ -12,6 +14,7 @@ from duly.model.queues import Pool
 from duly.model.units import spell
 from duly.scaling.foreman import Foreman
 from duly.scaling.platform import Busy, Capped, Fleet, Platform, PlatformError
+from duly.scaling.setbacks import Crowded, Undone
 from duly.stores.protocol import Store
 from duly.worker import timing
 from duly.worker.logs import log, logger
@@ -34,7 +37,9 @@ class Steward:
         self._pool = pool
         self._thread: threading.Thread | None = None
         self._orders: tuple[int | None, int] = None, 0
-        self._expected: set[int] = set()
+        self._asked: tuple[int, float] | None = None  # Not shown yet, and until when it may be.
+        self._found: int | None = None
+        self._is_undone = False
         self._cap: tuple[Capped, float] | None = None
         self._trouble, self._failures = "", 0
         self._busy_since: float | None = None
@@ -55,7 +60,7 @@ class Steward:
     @property
     def size(self) -> int:
         """The workers that it has, or may be about to."""
-        return max(self._expected | {self._orders[1] if self._is_at_work() else 0})
+        return max([*self._expected(), self._orders[1] if self._is_at_work() else 0])
 
     def limit(self, wanted: int) -> str:
         """What keeps the platform from running more, if anything does."""
@@ -66,18 +71,22 @@ class Steward:
     def start(self, wanted: int | None, most: int = 0) -> bool:
         """Starts a round if one is due, which grows to `most` at most. With None it only looks."""
         now, orders = time.monotonic(), (wanted, most)
-        is_due = now >= self._rest_until and (now >= self._look_at or orders != self._orders)
-        if not is_due or self._is_at_work():
+        if self._is_at_work():
             return False
-        self._orders, self._started_at = orders, now
+        if now < self._rest_until:
+            if wanted is not None and self._trouble and not self._busy_since:
+                self._reprieve(wanted)
+            return False
+        if now < self._look_at and orders == self._orders:
+            return False
+        self._orders = orders
         self._look_at = now + (timing.PLATFORM_POLL if self._platform.remote else 0)
-        self._thread = threading.Thread(
-            target=self._round, args=orders, name="duly-steward", daemon=True
-        )
-        self._thread.start()
+        self._begin(partial(self._round, wanted, most))
         return True
 
     def wait(self, timeout: float | None) -> None:
+        if timeout is None and self._platform.remote:  # A user's hook may never return.
+            timeout = self._started_at + timing.PLATFORM_HUNG + timing.HEARTBEAT - time.monotonic()
         if self._thread:
             self._thread.join(timeout)
 
@@ -97,6 +106,25 @@ class Steward:
     def _is_at_work(self) -> bool:
         return bool(self._thread and self._thread.is_alive())
 
+    def _begin(self, work: Callable[[], None]) -> None:
+        self._started_at = time.monotonic()
+        self._thread = threading.Thread(target=work, name="duly-steward", daemon=True)
+        self._thread.start()
+
+    def _reprieve(self, wanted: int) -> None:
+        """Workers that a failing platform could not remove go back to work once they are needed."""
+        names = self.fleet.names if self.fleet else ()
+        leaving = [name for name in self.leaving if name in names]
+        kept = leaving[: max(0, len(names) - wanted)]
+
+        def tell() -> None:
+            with suppress(Error, OSError):
+                self._foreman.direct(self._pool, kept, [n for n in names if n not in kept])
+                self.leaving = kept
+
+        if kept != leaving:
+            self._begin(tell)
+
     def _round(self, wanted: int | None, most: int) -> None:
         try:
             fleet = self._look()
@@ -105,11 +133,15 @@ class Steward:
         except Unavailable:  # The store's outage is the loop's to log.
             pass
         except Busy as error:
+            if not self._busy_since:
+                log(logging.INFO, "platform is busy", pool=self._pool.name, reason=str(error))
             self._busy_since = self._busy_since or time.monotonic()
             self._rest_until = time.monotonic() + timing.PLATFORM_POLL
             if time.monotonic() > self._busy_since + _LONGEST_BUSY:
                 self._failed(f"For over {spell(_LONGEST_BUSY)}: {error}")
         except (Error, OSError) as error:
+            self._is_undone |= isinstance(error, Undone)
+            self._busy_since = None
             self._failed(str(error))
         except Exception as error:
             logger.exception("scaling failed")
@@ -126,14 +158,23 @@ class Steward:
         pause = min(timing.HEARTBEAT * 2**self._failures, _LONGEST_PAUSE)
         self._rest_until = self._look_at = time.monotonic() + pause * random.uniform(0.75, 1)
 
+    def _expected(self) -> list[int]:
+        found, asked = self._found, self._asked
+        return [] if found is None else [found, asked[0]] if asked else [found]
+
     def _look(self) -> Fleet:
-        self.fleet = fleet = self._platform.look(self._pool.name)
-        count = len(fleet.names)
-        if self._platform.remote and self._expected and count not in self._expected:
-            counts = {"from": min(self._expected), "to": count}
+        fleet = self._platform.look(self._pool.name)
+        count, expected = len(fleet.names), self._expected()
+        # Anything between will do, as some platforms move a worker at a time.
+        is_news = bool(expected) and not min(expected) <= count <= max(expected)
+        by_hand = is_news and self._platform.remote and not self._is_undone
+        if (asked := self._asked) and (is_news or count == asked[0] or time.monotonic() > asked[1]):
+            self._asked = None
+        self.fleet, self._found, self._is_undone = fleet, count, False
+        if by_hand:
+            counts = {"from": expected[0], "to": count}
             log(logging.WARNING, "count changed by hand", pool=self._pool.name, **counts)
             self.changed_by_hand = True
-        self._expected = {count}
         return fleet
 
     def _resize(self, fleet: Fleet, wanted: int, most: int) -> None:
@@ -172,19 +213,32 @@ class Steward:
         return len(self.leaving)
 
     def _scale(self, count: int, before: int) -> None:
-        self._expected.add(count)  # A call that fails may still have taken effect.
+        # A call that fails may still take effect, and one that succeeds may be slow to show.
+        earlier, self._asked = self._asked, (count, time.monotonic() + timing.PLATFORM_HUNG)
         try:
             self._platform.scale(self._pool.name, count)
+        except Busy:
+            self._asked = earlier
+            raise
         except Capped as cap:
-            if cap.most >= count:
+            self._asked = earlier
+            if count <= max(before, cap.most):  # Then asking for fewer is no remedy.
                 raise PlatformError(str(cap)) from None
-            log(logging.WARNING, "at the platform's limit", pool=self._pool.name, reason=str(cap))
-            self._cap = cap, time.monotonic() + _CAP_REMEMBERED
+            if not self._cap or self._cap[0].most != cap.most:
+                log(
+                    logging.WARNING,
+                    "at the platform's limit",
+                    pool=self._pool.name,
+                    reason=str(cap),
+                )
+            lasts = 8 * timing.PLATFORM_POLL if isinstance(cap, Crowded) else _CAP_REMEMBERED
+            self._cap = cap, time.monotonic() + lasts
             if cap.most > before:
                 self._scale(cap.most, before)
-            return
-        self._look()
-        self._expected.add(count)  # Some platforms take a while to show it.
+        else:
+            if self._cap and count > self._cap[0].most:
+                self._cap = None
+            self._look()
 
     def _misnamed(self, fleet: Fleet, workers: Mapping[str, Worker]) -> list[str]:
         """The pool's workers, if not one of them goes by the platform's name for it."""
