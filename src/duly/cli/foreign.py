@@ -74,7 +74,7 @@ def open_subject(
 
     layout = Layout(
         {q: positive_seconds(text, "within") for q, text in _pairs(within, "--within mail=5m")},
-        {name: _queues(name, text) for name, text in _pairs(pools, "--pool worker=mail,default")},
+        _pools(pools),
         _counts(least, "--min"),
         _counts(most, "--max"),
     )
@@ -101,18 +101,23 @@ def _pairs(flags: list[str] | None, example: str) -> Iterator[tuple[str, str]]:
         yield name, value
 
 
-def _queues(pool: str, text: str) -> list[str]:
-    names = [name.strip() for name in text.split(",") if name.strip()]
-    if not names or any(name.isdecimal() for name in names):
-        raise InvalidArguments(f"--pool {pool} takes queues' names, in order and with no weights.")
-    return names
+def _pools(flags: list[str] | None) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for pool, text in _pairs(flags, "--pool worker=mail,default"):
+        names = [name.strip() for name in text.split(",") if name.strip()]
+        if not names or any(name.isdecimal() for name in names):
+            raise InvalidArguments(
+                f"--pool {pool} takes queues' names, in order and with no weights."
+            )
+        found.setdefault(pool, []).extend(names)
+    return found
 
 
 def _counts(flags: list[str] | None, what: str) -> dict[str, int]:
     found = {}
     for flag in flags or ():
         pool, _, count = (part.strip() for part in flag.rpartition("="))
-        if not (count.isdecimal() and int(count[:20]) <= MOST_WORKERS):
+        if not (count.isdecimal() and len(count) < 20 and int(count) <= MOST_WORKERS):
             raise InvalidArguments(
                 f"{what} {flag!r:.60} must be like 3 or mail=3, and at most {MOST_WORKERS:,}."
             )

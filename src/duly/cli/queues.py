@@ -59,18 +59,21 @@ def status(
         if core.foreign and not queues:
             warn(f"{core.foreign} has no queues here. Check the URL and its database number.")
         _show(queues, json)
+        if not json:
+            _say_what_stops_scaling(core)
         return
     stop = stop_event()
     while True:
         try:
             queues = read_status(core.store, core.catalog)
-        except Unavailable as error:
-            warn(str(error))
-        else:
             if not json:
                 print("\x1b[H\x1b[J" if sys.stdout.isatty() else "\n", end="")
                 say(local_time(time.time()))
             _show(queues, json, one_line=True)
+            if not json:
+                _say_what_stops_scaling(core)
+        except Unavailable as error:
+            warn(str(error))
         if stop.wait(1):
             return
 
@@ -91,6 +94,16 @@ def _show(queues: list[QueueStatus], json: bool, one_line: bool = False) -> None
     ]
     numeric = ("within", "latency", *_COUNTS)
     print_table(("queue", *numeric, ""), rows, numeric)
+
+
+def _say_what_stops_scaling(core: Core) -> None:
+    from duly.observe.standing import decisions
+
+    for pool, decision in decisions(core, core.store.now()).items():
+        if decision.trouble:
+            say(f"The pool {pool} can't be scaled. {decision.trouble}")
+        elif decision.limit:
+            say(f"The pool {pool} is at the platform's limit. {decision.limit}")
 
 
 def _remarks(queue: QueueStatus) -> str:

@@ -34,14 +34,19 @@ class Adviser:
         """Raises rather than give an old count, which might be a zero."""
         acted_on = decisions(self._core, self._core.store.now())
         found = {pool: entry for pool, entry in acted_on.items() if not entry.trouble}
-        if all(pool.name in found for pool in self._core.catalog.pools()):
+        lacking = {pool.name for pool in self._core.catalog.pools()} - found.keys()
+        if not lacking:
             return found
         with self._news:
             self._asked_at = time.monotonic()
             if not (self._thread and self._thread.is_alive()):
                 self._thread = threading.Thread(target=self._work, name="duly-adviser", daemon=True)
                 self._thread.start()
-            if not self._news.wait_for(self._is_fresh, _PATIENCE):
+            # Another system's pools turn up as it runs, and the last advice may be from before.
+            self._news.wait_for(
+                lambda: self._is_fresh() and lacking <= self._advice.keys(), _PATIENCE
+            )
+            if not self._is_fresh():
                 raise Unavailable(self._failure)
             return self._advice | found
 

@@ -15,6 +15,12 @@ from duly.stores.protocol import Store
 EVERY = ""  # Stands for all pools, in the bounds.
 _SLOTS = "foreign/slots/"
 _USUAL_SLOTS = 5
+_LONGEST_NAME = 150
+
+
+def is_usable(name: str) -> bool:
+    """Names become keys of Duly's records, and one that a store refused would stop every pool."""
+    return 0 < len(name.encode(errors="replace")) <= _LONGEST_NAME and name.isprintable()
 
 
 class Layout:
@@ -33,6 +39,12 @@ class Layout:
         shared = [queue for queues in pools.values() for queue in queues]
         if twice := [queue for queue, count in Counter(shared).items() if count > 1]:
             raise InvalidArguments(f"The queue {twice[0]} is given to --pool twice. Give it once.")
+        for name in {*targets, *pools, *shared, *least, *most} - {EVERY}:
+            if not is_usable(name):
+                raise InvalidArguments(
+                    f"{name!r:.60} can't name a queue or a pool. "
+                    f"Use up to {_LONGEST_NAME} printable characters."
+                )
         for name in (*least, *most):
             if pools and name not in (EVERY, *pools):
                 raise InvalidArguments(

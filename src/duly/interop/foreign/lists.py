@@ -6,32 +6,25 @@ from itertools import pairwise
 from typing import Any
 
 import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
 
 from duly.interop.foreign.system import Line
-from duly.model.errors import InvalidArguments, Unavailable
+from duly.model.errors import Error, InvalidArguments, Unavailable
+from duly.stores.redis.location import parse
 from duly.stores.urls import redact
 
 _TIMEOUT = 4
+EARLIEST = 1e9  # A job dated before 2001 has a wrong date, and would call for every worker.
 _MOST_ARRIVALS = 200_000  # Between two readings. Finding the count takes as many steps.
 
 
 class Lists:
     def __init__(self, url: str, due_of: Callable[[bytes], float | None]) -> None:
-        self._url = redact(url)
+        self._url = _shown(url)
         self._due_of = due_of
         self._before: dict[str, tuple[int, bytes]] = {}  # Each list's length, and its newest job.
-        try:
-            self.client: Any = redis.Redis.from_url(
-                url.replace("=CERT_NONE", "=none").replace("=CERT_REQUIRED", "=required"),
-                socket_timeout=_TIMEOUT,
-                socket_connect_timeout=_TIMEOUT,
-                protocol=2,
-            )
-            self.client.connection_pool.make_connection()  # Which checks the URL's options.
-        except (ValueError, TypeError, redis.RedisError):
-            raise InvalidArguments(
-                f"{self._url!r} is not a Redis URL. Write it like redis://:password@host:6379/0."
-            ) from None
+        self.client: Any = _client(url)
 
     @contextmanager
     def asking(self) -> Iterator[Any]:
@@ -43,9 +36,12 @@ class Lists:
                 advice = "Duly needs Redis 6.0.6 or later"
             elif "WRONGTYPE" in reason:
                 advice = "Check the database's number, as something else has its keys in this one"
-            elif "***" in self._url and "onnecting" in reason:
-                # With a password in the wrong place, the driver takes part of it for the host.
-                reason = type(error).__name__
+            elif "CERTIFICATE_VERIFY_FAILED" in reason:
+                advice = "Add ?ssl_ca_certs=FILE to the URL, or ?ssl_cert_reqs=none for Heroku's"
+            elif isinstance(error, redis.AuthenticationError):
+                advice = "Check the user and password in the URL"
+            elif "permission" in reason:
+                advice = "Allow this user +@read +multi +exec +select"
             raise Unavailable(f"{self._url} can't be read: {reason}. {advice}.") from None
 
     def read(self, keys: Sequence[str], now: float) -> list[Line]:
@@ -77,12 +73,38 @@ class Lists:
         for line in lines:
             sizes = [end - start for start, end in pairwise(_places(line.waiting))]
             # A job that has been taken since has no more waiting to do.
-            times = [now if (job := next(jobs)) is None else self._due_of(job) for _ in sizes]
+            times = [now if (job := next(jobs)) is None else self._due(job) for _ in sizes]
             dated = [(min(at, now), n) for at, n in zip(times, sizes, strict=True) if at]
             if len(dated) == len(sizes):
                 line.ready = sorted(dated)
             else:
-                line.ready, line.oldest = None, times[0] or None
+                line.ready, line.oldest = None, times[0]
+
+    def _due(self, job: bytes) -> float | None:
+        moment = self._due_of(job)
+        return moment if moment and moment > EARLIEST else None
+
+
+def _client(url: str) -> redis.Redis:
+    """The driver's parser would take a mistyped URL for database 0, or for this machine."""
+    options: dict[str, Any] = {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT}
+    try:
+        place = parse(url)
+    except Error as error:
+        raise InvalidArguments(str(error).replace(repr(redact(url)), repr(_shown(url)))) from None
+    if place.service or len(place.hosts) > 1:
+        raise InvalidArguments(
+            f"{place.shown} can't be watched through Sentinel or as a cluster. "
+            "Give one address that leads to the primary."
+        )
+    options |= place.login | place.tls | {"ssl": bool(place.tls), "protocol": 2}
+    # One retry mends a dropped connection. The driver's ten would hold a reading for a minute.
+    return redis.Redis(*place.hosts[0], retry=Retry(NoBackoff(), 1), **options)
+
+
+def _shown(url: str) -> str:
+    """Without its options, since a password may be under any misspelling."""
+    return redact(url).partition("?")[0]
 
 
 def reason_of(error: Exception) -> str:

@@ -4,6 +4,7 @@ import atexit
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from typing import cast
 
@@ -16,7 +17,7 @@ from duly.observe.channels import PagerDuty, Slack, Webhook
 from duly.stores import resolve
 from duly.stores.protocol import Store
 
-_CHANNELS = {
+_CHANNELS: dict[str, Callable[[str], Webhook]] = {
     "DULY_ALERT_WEBHOOK": Webhook,
     "DULY_ALERT_SLACK": Slack,
     "DULY_ALERT_PAGERDUTY": PagerDuty,

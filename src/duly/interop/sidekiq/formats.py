@@ -1,12 +1,15 @@
 """What Sidekiq keeps in Redis, as far as watching it goes."""
 
 from contextlib import suppress
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+from duly.model.queues import MAX_CONCURRENCY
 
 T = TypeVar("T")
+Moment = Annotated[float, Meta(ge=0, le=1e14)]
 
 
 class Job(Struct):
@@ -17,7 +20,7 @@ class Job(Struct):
 
 class Run(Struct):
     queue: str
-    run_at: float
+    run_at: Moment
 
 
 class Capsule(Struct):
@@ -27,7 +30,7 @@ class Capsule(Struct):
 class Info(Struct):
     hostname: str
     pid: int = 0
-    concurrency: int = 0
+    concurrency: Annotated[int, Meta(ge=0, le=MAX_CONCURRENCY)] = 0
     queues: list[str] = []
     capsules: dict[str, Capsule] | None = None  # Sidekiq 8 deprecates `queues` for these.
 
@@ -44,6 +47,9 @@ def read(text: bytes | None, kind: type[T]) -> T | None:
 
 def due_of(text: bytes) -> float | None:
     job = read(text, Job) or Job()
-    moment = job.enqueued_at or job.created_at
-    # Sidekiq 8 counts milliseconds. Other clients write whole seconds, so size tells, not type.
-    return moment / 1000 if moment and moment > 1e11 else moment
+    return in_seconds(job.enqueued_at or job.created_at or 0) or None
+
+
+def in_seconds(moment: float) -> float:
+    """Sidekiq 8 counts milliseconds. Other clients write whole seconds, so size tells, not type."""
+    return moment / 1000 if moment > 1e11 else moment

@@ -6,6 +6,7 @@ from collections import defaultdict
 from itertools import pairwise
 from typing import Any
 
+from duly.interop.foreign.lists import EARLIEST
 from duly.interop.sidekiq import formats
 from duly.stores.protocol import Slice
 
@@ -21,6 +22,7 @@ class SortedSet:
         self._lasts = lasts
         self._found: dict[str, list[Slice]] = {}
         self._read_at = -math.inf
+        self._undated_since: float | None = None
 
     def by_queue(self, client: Any) -> dict[str, list[Slice]]:
         if time.monotonic() - self._read_at > self._lasts:
@@ -34,9 +36,12 @@ class SortedSet:
         for place in edges[:-1]:
             batch.zrange(self._key, place, place, withscores=True)
         found: dict[str, list[Slice]] = defaultdict(list)
+        undated, self._undated_since = self._undated_since or time.time(), None
         weights = [1, *(end - start for start, end in pairwise(edges))]
         for page, weight in zip(batch.execute(), weights, strict=True):
             for text, moment in page:
                 if (job := formats.read(text, formats.Job)) and math.isfinite(moment):
-                    found[job.queue].append((moment, weight))
+                    if moment < EARLIEST:  # Scripts give a job the score 0 to have it run at once.
+                        self._undated_since = undated
+                    found[job.queue].append((undated if moment < EARLIEST else moment, weight))
         return found

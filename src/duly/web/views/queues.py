@@ -33,7 +33,8 @@ def queue(core: Core, params: Params) -> dict[str, Any]:
     stats = store.stats()
     found = [it for it in standings(core, stats) if it.queue.name == name]
     if not found:
-        raise HTTPException(404, f"There is no queue {name!r} in the code, or with jobs to run.")
+        where = f"in {core.foreign}" if core.foreign else "in the code, or with jobs to run"
+        raise HTTPException(404, f"There is no queue {name!r} {where}.")
     [it] = found
     changes = journal.latest(store, it.pool or "", _DECISIONS, changes_only=True)
     return {
