@@ -1,22 +1,23 @@
 """Celery's workers, as they answer its remote control."""
 
+import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from datetime import datetime
-from functools import partial
-from typing import Any, TypeVar
 
-import celery
 import msgspec
 from msgspec import Struct, field
 
+from duly.interop.celery.control import Inquiry, send
+from duly.interop.celery.link import Link
 from duly.model.errors import Unavailable
-from duly.stores.urls import redact
 
-T = TypeVar("T")
 _LISTENING = 1.0  # For workers that are not known to be there.
 _PATIENCE = 3.0
+_SILENCE = 60  # A worker that stops answering may only be busy, so it is remembered this long.
+# In the order that a task moves, so that none slips between two answers.
+_QUESTIONS = ("scheduled", "reserved", "active", "stats")
 
 
 class _Delivery(Struct):
@@ -25,21 +26,23 @@ class _Delivery(Struct):
 
 class _Task(Struct):
     time_start: float | None = None
+    acknowledged: bool = True
     delivery_info: _Delivery | None = None
 
 
 class _Booked(Struct):
-    eta: datetime
+    eta: datetime | None
     request: _Task
 
 
 class _Queue(Struct):
     name: str
     routing_key: str | None = None
+    auto_delete: bool | None = False  # As are broadcast queues, and those of a single worker.
 
 
 class _Pool(Struct):
-    slots: int = field(name="max-concurrency", default=1)
+    slots: int | None = field(name="max-concurrency", default=None)
 
 
 class _Autoscaler(Struct):
@@ -53,6 +56,20 @@ class _Stats(Struct):
     autoscaler: _Autoscaler = field(default_factory=_Autoscaler)
 
 
+class _Answers(Struct):
+    active_queues: list[_Queue]
+    scheduled: list[_Booked]
+    reserved: list[_Task]
+    active: list[_Task]
+    stats: _Stats
+
+
+class Run(Struct):
+    queue: str
+    age: float
+    acknowledged: bool
+
+
 class Member(Struct):
     node: str
     pid: int
@@ -60,94 +77,104 @@ class Member(Struct):
     queues: list[str]  # Those that it consumes, or did before it went quiet.
     quiet: bool
     started: int
-    reserved: int
-    runs: list[tuple[str, float]]  # Each running task's queue, and its age.
-    booked: list[tuple[str, float]]  # Each waiting task's queue, and its ETA.
-    heard_at: float
+    runs: list[Run]
+    reserved: list[str]  # The queue of each task that it has prefetched.
+    booked: list[tuple[str, float]]  # Each task with an ETA: its queue, and when it is due.
+    asked_at: float
+    silent_since: float | None = None
 
     @property
     def host(self) -> str:
         return self.node.rpartition("@")[2]
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.runs or self.reserved)
+
 
 class Crew:
-    def __init__(self, url: str) -> None:
-        self._url = redact(url)
-        self._app = celery.Celery(set_as_current=False, fixups=())
-        options = {"max_retries": 0, "socket_timeout": 4, "socket_connect_timeout": 4}
-        self._app.conf.update(broker_transport_options=options, accept_content=["json"])
-        self._connect = partial(self._app.connection_for_write, url, connect_timeout=4)
+    def __init__(self, link: Link) -> None:
+        self.members: Collection[Member] = ()
+        self.failure = ""  # Why the latest roll call could not be made.
+        self.unreadable = ""
+        self.closing = threading.Event()
+        self._link = link
+        self._lock = threading.Lock()
 
-    @contextmanager
-    def connected(self) -> Iterator[Any]:
-        try:
-            with self._connect() as connection:
-                connection.ensure_connection(max_retries=0)
-                yield connection
-        except Unavailable:
-            raise
-        except Exception as error:  # Each broker has its own, and any may quote the URL.
-            cause = type(error.__cause__ or error).__name__
-            raise Unavailable(f"{self._url} can't be read ({cause}). Check the URL.") from None
+    def call_roll(self) -> None:
+        with self._lock:
+            before, asked_at = {it.node: it for it in self.members}, time.monotonic()
+            try:
+                answers = self._inquire([it.node for it in self.members if not it.silent_since])
+            except Unavailable as error:
+                # Their silence counts only from when they can be asked again.
+                now, self.failure = time.monotonic(), str(error)
+                self.members = [
+                    msgspec.structs.replace(it, silent_since=now) for it in self.members
+                ]
+                return
+            members = {}
+            for node, each in answers.items():
+                with suppress(msgspec.ValidationError):
+                    said = msgspec.convert(each, _Answers)
+                    members[node] = _member(node, said, before.get(node), asked_at)
+            for node in before.keys() - members.keys():
+                member = before[node]
+                member.silent_since = member.silent_since or asked_at
+                has_left = member.quiet and not member.is_busy
+                if not has_left and asked_at - member.silent_since < _SILENCE:
+                    members[node] = member
+            self.members, self.failure = [*members.values()], ""
 
-    def roll_call(self, before: dict[str, Member]) -> dict[str, Member]:
-        with self.connected() as connection:
-
-            def ask(
-                command: str, kind: type[T], nodes: Sequence[str] = (), **how: Any
-            ) -> dict[str, T]:
-                replies = self._app.control.broadcast(
-                    command,
-                    how,
-                    list(nodes) or None,
-                    connection,
-                    reply=True,
-                    timeout=_PATIENCE if nodes else _LISTENING,
-                )
-                found = {}
-                for node, reply in (pair for each in replies or () for pair in each.items()):
-                    with suppress(msgspec.ValidationError):
-                        found[node] = msgspec.convert(reply, kind)
-                return found
-
-            # In the order that a task moves, so that none slips between two answers.
-            if not (queues := ask("active_queues", list[_Queue])):
-                return {}
-            booked = ask("scheduled", list[_Booked], [*queues])
-            reserved = ask("reserved", list[_Task], [*queues])
-            active = ask("active", list[_Task], [*queues], safe=True)
-            stats = ask("stats", _Stats, [*queues])
-        members, now = {}, time.time()
-        for node in set(queues).intersection(booked, reserved, active, stats):
-            own = [it.name for it in queues[node]] or (
-                before[node].queues if node in before else []
-            )
-            routes = {it.routing_key: it.name for it in queues[node]}
-            members[node] = Member(
-                node=node,
-                pid=stats[node].pid,
-                slots=max(stats[node].pool.slots, stats[node].autoscaler.max),
-                queues=own,
-                quiet=not queues[node],
-                started=sum(stats[node].total.values()),
-                reserved=len(reserved[node]),
-                runs=[
-                    (_queue_of(task, routes, own), max(0, now - (task.time_start or now)))
-                    for task in active[node]
-                ],
-                booked=[
-                    (_queue_of(b.request, routes, own), b.eta.timestamp()) for b in booked[node]
-                ],
-                heard_at=time.monotonic(),
-            )
-        return members
-
-    def order(self, command: str, node: str, queues: Sequence[str]) -> None:
-        with self.connected() as connection:
+    def order(self, command: str, node: str, queues: Iterable[str]) -> None:
+        with self._link.connected() as connection:
             for queue in queues:
-                self._app.control.broadcast(command, {"queue": queue}, [node], connection)
+                send(connection, command, {"queue": queue}, [node])
+
+    def _inquire(self, expected: list[str]) -> dict[str, dict[str, object]]:
+        with self._link.connected() as connection:
+            inquiry = Inquiry(connection)
+            answers = inquiry.answers
+
+            def wait(least: float, nodes: list[str], count: int) -> None:
+                def is_over(lull: float) -> bool:
+                    is_whole = all(len(answers.get(node, ())) >= count for node in nodes)
+                    return lull >= (least if is_whole else _PATIENCE) or self.closing.is_set()
+
+                inquiry.wait(is_over)
+
+            with inquiry.listening():
+                inquiry.ask("active_queues")
+                wait(_LISTENING, expected, 1)
+                if nodes := [*answers]:
+                    for question in _QUESTIONS:
+                        inquiry.ask(question, nodes, safe=True)
+                    wait(0, nodes, 1 + len(_QUESTIONS))
+        self.unreadable = inquiry.unreadable
+        return answers
 
 
-def _queue_of(task: _Task, routes: dict[str | None, str], own: list[str]) -> str:
-    key = task.delivery_info.routing_key if task.delivery_info else None
-    return key if key in own else routes.get(key) or next(iter(own), key or "celery")
+def _member(node: str, said: _Answers, before: Member | None, asked_at: float) -> Member:
+    now, consumed = time.time(), [it for it in said.active_queues if not it.auto_delete]
+    own = [it.name for it in consumed] or (before.queues if before else [])
+    routes = {it.routing_key: it.name for it in consumed}
+
+    def queue_of(task: _Task) -> str:
+        key = task.delivery_info.routing_key if task.delivery_info else None
+        return key if key in own else routes.get(key) or next(iter(own), key or "celery")
+
+    return Member(
+        node=node,
+        pid=said.stats.pid,
+        slots=max(said.stats.pool.slots or 1, said.stats.autoscaler.max),
+        queues=own,
+        quiet=not consumed,
+        started=sum(said.stats.total.values()),
+        runs=[
+            Run(queue_of(it), max(0, now - (it.time_start or now)), it.acknowledged)
+            for it in said.active
+        ],
+        reserved=[*map(queue_of, said.reserved)],
+        booked=[(queue_of(b.request), b.eta.timestamp() if b.eta else now) for b in said.scheduled],
+        asked_at=asked_at,
+    )

@@ -1,0 +1,70 @@
+"""Has a Celery worker take no more tasks before it is removed, or take them again."""
+
+import math
+import time
+from collections.abc import Sequence
+
+from duly.flow.fleet import Worker
+from duly.interop.celery.crew import Crew, Member
+from duly.model.queues import Pool
+from duly.scaling.foreman import Foreman
+from duly.scaling.platform import Busy
+from duly.stores.protocol import Store
+
+
+class CeleryForeman(Foreman):
+    def __init__(self, store: Store, crew: Crew) -> None:
+        super().__init__(store)
+        self._crew = crew
+        self._last: dict[str, Sequence[str]] = {}
+        # Its own word is not enough: a roll call may come between two cancellations.
+        self._cancelled: dict[str, set[str]] = {}
+        self._recalled_at: dict[str, float] = {}
+
+    def direct(self, pool: Pool, leaving: Sequence[str], staying: Sequence[str]) -> None:
+        self._last[pool.name] = [] if staying else leaving[-1:]
+        if set(leaving) - {member.host for member in self._crew.members}:
+            self._look_for_newcomers(pool, staying)
+        for member in self._crew.members:
+            if member.host in leaving and not self._is_quiet(member):
+                self._cancelled.setdefault(member.node, set()).update(member.queues)
+                self._crew.order("cancel_consumer", member.node, self._cancelled[member.node])
+            elif member.host in staying and (
+                self._is_quiet(member) or member.node in self._cancelled
+            ):
+                queues = self._cancelled.get(member.node) or member.queues or pool.queues
+                self._crew.order("add_consumer", member.node, queues)
+                self._cancelled.pop(member.node, None)
+                self._recalled_at[member.node] = time.monotonic()
+        self._forget()
+
+    def is_done(self, worker: Worker) -> bool:
+        # Tasks with an ETA go back to the queue, where they would wake the pool again.
+        is_last = any(worker.name in last for last in [*self._last.values()])
+        return all(
+            self._is_quiet(member) and not (member.is_busy or (member.booked and is_last))
+            for member in self._crew.members
+            if member.host == worker.name
+        )
+
+    def _is_quiet(self, member: Member) -> bool:
+        """What it said before it was recalled is stale."""
+        return member.quiet and member.asked_at > self._recalled_at.get(member.node, -math.inf)
+
+    def _look_for_newcomers(self, pool: Pool, staying: Sequence[str]) -> None:
+        """One that is not known passes for booting, but may have begun a task since the roll."""
+
+        def busy() -> set[str]:
+            ours = [it for it in self._crew.members if set(it.queues) & set(pool.queues)]
+            return {it.host for it in ours if it.is_busy and it.host not in staying}
+
+        before = busy()
+        self._crew.call_roll()
+        if self._crew.failure or busy() - before:
+            raise Busy(self._crew.failure or "A worker that was to be removed has begun a task.")
+
+    def _forget(self) -> None:
+        nodes = {member.node for member in self._crew.members}
+        for notes in (self._cancelled, self._recalled_at):
+            for node in set(notes) - nodes:
+                notes.pop(node, None)

@@ -1,0 +1,105 @@
+"""A small app, for real Celery to fill and drain queues with."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.project import json_lines
+
+GUIDE = Path(__file__).parents[2] / "docs" / "celery.md"
+TASKS = """
+import json, os, time
+from pathlib import Path
+
+import celery
+
+HERE = Path(__file__).parent
+app = celery.Celery("chores")
+app.conf.update(json.loads((HERE / "celery.json").read_text()))
+
+
+def note(event, key):
+    entry = {"event": event, "key": key, "host": os.environ["DYNO"], "at": time.time()}
+    with (HERE / "celery-ledger").open("a") as ledger:
+        ledger.write(json.dumps(entry) + "\\n")
+
+
+@app.task(name="chore")
+def chore(key, seconds, gate):
+    note("start", key)
+    if not (HERE / "celery-gate-hurry").exists():
+        time.sleep(seconds)
+    while gate and not (HERE / f"celery-gate-{gate}").exists():
+        time.sleep(0.02)
+    note("end", key)
+"""
+PUSH = """
+import json, sys
+from chores import chore
+for arguments, options in json.load(sys.stdin):
+    chore.apply_async(arguments, **options)
+"""
+
+
+def documented_hook():
+    """Read from the guide, so that the two can't part ways."""
+    return re.search(r"(?ms)^```py\n(.*?)^```", GUIDE.read_text())[1]
+
+
+class CeleryApp:
+    def __init__(self, folder, url):
+        self.folder, self.url = folder, url
+        (folder / "chores.py").write_text(TASKS)
+        self.configure()
+        self._pushed = 0
+
+    def configure(self, **settings):
+        """For processes started from now on."""
+        (self.folder / "celery.json").write_text(json.dumps({"broker_url": self.url} | settings))
+
+    def command(self, *queues, concurrency=2, pool="prefork"):
+        """With no mingling, which only makes a boot slower."""
+        flags = f"-Q {','.join(queues)} -c {concurrency} -P {pool} --without-mingle"
+        celery = f'exec "$0" -m celery -A chores worker -n "celery@$DYNO" {flags}'
+        return ["sh", "-c", celery, sys.executable]
+
+    def environment(self, name):
+        return os.environ | {"CELERY_BROKER_URL": self.url, "DYNO": name, "C_FORCE_ROOT": "1"}
+
+    def push(self, queue, count=1, seconds=0, *, gate=None, hook=False, priorities=(), **options):
+        """Gives the tasks' keys. Open the gate "hurry" to skip their sleeps."""
+        each = [{"priority": it} for it in priorities] or [{}] * count
+        keys = [f"{queue}-{self._pushed + n}" for n in range(len(each))]
+        self._pushed += len(keys)
+        calls = [
+            [[key, seconds, gate], {"queue": queue} | options | own]
+            for key, own in zip(keys, each, strict=True)
+        ]
+        done = subprocess.run(
+            [sys.executable, "-c", documented_hook() * hook + PUSH],
+            input=json.dumps(calls),
+            cwd=self.folder,
+            env=self.environment("client"),
+            capture_output=True,
+            text=True,
+            timeout=120,
+            check=False,
+        )
+        assert done.returncode == 0, done.stderr
+        return keys
+
+    def open_gate(self, gate="main"):
+        (self.folder / f"celery-gate-{gate}").touch()
+
+    def started(self):
+        return self._events("start")
+
+    def finished(self):
+        """Each has its `key`, `host` and `at`."""
+        return self._events("end")
+
+    def _events(self, event):
+        return [e for e in json_lines(self.folder / "celery-ledger") if e["event"] == event]
