@@ -166,7 +166,7 @@ def _sizing(name: str, options: SizingOptions) -> Sizing:
         )
     if not isinstance(cpu := given.get("cpu", 1), int | float) or not 0 < cpu < math.inf:
         raise InvalidJob(f"cpu={cpu!r} of {name!r} must be a number of cores, like 0.5.")
-    if not isinstance(size := given.get("size", ""), str):
+    if not (isinstance(size := given.get("size", ""), str) and size.isprintable()):
         raise InvalidJob(f"size={size!r} of {name!r} must be a platform's name for a size.")
     if "scaling" in given and not isinstance(given["scaling"], Policy):
         raise InvalidJob(

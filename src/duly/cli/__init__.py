@@ -8,6 +8,7 @@ from duly.cli import (
     autoscale,
     cron,
     dead,
+    deploy,
     fleet,
     flows,
     health,
@@ -55,6 +56,7 @@ cli.add_typer(dead.group, name="dead")
 cli.add_typer(cron.group, name="cron")
 cli.add_typer(flows.group, name="flows")
 cli.add_typer(policy.group, name="policy")
+cli.add_typer(deploy.group, name="deploy")
 
 
 def main() -> None:

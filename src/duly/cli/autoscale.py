@@ -35,6 +35,7 @@ from duly.cli.output import decision_line, print_json, say
 from duly.cli.platforms import NAMES, Choice
 from duly.cli.web import HOST, PORT, HostFlag, PortFlag
 from duly.model.errors import Error, InvalidArguments, InvalidJob
+from duly.model.queues import Pool
 from duly.model.units import positive_seconds
 from duly.stores.urls import redact
 from duly.worker import logs, timing
@@ -90,6 +91,9 @@ def autoscale(
     command: Annotated[
         str | None, typer.Option(help="The program that --platform command runs, with no shell.")
     ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="POOL", help="Scale this pool, and no others.")
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print each decision, and act on none.")
     ] = False,
@@ -114,10 +118,16 @@ def autoscale(
 
     interval, flags = positive_seconds(tick, "tick"), _worker_flags(read_grace(grace), log_level)
     choice = Choice(platform, namespace, prefix, command, grace)
-    core, scaled, foreman = open_subject(app, sidekiq, celery, within, pools, least, most)
-    if not (scaled() or core.foreign):
+    core, every_pool, foreman = open_subject(app, sidekiq, celery, within, pools, least, most)
+    if only and core.foreign:
+        raise InvalidArguments("--only is for an app's pools. Name these with --pool.")
+    chosen = {core.catalog.pool(name).name for name in only or ()}
+    if not (every_pool() or core.foreign):
         raise InvalidJob("The app has no jobs. Import the modules that define them in the app's.")
     logs.set_up(log_level.number)
+
+    def scaled() -> list[Pool]:
+        return [pool for pool in every_pool() if pool.name in chosen or not chosen]
 
     def report(entries: "list[Entry]") -> None:
         if json:

@@ -70,7 +70,7 @@ ProbeFlag = Annotated[
 ]
 PrefixFlag = Annotated[
     str | None,
-    typer.Option(help="What its Deployments' names begin with.  [default: duly, or its namespace]"),
+    typer.Option(help="What the names on the platform begin with.  [default: duly, or namespace]"),
 ]
 TickFlag = Annotated[str, typer.Option(help="How often the autoscaler decides.")]
 PolicyFlag = Annotated[PolicyName | None, typer.Option(help="How to scale.", case_sensitive=False)]

@@ -17,6 +17,14 @@ if TYPE_CHECKING:
 NAMES = ("local", "kubernetes", "heroku", "scalingo", "command")
 
 
+def check_namespace(name: str | None) -> None:
+    if name is not None and not re.fullmatch(r"(?!-)[a-z0-9-]{1,63}(?<!-)", name):
+        raise InvalidArguments(
+            f"{name!r:.80} is not a Kubernetes namespace. "
+            "Those have lower-case letters, digits and hyphens."
+        )
+
+
 @dataclass
 class Choice:
     name: str
@@ -35,11 +43,7 @@ class Choice:
         for flag, owner in (owners | {"grace": "local"}).items():
             if getattr(self, flag) is not None and self.name != owner:
                 raise InvalidArguments(f"--{flag} goes with --platform {owner}. Leave it out.")
-        if self.namespace is not None and not re.fullmatch(r"[a-z0-9-]{1,63}", self.namespace):
-            raise InvalidArguments(
-                f"{self.namespace!r:.80} is not a Kubernetes namespace. "
-                "Those have lower-case letters, digits and hyphens."
-            )
+        check_namespace(self.namespace)
 
     def open(
         self,

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kubernetes import client, config
+from requests.utils import should_bypass_proxies
 
 from duly.model.errors import InvalidArguments
 from duly.platforms.http import Api, Refused
 from duly.scaling.platform import PlatformError
 
 T = TypeVar("T")
-_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class Cluster:
@@ -35,7 +35,8 @@ class Cluster:
             "server_hostname": found.tls_server_name,
         }
         secure = str(found.host).startswith("https:")
-        self._api = Api("Kubernetes", found.host, proxy=found.proxy, **(tls if secure else {}))
+        proxy = None if should_bypass_proxies(found.host, no_proxy=None) else found.proxy
+        self._api = Api("Kubernetes", found.host, proxy=proxy, **(tls if secure else {}))
 
     def get(self, group: str, path: str, kind: type[T]) -> T:
         return self._call("GET", group, path, kind, None)
@@ -69,7 +70,8 @@ def _load() -> tuple[Any, str]:
     settings, file = client.Configuration(), os.environ.get("KUBECONFIG") or None
     if "KUBERNETES_SERVICE_HOST" in os.environ and not file:
         config.load_incluster_config(settings)
-        return settings, _OWN_NAMESPACE.read_text().strip()
+        token = Path(config.incluster_config.SERVICE_TOKEN_FILENAME)
+        return settings, token.with_name("namespace").read_text().strip()
     config.load_kube_config(file, client_configuration=settings, persist_config=False)
     return settings, config.list_kube_config_contexts(file)[1]["context"].get(
         "namespace", "default"

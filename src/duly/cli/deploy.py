@@ -1,0 +1,156 @@
+"""Commands that print what runs this app on a platform."""
+
+import re
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from duly.cli.common import AppFlag, GraceFlag, PrefixFlag, app_path, open_app, read_grace
+from duly.cli.output import say
+from duly.cli.platforms import check_namespace
+from duly.model.errors import Error, InvalidArguments, InvalidJob
+from duly.platforms import naming
+
+if TYPE_CHECKING:
+    from duly.platforms.deploy.blueprint import Blueprint
+    from duly.platforms.deploy.kubernetes import Manifest
+
+group = typer.Typer(help="Print what runs this app on a platform.", no_args_is_help=True)
+ImageFlag = Annotated[
+    str | None, typer.Option(help="The app's image.  [default: the prefix, with the tag latest]")
+]
+
+
+class Host(StrEnum):
+    HEROKU = "heroku"
+    SCALINGO = "scalingo"
+
+
+@group.command()
+def procfile(
+    platform: Annotated[Host, typer.Option(case_sensitive=False)] = Host.HEROKU,
+    grace: GraceFlag = None,
+    app: AppFlag = None,
+) -> None:
+    """A Procfile for Heroku or Scalingo."""
+    from duly.platforms.deploy.procfile import procfile
+
+    sys.stdout.write(procfile(_blueprint(app, None, grace), platform))
+
+
+@group.command()
+def kubernetes(
+    image: ImageFlag = None,
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help="Otherwise the one it is applied to.")
+    ] = None,
+    prefix: PrefixFlag = None,
+    grace: GraceFlag = None,
+    app: AppFlag = None,
+) -> None:
+    """Kubernetes objects, scaled by Duly."""
+    sys.stdout.write(_manifest(_blueprint(app, prefix, grace), image, namespace).text())
+
+
+@group.command()
+def keda(
+    image: ImageFlag = None,
+    namespace: Annotated[
+        str, typer.Option("--namespace", "-n", help="Where KEDA will find the dashboard.")
+    ] = "default",
+    prefix: PrefixFlag = None,
+    grace: Annotated[
+        str | None,
+        typer.Option(
+            "--grace",
+            "-t",
+            help="How long jobs may finish after TERM.  [default: the pool's longest time-out]",
+        ),
+    ] = None,
+    app: AppFlag = None,
+) -> None:
+    """Kubernetes objects, scaled by KEDA to Duly's count."""
+    from duly.platforms.deploy.keda import keda
+
+    manifest = _manifest(_blueprint(app, prefix, grace), image, namespace)
+    sys.stdout.write(keda(manifest, None if grace is None else manifest.blueprint.grace))
+
+
+@group.command()
+def compose(
+    image: Annotated[
+        str | None, typer.Option(help="The app's image.  [default: built from this folder]")
+    ] = None,
+    prefix: PrefixFlag = None,
+    grace: GraceFlag = None,
+    app: AppFlag = None,
+) -> None:
+    """A Compose file for one machine."""
+    from duly.platforms.deploy.compose import compose
+
+    sys.stdout.write(compose(_blueprint(app, prefix, grace), image and _image(image)))
+
+
+@group.command()
+def systemd(
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write each unit to this folder.")
+    ] = None,
+    prefix: PrefixFlag = None,
+    grace: GraceFlag = None,
+    app: AppFlag = None,
+) -> None:
+    """systemd units for this machine, folder and user."""
+    from duly.platforms.deploy.systemd import systemd
+
+    units = systemd(_blueprint(app, prefix, grace))
+    if output:
+        _write({output / name: text for name, text in units.items()})
+    else:
+        sys.stdout.write("\n".join(f"# {name}\n{text}" for name, text in units.items()))
+
+
+def _blueprint(app: str | None, prefix: str | None, grace: str | None) -> "Blueprint":
+    from duly.platforms.deploy.blueprint import Blueprint
+
+    core, patience = open_app(app), read_grace(grace)
+    if not core.catalog.pools():
+        raise InvalidJob("The app has no jobs. Import the modules that define them in the app's.")
+    prefix = naming.default_prefix(core.namespace) if prefix is None else prefix
+    if not re.fullmatch(r"(?a)[a-zA-Z][\w.:-]*", prefix):
+        raise InvalidArguments(
+            f"Names can't begin with {prefix!r:.60}. "
+            "Give a --prefix of letters, digits and hyphens, with a letter first."
+        )
+    return Blueprint(core, app_path(app), prefix, patience)
+
+
+def _manifest(blueprint: "Blueprint", image: str | None, namespace: str | None) -> "Manifest":
+    from duly.platforms.deploy.kubernetes import Manifest
+
+    check_namespace(namespace)
+    return Manifest(blueprint, _image(image or f"{blueprint.name('')}:latest"), namespace)
+
+
+def _image(name: str) -> str:
+    if not re.fullmatch(r"\S{1,500}", name):
+        raise InvalidArguments(f"--image {name!r:.60} must be like shop:1.4, with no spaces.")
+    return name
+
+
+def _write(files: dict[Path, str]) -> None:
+    from duly.platforms.deploy.blueprint import MARK
+
+    try:
+        for path in files:
+            if path.exists() and not path.read_bytes().startswith(MARK.encode()):
+                raise Error(f"{path} is not Duly's, so nothing was written. Change --prefix.")
+        for path, text in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+            say(str(path))
+    except OSError as error:
+        raise Error(f"The units can't be written: {error}. Change --output.") from None
