@@ -5,6 +5,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
+from duly.model.errors import InvalidArguments
 from duly.platforms.formation import fitted_grace
 from duly.platforms.heroku import Heroku
 from duly.platforms.naming import process_type
@@ -356,3 +357,27 @@ def test_the_grace_is_cut_only_where_the_platform_would_kill_first(
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv(variable, "mail.1")
     assert fitted_grace(asked) == fitted
+
+
+def test_a_missing_setting_is_named(fake, monkeypatch):
+    monkeypatch.delenv("APP", raising=False)
+    for variable in fake.token_variable, fake.app_variable:
+        monkeypatch.setenv(variable, " ")
+        with pytest.raises(InvalidArguments, match=f"set {variable} to"):
+            CLIENTS[fake.name]()
+
+
+@pytest.mark.parametrize("token", ["hunter2\nmore", "Bearer hunter2", "hunter2\u2026"])
+def test_a_mangled_token_is_refused_and_not_quoted(fake, monkeypatch, token):
+    monkeypatch.setenv(fake.token_variable, token)
+    with pytest.raises(InvalidArguments, match=fake.token_variable) as refusal:
+        CLIENTS[fake.name]()
+    assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("start", ["", "ftp://", "http://me:hunter2@"])
+def test_an_unsafe_address_is_refused_and_not_quoted(fake, monkeypatch, start):
+    monkeypatch.setenv(f"{fake.name.upper()}_API_URL", fake.url.replace("http://", start))
+    with pytest.raises(InvalidArguments, match="must begin with https://") as refusal:
+        CLIENTS[fake.name]()
+    assert "hunter2" not in str(refusal.value)
