@@ -281,3 +281,16 @@ def test_a_worker_under_nohup_outlives_its_terminal(local):
     worker.signal(signal.SIGHUP, everyone=True)
     assert local.shop.add.enqueue(1, 1).result("30s") == 2
     assert not worker.lines("worker stopping")
+
+
+def test_a_term_that_reaches_a_child_as_it_exits_is_no_crash(local):
+    local.deploy("""
+        class Straggler:
+            def __del__(self, kill=os.kill, pid=os.getpid(), term=signal.SIGTERM):
+                kill(pid, term)
+
+        app.on("worker_start")(lambda: setattr(os, "straggler", Straggler()))
+    """)
+    worker = local.worker()
+    assert worker.stop() == 0
+    assert worker.lines("child crashed") == []

@@ -3,6 +3,7 @@
 A child is a fresh interpreter, not a fork, so no connection or lock of the app's is ever shared.
 """
 
+import atexit
 import fcntl
 import logging
 import os
@@ -12,6 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from functools import partial
 from queue import SimpleQueue
 from typing import NoReturn
 
@@ -33,7 +35,10 @@ def main() -> NoReturn:
     _die_with_supervisor(lifeline)
     channel, inbox = Channel(talk), SimpleQueue[object]()
     _survive_signals(inbox)
-    os.register_at_fork(after_in_child=_restore_signals)
+    # A process that a job forks must die of TERM, or multiprocessing would wait for ever.
+    os.register_at_fork(after_in_child=partial(_on_stop_signals, signal.SIG_DFL))
+    # Python drops its handlers as it exits, and a repeated TERM would then look like a crash.
+    atexit.register(_on_stop_signals, signal.SIG_IGN)
 
     started = time.monotonic()
     try:
@@ -91,10 +96,9 @@ def _survive_signals(inbox: SimpleQueue[object]) -> None:
     signal.signal(signal.SIGTSTP, lambda *_: None)
 
 
-def _restore_signals() -> None:
-    """A process that a job forks must die of TERM, or multiprocessing would wait for ever."""
+def _on_stop_signals(handler: signal.Handlers) -> None:
     for number in stop_signals():
-        signal.signal(number, signal.SIG_DFL)
+        signal.signal(number, handler)
 
 
 def _pass_on(orders: Iterator[object], inbox: SimpleQueue[object]) -> None:
