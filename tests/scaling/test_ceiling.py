@@ -6,7 +6,7 @@ from duly.scaling.decision import Memory, decide
 from tests.support.traffic import load, rules, seen
 
 
-def play(throughput, slots, boot=5, ticks=100):
+def play(throughput, slots, boot=5, ticks=100, between_jobs=()):
     """`throughput(busy slots, now)` is in jobs a second. Returns each tick's decision."""
     memory, asked, decisions, owed, waiting = Memory(), [], [], 0.0, 10**6
     for tick in range(ticks):
@@ -19,7 +19,7 @@ def play(throughput, slots, boot=5, ticks=100):
         queue = load(
             within=60,
             ready=[(-100, waiting)],
-            running=[(now, ready * slots)],
+            running=[] if tick in between_jobs else [(now, ready * slots)],
             recent=(finished, finished, 5.0 * busy),
         )
         view = seen(now, queue, ready=ready, booting=asked[ready:], concurrency=slots, boot=boot)
@@ -36,6 +36,12 @@ def test_jobs_that_share_one_lock_never_get_more_than_four_workers(slots, rate):
     assert max(decision.workers for decision in decisions) <= 4
     assert decisions[60].workers == 1
     assert "more workers don't raise throughput" in decisions[60].reason
+
+
+@pytest.mark.parametrize("tick", range(1, 9))
+def test_a_look_that_catches_the_workers_between_jobs_does_not_end_the_trial(tick):
+    decisions = play(lambda busy, _: 20 if busy else 0, slots=2, between_jobs=[tick])
+    assert max(decision.workers for decision in decisions) <= 4
 
 
 def test_a_resource_that_serves_several_workers_gets_about_that_many():

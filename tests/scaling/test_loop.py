@@ -233,8 +233,7 @@ def test_a_live_pool_whose_jobs_share_one_lock_settles_small_and_says_why(projec
         return decision and "don't raise throughput" in decision.reason and decision.current <= 2
 
     wait_until(settled, "the pool to settle", 120)
-    # On a busy machine its first measure may mislead it for one more step.
-    assert max(line["to"] for line in runner.lines("scaling up")) <= 16
+    assert max(line["to"] for line in runner.lines("scaling up")) <= 4
 
 
 def test_a_live_pool_of_long_independent_jobs_keeps_growing(local):
