@@ -11,6 +11,7 @@ from msgspec import Struct, field
 
 from duly.interop.celery.control import Inquiry, send
 from duly.interop.celery.link import Link
+from duly.interop.celery.names import is_shared
 from duly.model.errors import Unavailable
 
 _LISTENING = 1.0  # For workers that are not known to be there.
@@ -38,7 +39,7 @@ class _Booked(Struct):
 class _Queue(Struct):
     name: str
     routing_key: str | None = None
-    auto_delete: bool | None = False  # As are broadcast queues, and those of a single worker.
+    auto_delete: bool | None = False  # As a broadcast queue is, whatever its name.
 
 
 class _Pool(Struct):
@@ -155,7 +156,8 @@ class Crew:
 
 
 def _member(node: str, said: _Answers, before: Member | None, asked_at: float) -> Member:
-    now, consumed = time.time(), [it for it in said.active_queues if not it.auto_delete]
+    now = time.time()
+    consumed = [it for it in said.active_queues if is_shared(it.name) and not it.auto_delete]
     own = [it.name for it in consumed] or (before.queues if before else [])
     routes = {it.routing_key: it.name for it in consumed}
 

@@ -3,9 +3,11 @@
 import math
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from duly.flow.fleet import Worker
 from duly.interop.celery.crew import Crew, Member
+from duly.model.errors import Unavailable
 from duly.model.queues import Pool
 from duly.scaling.foreman import Foreman
 from duly.scaling.platform import Busy
@@ -32,10 +34,7 @@ class CeleryForeman(Foreman):
             elif member.host in staying and (
                 self._is_quiet(member) or member.node in self._cancelled
             ):
-                queues = self._cancelled.get(member.node) or member.queues or pool.queues
-                self._crew.order("add_consumer", member.node, queues)
-                self._cancelled.pop(member.node, None)
-                self._recalled_at[member.node] = time.monotonic()
+                self._recall(member, pool)
         self._forget()
 
     def is_done(self, worker: Worker) -> bool:
@@ -46,6 +45,14 @@ class CeleryForeman(Foreman):
             for member in self._crew.members
             if member.host == worker.name
         )
+
+    def _recall(self, member: Member, pool: Pool) -> None:
+        queues = self._cancelled.get(member.node) or member.queues or pool.queues
+        with suppress(Unavailable):  # It is sent again, and must not keep the pool from growing.
+            self._cancelled[member.node] = set(queues)
+            self._crew.order("add_consumer", member.node, queues)
+            self._cancelled.pop(member.node, None)
+        self._recalled_at[member.node] = time.monotonic()
 
     def _is_quiet(self, member: Member) -> bool:
         """What it said before it was recalled is stale."""

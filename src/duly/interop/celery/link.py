@@ -60,7 +60,7 @@ class Link:
             connect_timeout=_TIMEOUT,
             transport_options={f"{wait}_timeout": _TIMEOUT for wait in waits} | {"max_retries": 0},
         )
-        connection.connect()
+        connection.ensure_connection(max_retries=0)
         return connection
 
     @contextmanager

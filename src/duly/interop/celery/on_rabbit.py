@@ -12,13 +12,13 @@ import urllib3
 from msgspec import Struct
 
 from duly.interop.celery.link import Link, drop
+from duly.interop.celery.names import is_shared
 from duly.interop.foreign.system import Line
 from duly.platforms.http import Api
 from duly.scaling.platform import PlatformError
 from duly.worker import timing
 
 _USUAL_QUEUE = "celery"
-_NOT_FOR_TASKS = ("celeryev.", "celery_delayed_")
 
 
 class _Managed(Struct):
@@ -26,11 +26,6 @@ class _Managed(Struct):
     exclusive: bool = False
     auto_delete: bool = False
     head_message_timestamp: float | str | None = None
-
-    @property
-    def is_for_tasks(self) -> bool:
-        is_celerys_own = self.name.startswith(_NOT_FOR_TASKS) or self.name.endswith(".pidbox")
-        return not (self.exclusive or self.auto_delete or is_celerys_own)
 
 
 class OnRabbit:
@@ -82,7 +77,8 @@ class OnRabbit:
         stamps = {it.name: it.head_message_timestamp for it in found}
         self._heads = {name: at for name, at in stamps.items() if isinstance(at, float) and at}
         self.trouble = ""
-        return [it.name for it in found if it.is_for_tasks]
+        lasting = [it.name for it in found if not (it.exclusive or it.auto_delete)]
+        return [*filter(is_shared, lasting)]
 
     def _depth(self, name: str) -> int | None:
         with self._lock, self._link.explaining():

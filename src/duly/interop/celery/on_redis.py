@@ -10,6 +10,7 @@ from datetime import datetime
 import msgspec
 from msgspec import Struct, field
 
+from duly.interop.celery.names import is_shared
 from duly.interop.foreign.lists import Lists
 from duly.interop.foreign.system import Line
 from duly.worker import timing
@@ -17,7 +18,7 @@ from duly.worker import timing
 _SEPARATOR = "\x06\x16"
 _OTHER_SEPARATOR = ":"  # The one in Celery's guide to priorities.
 _STEPS = range(1, 10)  # Only 3, 6 and 9, unless the app sets priority_steps.
-_NOT_FOR_TASKS = (b"pidbox", b"celeryev", b".dq2")
+_NOT_FOR_TASKS = (b"pidbox", b"celeryev")  # Exchanges, with a binding for each worker or caller.
 
 
 class _Headers(Struct):
@@ -63,7 +64,7 @@ class OnRedis:
             separator = _SEPARATOR if _SEPARATOR in binding else _OTHER_SEPARATOR
             self._separators = self._separators | {separator}
             names.add(binding.partition(separator * 2)[2] or binding.rpartition(separator)[2])
-        return [name for name in names if name and not name.startswith("bcast.")]
+        return [name for name in names if name and is_shared(name)]
 
     def read(self, names: list[str], taken: Counter[str], now: float) -> list[Line]:
         ends = ["", *(f"{separator}{step}" for separator in self._separators for step in _STEPS)]
