@@ -187,6 +187,28 @@ def test_the_first_decision_keeps_a_busy_fleet_whose_run_time_is_unknown(records
     assert not any(map(records.signals, processes))
 
 
+@pytest.mark.parametrize("key", ["queue:within_1_hour", "schedule"])
+def test_a_job_just_taken_keeps_its_worker_until_the_next_heartbeat(records, watch, key):
+    pool, platform = "within_1_hour", Counter(within_1_hour=1)
+    process = records.beat(f"{pool}.1", [pool], lasts=55)
+    if key == "schedule":
+        records.put_off(key, pool, -1)
+    else:
+        records.push(pool, 1)
+    subject = watch(records.url)
+    assert queues(subject)[pool].workers == 1
+    records.redis.delete(key)
+
+    assert decide_once(subject, platform)[pool].workers == 1
+    assert records.signals(process) == []
+
+    def is_let_go():
+        records.beat(f"{pool}.1", [pool])
+        return decide_once(subject, platform)[pool].workers == 0
+
+    wait_until(is_let_go, "a heartbeat with no job to free it")
+
+
 def test_the_next_autoscaler_restarts_a_process_that_the_last_one_quieted(records, watch):
     ours, platform = records.beat("mail.1", ["mail"]), Counter(mail=1, search=1)
     theirs = records.beat("search.1", ["search"], quiet=True)

@@ -19,6 +19,7 @@ class Line(Struct):
     never_empty: bool = False  # Only then is `left` all of them.
     oldest: float | None = None  # When its first job was due, if only that one's time is known.
     running: list[float] = []  # When each began.
+    unreported: bool = False  # A job was taken since a worker last said what it runs.
     scheduled: list[Slice] = []
     blocked: int = 0  # Taken by a worker that has no slot for them yet.
     dead: int = 0

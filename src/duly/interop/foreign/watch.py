@@ -66,6 +66,8 @@ class Watch:
             running = sorted((Counter(line.running) + Counter({now: unseen[name]})).items())
             if (tally := self._drains[name].follow(line, running, now)) != Tally():
                 minutes.append(Minute(name, minute_of(now), {_JOBS: tally}))
+            if line.unreported and not running:  # Or a worker woken for one job is sent away in it.
+                running = [(now, 1)]
             queues[name] = _stats_of(line, self._drains[name].ready(line, now), running)
         if minutes:
             self._record(minutes)

@@ -9,21 +9,22 @@ from msgspec import Struct
 from duly.interop.sidekiq import formats
 from duly.worker import timing
 
-_SILENT = 30  # A heartbeat lasts 60 s. With less than this left, three have been missed.
+_BEAT_LASTS = 60
+_SILENT = 30  # Three heartbeats.
 
 
 class Process(Struct):
     identity: bytes
     info: formats.Info
     quiet: bool
-    silent: bool  # Most likely it was killed.
+    heard_ago: float  # By Redis's clock, since its own may be off.
     busy: int
     memory: int
     runs: list[tuple[str, float]]  # Each running job's queue, and its age at the last heartbeat.
 
     @property
     def takes_jobs(self) -> bool:
-        return not (self.quiet or self.silent)
+        return not self.quiet and self.heard_ago <= _SILENT  # If not, most likely it was killed.
 
 
 class Roll:
@@ -49,7 +50,7 @@ class Roll:
 def _processes(client: Any) -> list[Process]:
     identities, batch = sorted(client.smembers("processes")), client.pipeline()
     for identity in identities:
-        batch.hmget(identity, "info", "busy", "beat", "quiet", "rss").ttl(identity)
+        batch.hmget(identity, "info", "busy", "beat", "quiet", "rss").pttl(identity)
         batch.hvals(identity + b":work").hvals(identity + b":workers")
     replies, found = iter(batch.execute()), []
     for identity, (text, busy, beat, quiet, rss), lasts, new, old in zip(
@@ -67,7 +68,7 @@ def _processes(client: Any) -> list[Process]:
                     identity,
                     info,
                     quiet=quiet == b"true",
-                    silent=0 <= lasts < _SILENT,
+                    heard_ago=_BEAT_LASTS - lasts / 1000 if lasts >= 0 else 0,
                     busy=max(busy, len(runs)),
                     memory=1024 * (formats.read(rss, int) or 0),
                     runs=ages,

@@ -1,5 +1,6 @@
 """Reading Sidekiq's queues and processes."""
 
+import math
 import time
 from collections.abc import Collection
 
@@ -26,6 +27,8 @@ class Sidekiq(System):
         self._lists = Lists(url, formats.due_of)
         self._later = [SortedSet(key, timing.PLATFORM_POLL) for key in ("schedule", "retry")]
         self._dead = SortedSet("dead", _DEAD_LASTS)
+        self._next_due: dict[str, float] = {}
+        self._taken_at: dict[str, float] = {}
 
     def read(self, named: Collection[str]) -> Reading:
         try:
@@ -53,9 +56,19 @@ class Sidekiq(System):
             line.dead = sum(size for _, size in dead.get(name, ()))
             coming = sorted(part for each in later for part in each.get(name, ()))
             _add_later(line, coming, now, any(process.takes_jobs for process in processes))
+            if line.left or self._next_due.get(name, math.inf) <= now:
+                self._taken_at[name] = now
+            self._next_due[name] = coming[0][0] if coming else math.inf
+            line.unreported = now - self._taken_at.get(name, 0) < _blind_for(name, processes)
         for queue, age in (run for process in processes for run in process.runs):
             lines.setdefault(queue, Line()).running.append(now - age)
         return Reading(now, lines, [*map(_worker, processes)])
+
+
+def _blind_for(queue: str, processes: list[Process]) -> float:
+    """How long ago a job may have been taken, and be in no heartbeat yet."""
+    takers = [it for it in processes if it.takes_jobs and queue in it.info.served()]
+    return max((it.heard_ago + timing.HEARTBEAT for it in takers), default=timing.LEASE)
 
 
 def _worker(process: Process) -> Worker:
