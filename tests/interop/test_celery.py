@@ -302,10 +302,10 @@ def test_a_burst_takes_a_pool_from_zero_and_back(site):
     autoscaler = site.autoscale("within_1_minute")
     assert site.counts() == []
 
-    keys = site.app.push("within_1_minute", 150, seconds=1)
+    keys = site.app.push("within_1_minute", 400, seconds=1)
     wait_until(lambda: len({it["host"] for it in site.app.started()}) == 2, "two workers", PATIENCE)
     site.app.open_gate("hurry")
-    site.wait_finished(150)
+    site.wait_finished(400)
     site.wait_at_zero()
 
     assert max(site.counts()) == 2

@@ -273,6 +273,20 @@ def test_a_quieted_process_that_is_wanted_again_is_restarted_once_its_job_ends(s
     assert later["pid"] != long["pid"]
 
 
+def test_jobs_do_not_wait_for_a_quieted_process_to_end_its_long_job(site):
+    quieted_with_a_long_job(site)
+    [key] = site.app.push("mail")
+    set_most(site, None)
+
+    site.wait_finished(1)
+    assert [(job["key"], job["host"]) for job in site.app.finished()] == [(key, "mail.2")]
+
+    site.app.open_gate()
+    site.wait_finished(2)
+    site.wait_at_zero()
+    assert len(site.app.started()) == 2
+
+
 def test_a_busy_process_is_kept_when_the_queue_is_empty_and_the_idle_one_goes(site):
     autoscaler = site.autoscale({"mail": ["mail"]}, "--max", 2, platform=site.hook("mail"))
     [key] = site.app.push("mail", gate="long")

@@ -329,11 +329,12 @@ def test_garbage_is_counted_as_jobs_and_hides_no_others(records, watch, url, mon
 
 def test_every_page_and_link_works_over_garbage(records, local):
     fill_with_garbage(records)
+    records.push("reports/daily", 1)
     assert "latency is an estimate" in local.cli("status", "--sidekiq", records.url).stdout
     url = local.web("--sidekiq", records.url)
     with closing(httpx2.Client(base_url=url, timeout=30, trust_env=False)) as web:
         paths = {*re.findall(r'href="(/[^"]*)"', web.get("/").text), "/queues/mail?since=90d"}
-        assert {"/queues/bad0", "/workers"} <= paths
+        assert {"/queues/bad0", "/queues/reports/daily", "/workers"} <= paths
         for path in [*paths, "/api/overview", "/api/workers", "/api/queues/mail"]:
             assert web.get(path).status_code == 200, path
         assert "duly_store_up 1.0" in web.get("/metrics").text

@@ -74,7 +74,8 @@ def start_of(grain: Grain, moment: float) -> int:
 
 
 def _of(grain: Grain, queue: str) -> str:
-    return f"history-{grain}/{queue}/"
+    # Another system's queue a/b would otherwise be read as part of its queue a.
+    return f"history-{grain}/{queue.replace('/', '%2F')}/"
 
 
 def _key(grain: Grain, queue: str, start: int) -> str:

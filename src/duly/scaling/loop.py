@@ -253,9 +253,10 @@ class Autoscaler:
         for each in held:
             assert each.decision
             size, slots = sizes[each.pool.name], each.pool.concurrency
-            most = min(each.decision.workers, size + max(0, room) // slots)
+            wanted = min(each.steward.count_for(each.decision.workers, workers), each.decision.max)
+            most = min(wanted, size + max(0, room) // slots)
             room -= max(0, most - size) * slots
-            if each.steward.fleet and each.steward.start(each.decision.workers, most):
+            if each.steward.fleet and each.steward.start(wanted, most):
                 started.append(each.steward)
         _wait(started, patience)
 

@@ -99,9 +99,19 @@ class Steward:
     def readiness(self, workers: Mapping[str, Worker]) -> list[bool]:
         """Of the workers that are not on their way out."""
         fleet = self.fleet or Fleet(self.names(workers))
-        names = [name for name in fleet.names if name not in self.leaving]
+        names = [n for n in fleet.names if n not in self.leaving and not self._is_spent(n, workers)]
         up = sum(workers[name].slots > 0 for name in self._misnamed(fleet, workers))
         return [n < up or _is_ready(name, fleet, workers) for n, name in enumerate(names)]
+
+    def count_for(self, wanted: int, workers: Mapping[str, Worker]) -> int:
+        """The count that leaves this many to take jobs, as some that would stay may be spent."""
+        count = wanted
+        for place, name in enumerate(reversed(self.fleet.names if self.fleet else ())):
+            count += place < count and self._is_spent(name, workers)
+        return count
+
+    def _is_spent(self, name: str, workers: Mapping[str, Worker]) -> bool:
+        return name in workers and self._foreman.is_spent(workers[name])
 
     def _is_at_work(self) -> bool:
         return bool(self._thread and self._thread.is_alive())

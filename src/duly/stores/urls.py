@@ -3,7 +3,7 @@
 import re
 
 # Wider than the options that exist, since a misspelt one holds a password all the same.
-_SECRET_OPTION = re.compile(r"(?i)password[^=&]*=|[?&][^=&]*(pass|pw|auth|secret|token)[^=&]*=")
+_SECRET_OPTION = re.compile(r"(?i)password[^=&]*=|[?&][^=&]*(pas|pw|auth|secret|token)[^=&]*=")
 _HOSTS_WITH_PORTS = re.compile(r"([^/:,]*:\d{1,5},)*([^/:,]*|\[[^/]*):\d{1,5}(/|\?|$)")
 
 

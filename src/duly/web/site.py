@@ -56,7 +56,11 @@ ACTIONS: dict[str, View] = {
     "/cron/disable": partial(actions.switch_schedule, False),
     "/flows/{id}/cancel": actions.cancel_flow,
 }
-_OF_FOREIGN = ("/overview", "/queues/{queue}", "/workers")
+_OF_FOREIGN = {
+    "/overview": VIEWS["/overview"],
+    "/queues/{queue:path}": VIEWS["/queues/{queue}"],  # Its names may have slashes.
+    "/workers": VIEWS["/workers"],
+}
 _STATIC = Path(__file__).parent / "static"
 _LARGEST_BODY = 2**16
 _NOTICE = "duly_notice"
@@ -68,7 +72,7 @@ class Site:
         self._guard = guard
         self._adviser = adviser = Adviser(core)
         # Duly can't list or change another system's jobs.
-        views = {path: VIEWS[path] for path in _OF_FOREIGN} if core.foreign else VIEWS
+        views = _OF_FOREIGN if core.foreign else VIEWS
         figures: dict[str, Handler] = {
             "/metrics": lambda *_: Response(
                 metrics.scrape(core, adviser), media_type=metrics.CONTENT_TYPE
