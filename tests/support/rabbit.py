@@ -3,9 +3,11 @@
 import contextlib
 import os
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import httpx2
 import psutil
@@ -15,9 +17,16 @@ from tests.support.redis_shapes import quiet_port
 from tests.support.servers import PASSWORD, find_program
 from tests.support.waiting import wait_until
 
-# The program on the PATH is Debian's wrapper, which switches to the system's user and folders.
 _DEBIAN = "/usr/lib/rabbitmq/bin/rabbitmq-server"
 USER = "tester"
+
+
+def _find_server():
+    found = shutil.which("rabbitmq-server")
+    # Debian's is a wrapper, which switches to the system's user and folders.
+    if found and not Path(found).resolve().is_relative_to("/usr/lib/rabbitmq"):
+        return found
+    return find_program(_DEBIAN)
 
 
 def _listens(port):
@@ -35,16 +44,20 @@ def kill_family(process):
 
 
 class RabbitServer:
-    def __init__(self, folder, *settings, management=False):
-        """`settings` are more lines for rabbitmq.conf."""
-        self._programs = find_program("epmd"), find_program(_DEBIAN)
+    def __init__(self, folder, *settings, management=False, name="rabbit", beside=None):
+        """`settings` are more lines for rabbitmq.conf. `beside` shares its epmd and cookie."""
+        self._programs = find_program("epmd"), _find_server()
+        self._name, self._beside = name, beside
+        self._cookie = beside._cookie if beside else secrets.token_hex(16)
         self._folder, self._settings, self._management = folder, settings, management
-        self._process = None
+        self._process = self._epmd = None
         # Another test process may take a port between its choice and its use.
         for _ in range(3):
             self.port, self._api_port, self._epmd_port, self._node_port = (
                 quiet_port() for _ in range(4)
             )
+            if beside:
+                self._epmd_port = beside._epmd_port
             if self.start():
                 return
         pytest.fail(f"RabbitMQ did not start; see {folder}/rabbit.log")
@@ -86,8 +99,8 @@ class RabbitServer:
         environment, log = self._configure(), self._folder / "rabbit.log"
         with log.open("w") as output:
             how = {"env": environment, "cwd": self._folder, "stdout": output, "stderr": output}
-            self._epmd = subprocess.Popen([epmd], **how)
-            self._process = self._epmd
+            if not self._beside and not self._epmd:
+                self._epmd = subprocess.Popen([epmd], **how)
             try:
                 wait_until(lambda: _listens(self._epmd_port), "epmd to start")
                 self._process = subprocess.Popen([server], stdin=subprocess.DEVNULL, **how)
@@ -104,8 +117,13 @@ class RabbitServer:
         return not failed
 
     def stop(self):
-        for process in (self._process, self._epmd):
+        for process in filter(None, (self._process, self._epmd)):
             kill_family(process)
+        self._epmd = None
+
+    def crash(self):
+        """Unlike `stop`, it leaves the epmd that other nodes may share."""
+        kill_family(self._process)
 
     def freeze(self):
         self._process.send_signal(signal.SIGSTOP)
@@ -132,7 +150,7 @@ class RabbitServer:
         (folder / "plugins").write_text("[rabbitmq_management]." if self._management else "[].")
         flags = [
             "+S 2:2 +sbwt none +sbwtdcpu none +sbwtdio none -start_epmd false",
-            f"-setcookie {secrets.token_hex(16)}",
+            f"-setcookie {self._cookie}",
             "-kernel inet_dist_use_interface {127,0,0,1}",
         ]
         return {
@@ -144,7 +162,7 @@ class RabbitServer:
             # It reaches the short-lived node with which RabbitMQ would start a detached epmd too.
             "ERL_FLAGS": " ".join(flags),
             "RUNNING_UNDER_SYSTEMD": "true",  # So that the script becomes Erlang, not its parent.
-            "RABBITMQ_NODENAME": "rabbit@localhost",
+            "RABBITMQ_NODENAME": f"{self._name}@localhost",
             "RABBITMQ_NODE_IP_ADDRESS": "127.0.0.1",
             "RABBITMQ_NODE_PORT": str(self.port),
             "RABBITMQ_DIST_PORT": str(self._node_port),
@@ -158,3 +176,38 @@ class RabbitServer:
             "RABBITMQ_LOG_BASE": str(folder / "logs"),
             "RABBITMQ_LOGS": "-",
         }
+
+
+class RabbitCluster:
+    """Three nodes. The first leads the queues that are declared through it."""
+
+    def __init__(self, folder):
+        names = ("first", "second", "third")
+        settings = [
+            "cluster_formation.peer_discovery_backend = classic_config",
+            "cluster_formation.discovery_retry_limit = 1",
+            *(
+                f"cluster_formation.classic_config.nodes.{number} = {name}@localhost"
+                for number, name in enumerate(names, 1)
+            ),
+        ]
+        self.nodes = []
+        with contextlib.ExitStack() as stack:
+            for name in names:
+                (folder / name).mkdir()
+                beside = self.nodes[0] if self.nodes else None
+                node = RabbitServer(
+                    folder / name, *(settings if beside else ()), name=name, beside=beside
+                )
+                self.nodes.append(stack.enter_context(node))
+            self._stack = stack.pop_all()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def url(self):
+        hosts = ",".join(f"127.0.0.1:{node.port}" for node in self.nodes)
+        return f"amqp://{USER}:{PASSWORD}@{hosts}/%2F"
