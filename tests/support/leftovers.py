@@ -11,6 +11,8 @@ _KEPT = (
     "cron/",
     "once/",
     "storm/",
+    "route/",
+    "tombstones",
 )
 
 

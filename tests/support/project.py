@@ -106,7 +106,11 @@ class Project:
         return self.shop
 
     def environment(self, **extra):
-        clean = {key: value for key, value in os.environ.items() if not key.startswith("DULY_")}
+        clean = {
+            key: value
+            for key, value in os.environ.items()
+            if not key.startswith("DULY_") or key.startswith("DULY_QUEUE_")
+        }
         ours = {
             "DULY_APP": "shop:app",
             "DULY_WEB_PORT": "0",

@@ -6,7 +6,7 @@ import re
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, cast, get_args, overload
 
-from duly.api import declare, rules
+from duly.api import declare, rules, travel
 from duly.api.core import Core
 from duly.api.extensions import Middleware, Moment
 from duly.api.handle import Handle
@@ -130,6 +130,8 @@ class App:
                 else positive_seconds(expires, "expires", InvalidJob),
             )
             rules.check(definition, core.definitions.values())
+            core.place(definition.queue, None)
+            travel.check_job(core.catalog, definition)
             core.definitions.update(dict.fromkeys(names, definition))
             return Job(core, definition)
 
@@ -140,10 +142,17 @@ class App:
         name: str | None = None,
         *,
         within: Duration | None = None,
+        url: str | None = None,
         **sizing: Unpack[declare.SizingOptions],
     ) -> None:
-        """Declare a named queue, or with only `within`, configure the queue of that target."""
-        declare.add_queue(self._core.catalog, name, within, sizing)
+        """Declare a named queue, or with only `within`, configure the queue of that target.
+
+        With `url`, its jobs travel by that broker or store. $DULY_QUEUE_<NAME>_URL overrides it.
+        """
+        core = self._core
+        core.place(declare.add_queue(core.catalog, name, within, sizing), url)
+        for job in core.definitions.values():
+            travel.check_job(core.catalog, job)
 
     def pool(
         self,
@@ -153,6 +162,8 @@ class App:
     ) -> None:
         """Let queues share workers: by weight if `queues` is a dict, else in strict order."""
         declare.add_pool(self._core.catalog, name, queues, sizing)
+        for queue in self._core.catalog.shared[name].queues:
+            self._core.place(queue, None)
 
     def on(self, moment: Moment) -> Callable[[Hook], Hook]:
         """Call a function, plain or async, with an outcome's `Event`, an `Alert`, or nothing."""

@@ -1,13 +1,20 @@
 """What an app has declared, and its store: the side of an `App` that the rest of Duly sees."""
 
+import os
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
+from msgspec.structs import replace
+
+from duly import transports
 from duly.api.extensions import Middleware
+from duly.flow.brokers import Brokers
+from duly.flow.federation import Federation
 from duly.model.definition import Definition
-from duly.model.errors import InvalidJob, suggestion
+from duly.model.errors import Error, InvalidJob, suggestion
 from duly.model.queues import Catalog
 from duly.stores import open_store
 from duly.stores.protocol import Store
@@ -23,11 +30,38 @@ class Core:
         self.hooks: dict[str, list[Callable[..., Any]]] = defaultdict(list)
         self.middleware: list[Middleware] = []
         self.foreign = ""  # The other job system whose queues these are, if any.
-        self.last_outage: tuple[float, str] = (-1, "")
+        self.brokers = Brokers(namespace, self.catalog)
+        self._placed: dict[str, str | None] = {}
+        self.outages: dict[frozenset[str], tuple[float, str]] = {}  # By the queues written to.
+
+    @cached_property
+    def home(self) -> Store:
+        return open_store(self.url, self.namespace)
 
     @cached_property
     def store(self) -> Store:
-        return open_store(self.url, self.namespace)
+        if not self.brokers.queues:
+            return self.home
+        return cast(Store, Federation(self.home, self.brokers))
+
+    def place(self, name: str, url: str | None) -> None:
+        """Gives a queue its back end. The environment has the last word."""
+        if url is None and name in self._placed:
+            return
+        if self._placed.get(name) not in (None, url):
+            raise InvalidJob(f"Queue {name!r} is given two URLs. Keep one app.queue(...).")
+        self._placed[name] = url
+        variable = f"DULY_QUEUE_{re.sub(r'[^A-Z0-9]', '_', name.upper())}_URL"
+        given = str(os.environ.get(variable, url or "")).strip()
+        try:
+            url = given and transports.resolve(given, self.namespace, name)
+        except Error as error:
+            source = f"${variable}" if variable in os.environ else f"The url= of {name!r}"
+            raise InvalidJob(f"{source} can't be used. {error}") from None
+        queue = replace(self.catalog.queues[name], url="" if url == self.url else url)
+        if queue != self.catalog.queues[name]:
+            self.catalog.queues[name] = queue
+            vars(self).pop("store", None)
 
     def definition(self, name: str) -> Definition:
         if name not in self.definitions:

@@ -70,7 +70,7 @@ def queue_for_job(catalog: Catalog, job: str, within: Duration | None, queue: st
 
 def add_queue(
     catalog: Catalog, name: str | None, within: Duration | None, options: SizingOptions
-) -> None:
+) -> str:
     target = None if within is None else positive_seconds(within, "within", InvalidJob)
     if name is None and target is None:
         raise InvalidJob("app.queue() needs a name, or within= to configure that target's queue.")
@@ -82,12 +82,14 @@ def add_queue(
                 "Leave the name out and give only within=, or choose another."
             )
         target = implied
-    queue = Queue(name, target, _sizing(name, options))
+    url = catalog.queues[name].url if name in catalog.queues else ""
+    queue = Queue(name, target, _sizing(name, options), url)
     # A job's within= makes a bare queue, which may still be configured afterwards.
-    if catalog.queues.get(name, queue) not in (queue, Queue(name, implied or math.nan)):
+    if catalog.queues.get(name, queue) not in (queue, Queue(name, implied or math.nan, url=url)):
         raise InvalidJob(f"Queue {name!r} is declared twice, differently. Keep one app.queue(...).")
     catalog.queues[name] = queue
     _check_pools(catalog)
+    return name
 
 
 def add_pool(

@@ -7,13 +7,16 @@ from typing import Generic, ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
+from duly.api import travel
 from duly.api.core import Core
 from duly.api.handle import Handle
 from duly.api.sending import Call, asend, send
+from duly.flow.broadcasts import audience
 from duly.flow.entries import Options
 from duly.model.definition import Definition
 from duly.model.errors import InvalidArguments
 from duly.model.jobs import storable
+from duly.model.routes import read_address
 from duly.model.units import LONGEST, Duration, positive_seconds, seconds
 
 P = ParamSpec("P")
@@ -38,6 +41,20 @@ class Enqueuer(Generic[P, R]):
         [entry] = await asend(self._core, [self.prepare(*args, **kwargs)])
         return Handle(self._core, entry.id)
 
+    def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> list[Handle[R]]:
+        """Run it once in each worker process that serves its queue now, or each that `to` names."""
+        core, call, options = self._core, self.prepare(*args, **kwargs), self._options
+        if self._definition.unique or options.idempotency_key or options.group:
+            raise InvalidArguments(
+                f"{self._definition.name} can't be broadcast with unique=, idempotency_key= or "
+                "group=, since its copies would give way to each other."
+            )
+        calls = [
+            replace(call, _options=replace(options, to=address))
+            for address in audience(core.home, self._definition.queue, options.to)
+        ]
+        return [Handle(core, entry.id) for entry in send(core, calls)] if calls else []
+
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Call:
         """Check the arguments now, for `app.enqueue_many` to store."""
         payload = self._definition.signature.pack(args, kwargs)
@@ -53,12 +70,16 @@ class Enqueuer(Generic[P, R]):
         idempotency_key: str | None = None,
         idempotency_ttl: Duration | None = None,
         connection: object = None,
+        group: str | None = None,
+        to: str | None = None,
     ) -> "Enqueuer[P, R]":
         """`priority` runs from -10 to 10, and higher goes first within the job's queue.
 
         A job that has not started `expires` after its enqueue is cancelled. An `idempotency_key`
         that was used within `idempotency_ttl`, a day by default, returns the first job's handle.
         With `connection`, the job is part of that connection's transaction, which you commit.
+        The jobs of one `group` on a queue run one at a time, in order. `to` is "host:NAME" or
+        "tag:NAME", and only such a worker will run the job.
         """
         options = self._options
         if delay is not None and at is not None:
@@ -80,12 +101,17 @@ class Enqueuer(Generic[P, R]):
                 options, expires=positive_seconds(expires, "expires"), expires_at=None
             )
         if idempotency_key is not None:
-            options = replace(options, idempotency_key=_idempotency_key(idempotency_key))
+            options = replace(options, idempotency_key=_key(idempotency_key, "idempotency_key"))
         if idempotency_ttl is not None:
             ttl = positive_seconds(idempotency_ttl, "idempotency_ttl")
             options = replace(options, idempotency_ttl=ttl)
         if connection is not None:
             options = replace(options, connection=connection)
+        if group is not None:
+            options = replace(options, group=_key(group, "group"))
+        if to is not None:
+            options = replace(options, to=read_address(to))
+        travel.check_options(self._core.catalog, self._definition, options)
         return Enqueuer(self._core, self._definition, options)
 
 
@@ -117,9 +143,9 @@ def _moment(at: datetime, what: str) -> float:
     return max(at.timestamp(), 0)
 
 
-def _idempotency_key(key: object) -> str:
+def _key(key: object, what: str) -> str:
     if not isinstance(key, str) or not key or storable(key, 1000) != key:
         raise InvalidArguments(
-            f"idempotency_key={key!r:.60} must be text of 1 to 1,000 characters, like 'order-7'."
+            f"{what}={key!r:.60} must be text of 1 to 1,000 characters, like 'order-7'."
         )
     return key

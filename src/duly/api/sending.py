@@ -13,12 +13,14 @@ from duly.api.context import bound_headers
 from duly.api.core import Core
 from duly.api.extensions import Outgoing
 from duly.api.handle import Handles
+from duly.api.travel import goes_by_broker
+from duly.flow.away import OUTBOX, receipt
 from duly.flow.entries import Entry, Options, enter
 from duly.flow.keys import enlist_entries, has_keys, store_entries
 from duly.model.batches import batches
 from duly.model.definition import Definition
 from duly.model.errors import InvalidArguments, Unavailable
-from duly.model.ids import new_id
+from duly.model.ids import away_id, new_id
 from duly.model.jobs import read_trail
 from duly.stores.borrowed import AsyncBorrowed, Borrowed, Script, borrow
 from duly.stores.changes import Put
@@ -126,7 +128,11 @@ def _wrap(core: Core, calls: Sequence[Call], given: object) -> Parcel:
     entries = []
     for call in calls:
         check_call(core, call)
-        entries.append(enter(new_id(), call._definition, call._payload, call._options))
+        job, options = call._definition, call._options
+        url = core.catalog.queues[job.queue].url
+        away = bool(url) and goes_by_broker(url, job, options)
+        entries.append(enter(away_id() if away else new_id(), job, call._payload, options))
+        entries[-1].away = away
     shared = calls[0]._options.connection if given is None else given
     for call in calls:
         own = call._options.connection
@@ -191,6 +197,9 @@ def _with_headers(trail: str, outgoing: Outgoing) -> str:
 def _enlist(core: Core, parcel: Parcel, borrowed: Borrowed | AsyncBorrowed) -> Script[None]:
     enlistment = core.store.enlist(borrowed.database)
     yield from enlistment.begin()
+    for entry in parcel.entries:
+        if entry.away:
+            entry.away, entry.insert.lane = False, OUTBOX + entry.insert.queue
     if borrowed.autocommits and (parcel.records or has_keys(parcel.entries)):
         # There is no transaction to join, and a crash between statements would leave half.
         yield partial(_write, core, parcel)
@@ -202,14 +211,18 @@ def _enlist(core: Core, parcel: Parcel, borrowed: Borrowed | AsyncBorrowed) -> S
 
 def _write(core: Core, parcel: Parcel, queued_at: float | None = None) -> None:
     entries = parcel.entries
-    failed_at, failure = core.last_outage
+    brokers = frozenset([entry.insert.queue for entry in entries if entry.away])
+    failed_at, failure = core.outages.get(brokers, (-1, ""))
     # Async callers queue for a few threads. Taking turns to time out would take minutes.
     if queued_at is not None and failed_at > queued_at:
         raise Unavailable(f"{_label(entries)} not enqueued. {failure}")
     try:
-        store_entries(core.store, entries, parcel.records)
+        if brokers:
+            _send_away(core, parcel)
+        else:
+            store_entries(core.store, entries, parcel.records)
     except Unavailable as error:
-        core.last_outage = time.monotonic(), str(error)
+        core.outages[brokers] = time.monotonic(), str(error)
         if not error.uncertain:
             raise Unavailable(f"{_label(entries)} not enqueued. {error}") from None
         doubt = Unavailable(
@@ -218,6 +231,24 @@ def _write(core: Core, parcel: Parcel, queued_at: float | None = None) -> None:
         )
         doubt.job_ids = tuple(entry.id for entry in entries)
         raise doubt from None
+
+
+def _send_away(core: Core, parcel: Parcel) -> None:
+    store, now = core.store, time.time()
+    away = [entry.insert for entry in parcel.entries if entry.away]
+    receipts = [receipt(job, now) for job in away if core.definitions[job.name].keep]
+    try:
+        if receipts:  # First, as the job might otherwise end before its receipt was written.
+            store.apply(receipts)
+    except Unavailable as error:
+        raise Unavailable(str(error)) from None
+    core.brokers.send(store, away)
+    try:
+        if staying := [entry for entry in parcel.entries if not entry.away]:
+            store_entries(store, staying, parcel.records)
+    except Unavailable as error:
+        error.uncertain = True
+        raise
 
 
 def _label(entries: Sequence[Entry]) -> str:

@@ -78,6 +78,8 @@ class Workflow(WorkflowHandle):
                 "A step can't have its own idempotency_key= or connection=, since a workflow is "
                 "stored whole. Give connection= to start()."
             )
+        if call._options.group:
+            raise InvalidArguments("A step can't have group=. Put steps in order with after=.")
         parents = after if isinstance(after, Iterable) else [after]
         numbers = [self._number(parent) for parent in parents]
         job_id = self._graph.add(numbers, bool(always), bool(call._definition.limits))

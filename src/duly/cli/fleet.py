@@ -10,6 +10,7 @@ import typer
 from duly.cli.common import AppFlag, GraceFlag, Level, LevelFlag, ProbeFlag, app_path
 from duly.model.errors import InvalidArguments
 from duly.model.queues import MAX_CONCURRENCY, check_name
+from duly.model.routes import read_tag
 from duly.model.units import seconds, size_in_bytes
 from duly.worker import logs, timing
 from duly.worker.plan import Request, read_queue
@@ -47,6 +48,10 @@ def worker(
     name: Annotated[
         str | None, typer.Option(help="How the store and the logs know this worker.")
     ] = None,
+    tags: Annotated[
+        list[str] | None,
+        typer.Option("--tag", envvar="DULY_TAGS", help="Also run jobs sent to='tag:NAME'."),
+    ] = None,
     probe: ProbeFlag = None,
     exit_with_stdin: Annotated[bool, typer.Option("--exit-with-stdin", hidden=True)] = False,
     log_level: LevelFlag = Level.INFO,
@@ -77,6 +82,7 @@ def worker(
         processes=processes,
         grace=fitted_grace(timing.GRACE if patience is None else patience),
         log_level=log_level.number,
+        tags=sorted({read_tag(tag) for text in tags or () for tag in text.split(",") if tag}),
     )
     if probe:
         from duly.worker.probes import serve_probes

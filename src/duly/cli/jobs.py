@@ -22,10 +22,11 @@ from duly.cli.output import first_line, local_time, print_json, print_table, say
 from duly.flow import control
 from duly.flow.moving.mover import move_jobs
 from duly.model.errors import Error, InvalidArguments
-from duly.model.jobs import STORED, State
+from duly.model.ids import is_away
+from duly.model.jobs import STORED, VANISHED, State
 from duly.stores import open_store, resolve
 from duly.stores.urls import redact
-from duly.worker.recovery import VANISHED, recover
+from duly.worker.recovery import recover
 
 group = typer.Typer(
     help="Look jobs up, cancel them, or move them to another store.",
@@ -128,11 +129,14 @@ def cancel(
 ) -> None:
     """Cancel a waiting or running job."""
     core = open_app(app)
-    job = known_job(core, job_id)
-    if not control.cancel(core.store, job.id, reason, force):
-        raise Error(f"Job {job.id} has already ended, so there is nothing to cancel.")
+    is_sent = bool(core.brokers.queues) and job_id.isalnum() and is_away(job_id)
+    job = core.store.job(job_id) if is_sent else known_job(core, job_id)
+    if not control.cancel(core.store, job_id, reason, force):
+        raise Error(f"Job {job_id} has already ended, so there is nothing to cancel.")
     if json:
-        print_json({"id": job.id, "cancelled": True})
+        print_json({"id": job_id, "cancelled": True})
+    elif job is None:
+        say(f"Cancelled, unless it has already run: {job_id} went by a broker, and has no record.")
     else:
         say(f"{'Told to stop' if job.state is State.RUNNING else 'Cancelled'}: {job.name} {job.id}")
 

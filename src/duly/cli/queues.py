@@ -22,6 +22,7 @@ from duly.flow import control
 from duly.flow.status import QueueStatus
 from duly.flow.status import status as read_status
 from duly.model.errors import InvalidArguments, Unavailable
+from duly.model.routes import split
 from duly.model.units import spell
 from duly.stores.protocol import FORMAT_VERSION
 from duly.stores.urls import redact
@@ -52,7 +53,7 @@ def status(
     core = open_subject(app, sidekiq, celery, within, pools, least, most, lasting=False).core
     if not watch:
         queues = read_status(core.store, core.catalog)
-        if any(queue.estimated for queue in queues):
+        if core.foreign and any(queue.estimated for queue in queues):
             time.sleep(2 * timing.HEARTBEAT)  # To see how fast they drain.
             queues = read_status(core.store, core.catalog)
             warn(_ESTIMATED + _MAKE_EXACT * (celery is not None))
@@ -61,6 +62,9 @@ def status(
         _show(queues, json)
         if not json:
             _say_what_stops_scaling(core)
+        for queue in queues:
+            if queue.trouble:
+                warn(f"The jobs on the broker of {queue.name} are not counted. {queue.trouble}")
         return
     stop = stop_event()
     while True:
@@ -112,6 +116,7 @@ def _remarks(queue: QueueStatus) -> str:
         "late": queue.within is not None and queue.latency > queue.within,
         "no workers": queue.ready and not queue.workers,
         f"retries held for {' and '.join(queue.held)}": queue.held,
+        "broker unavailable": queue.trouble,
         "latency is an estimate": queue.estimated,
         "not in the code": not queue.declared,
     }
@@ -130,7 +135,11 @@ def resume(queue: QueueArgument, app: AppFlag = None, json: JsonFlag = False) ->
 
 def _switch(core: Core, queue: str, paused: bool, json: bool) -> None:
     known_queue(core, queue)
+    if (own := split(queue)[0]) != queue:
+        raise InvalidArguments(f"Jobs for particular workers pause with their queue. Name {own}.")
     (control.pause if paused else control.resume)(core.store, queue)
+    if paused and queue in core.brokers.queues:
+        time.sleep(timing.HEARTBEAT)  # For workers to hear of it.
     if json:
         print_json({"queue": queue, "paused": paused})
     else:

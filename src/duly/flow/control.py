@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 import msgspec
 from msgspec.structs import replace
 
+from duly.flow.away import OUTBOX, bury
 from duly.flow.endings import FLOW_CHANGED, cancelled, ending_of, retake_keys
 from duly.model.batches import batches
+from duly.model.ids import is_away
 from duly.model.jobs import (
     ENDED,
     Cancellation,
@@ -24,7 +26,15 @@ PROGRESS = "progress/"
 
 
 def cancel(store: Store, job_id: str, reason: str, force: bool) -> bool:
-    """Says whether the job was unfinished, in which case it ends as cancelled."""
+    """Says whether the job was unfinished, in which case it ends as cancelled.
+
+    Of one that went by a broker and left no record, there is no telling, and it says that it was.
+    """
+    job, buried = store.job(job_id), False
+    is_sent = job is None or not job.version or job.lane.startswith(OUTBOX)
+    if is_away(job_id) and is_sent and not (job and job.state in ENDED):
+        bury(store, job_id, Cancellation(storable(str(reason), 1000), force))
+        buried = True
     while (job := store.job(job_id)) and job.state not in ENDED:
         trail = trail_of(job)
         forced = force or bool(trail.cancel and trail.cancel.force)
@@ -37,7 +47,7 @@ def cancel(store: Store, job_id: str, reason: str, force: bool) -> bool:
         # With its version unchanged, the request can only have failed for want of a live owner.
         if store.apply([cancelled(job, trail), Drop(PROGRESS + job.id)]):
             return True
-    return False
+    return buried and (job is None or job.state is State.CANCELLED)
 
 
 def make_due(store: Store, job: StoredJob) -> bool:

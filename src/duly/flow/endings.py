@@ -7,6 +7,7 @@ from duly.model.jobs import State, StoredJob, Trail
 from duly.stores.changes import Change, CountDown, Drop, Ending, Move, Put, Release
 
 JOIN, JOINED = "join/", "joined/"
+TURN = "turn/"
 FLOW_CHANGED = "flow-changed/"
 CANCELLED_KEPT = 86400
 _LONGEST_WRITE = 5  # A delay counts from when the store applies it.
@@ -15,6 +16,8 @@ _LONGEST_WRITE = 5  # A delay counts from when the store applies it.
 def ending_of(job_id: str, trail: Trail) -> tuple[Ending, ...]:
     changes: list[Ending] = [Drop(key, job_id, optional=True) for key in trail.keys]
     changes += give_back(trail)
+    if trail.group:
+        changes.append(Drop(TURN + trail.group, job_id, optional=True))
     if step := trail.step:
         changed = Put(FLOW_CHANGED + step.flow, "")
         if step.counted:

@@ -4,10 +4,12 @@ import time
 
 from msgspec import Struct
 
+from duly.flow import groups
 from duly.flow.endings import ending_of
 from duly.flow.lanes import Lane
 from duly.model.definition import Definition
 from duly.model.jobs import Trail
+from duly.model.routes import routed
 from duly.model.signature import digest
 from duly.stores.changes import Insert, Put
 
@@ -23,6 +25,8 @@ class Options(Struct, frozen=True):
     idempotency_key: str | None = None
     idempotency_ttl: float = 86400
     connection: object = None
+    group: str | None = None
+    to: str = ""
 
 
 class Entry(Struct, gc=False):
@@ -33,14 +37,14 @@ class Entry(Struct, gc=False):
     once: tuple[Put, ...] = ()
     unique: tuple[Put, ...] = ()
     until_start: bool = False
+    away: bool = False  # It goes to a broker, and not to the store.
 
 
 def enter(
     job_id: str, job: Definition, payload: bytes, options: Options, trail: Trail | None = None
 ) -> Entry:
-    insert = Insert(
-        job_id, job.queue, job.name, payload, options.delay, options.at, options.priority
-    )
+    queue = routed(job.queue, options.to)
+    insert = Insert(job_id, queue, job.name, payload, options.delay, options.at, options.priority)
     entry, key, expires = (
         Entry(job_id, insert),
         options.idempotency_key,
@@ -48,7 +52,8 @@ def enter(
     )
     if options.expires_at is not None:
         expires = round(options.expires_at - time.time(), 3)
-    if not (trail or job.unique or job.limits or job.fair_by or key or expires is not None):
+    has_rules = job.unique or job.limits or job.fair_by or key or options.group
+    if not (trail or has_rules or expires is not None):
         return entry
     trail = trail or Trail()
     trail.expires, trail.idempotency_key = expires, key
@@ -57,6 +62,8 @@ def enter(
         insert.tenant = digest(arguments, job.fair_by)
     if job.limits:
         insert.lane = trail.lane = Lane.for_job(job, arguments, insert.priority, insert.tenant).name
+    if options.group:  # Its limits are met once it has its turn.
+        insert.lane = trail.group = groups.lane_of(job.queue, options.group)
     if job.unique:
         equal = digest(arguments, job.unique.key)
         trail.keys = [f"{UNIQUE}{name}/{equal}" for name in job.names]

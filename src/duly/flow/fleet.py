@@ -4,6 +4,7 @@ import msgspec
 from msgspec import Struct
 
 from duly.model.queues import Pool
+from duly.model.routes import addresses, split
 from duly.stores.protocol import Owner, Stats
 
 QUIET = "quiet/"  # A worker claims nothing while the record QUIET + its name exists.
@@ -22,19 +23,28 @@ class Worker(Struct, omit_defaults=True):
     memory: int = 0
     held: int = 0
     grace: float = 0
+    tags: list[str] = []
+    in_hand: dict[
+        str, int
+    ] = {}  # By queue, the running jobs that came by a broker and are only there.
+    heads: dict[str, float] = {}  # When the last message that it received from each was sent.
+    receiving: bool = False  # It may start another, and the store would not know.
 
     def belongs_to(self, pool: Pool) -> bool:
         return self.pool == pool.name if self.pool else set(pool.queues).issuperset(self.queues)
 
     def serves(self, queue: str) -> bool:
+        queue, address = split(queue)
+        if address and address not in addresses(self.host, self.name, self.tags):
+            return False
         return self.slots > 0 and (queue in self.queues or queue in self.inherited)
 
 
-_decode = msgspec.json.Decoder(Worker).decode
+read_worker = msgspec.json.Decoder(Worker).decode
 
 
 def worker_of(owner: Owner) -> Worker:
-    return _decode(owner.info)
+    return read_worker(owner.info)
 
 
 def live_workers(stats: Stats) -> dict[str, Worker]:
@@ -43,8 +53,11 @@ def live_workers(stats: Stats) -> dict[str, Worker]:
         if owner.alive:
             share = worker_of(owner)
             worker = workers.setdefault(share.name, share)
-            worker.held += owner.held
+            worker.held += owner.held + sum(share.in_hand.values())
             if worker is not share:
                 worker.slots += share.slots
                 worker.memory += share.memory
+                worker.receiving |= share.receiving
+                for queue, count in share.in_hand.items():
+                    worker.in_hand[queue] = worker.in_hand.get(queue, 0) + count
     return workers

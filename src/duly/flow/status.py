@@ -1,11 +1,14 @@
 """How each queue is doing, those that have left the code included."""
 
+from collections.abc import Iterator
+
 from msgspec import Struct
 
 from duly.flow.fleet import live_workers
 from duly.flow.storms import holds
 from duly.model.jobs import State
 from duly.model.queues import Catalog, Queue, target_of
+from duly.model.routes import PROCESS, split
 from duly.stores.changes import Put
 from duly.stores.protocol import PAUSED, QueueStats, Stats, Store
 
@@ -29,6 +32,7 @@ class QueueStatus(Struct):
     declared: bool
     held: list[str]  # The jobs whose retries are held.
     estimated: bool  # The latency is not exact.
+    trouble: str  # Why the jobs on its broker could not be counted.
 
 
 def status(store: Store, catalog: Catalog, stats: Stats | None = None) -> list[QueueStatus]:
@@ -37,9 +41,11 @@ def status(store: Store, catalog: Catalog, stats: Stats | None = None) -> list[Q
     paused = store.all_records(PAUSED)
     held = holds(store)
     queues = [*catalog.queues.values(), *departed(store, catalog, stats, State.DEAD)]
+    queues += _mailboxes(catalog, stats)
     rows = []
     for queue in sorted(queues, key=lambda queue: queue.urgency):
         found = stats.queues.get(queue.name, QueueStats({}))
+        own = split(queue.name)[0]
         rows.append(
             QueueStatus(
                 name=queue.name,
@@ -51,11 +57,12 @@ def status(store: Store, catalog: Catalog, stats: Stats | None = None) -> list[Q
                 blocked=found.count(State.BLOCKED),
                 dead=found.count(State.DEAD),
                 workers=sum(worker.serves(queue.name) for worker in workers),
-                paused=PAUSED + queue.name in paused,
-                drill=paused.get(PAUSED + queue.name, "").startswith(DRILL),
-                declared=queue.name in catalog.queues,
+                paused=PAUSED + own in paused,
+                drill=paused.get(PAUSED + own, "").startswith(DRILL),
+                declared=own in catalog.queues,
                 held=[name for name, hold in held.items() if hold.queue == queue.name],
                 estimated=found.estimated,
+                trouble=found.trouble,
             )
         )
     return rows
@@ -73,8 +80,18 @@ def departed(store: Store, catalog: Catalog, stats: Stats, *also: State) -> list
     return [
         Queue(name, target_of(name) or float(store.record(TARGET + name) or 0) or None)
         for name, found in sorted(stats.queues.items())
-        if name not in catalog.queues and any(map(found.count, (*_UNFINISHED, *also)))
+        if name not in catalog.queues and not split(name)[1]
+        if any(map(found.count, (*_UNFINISHED, *also)))
     ]
+
+
+def _mailboxes(catalog: Catalog, stats: Stats) -> Iterator[Queue]:
+    """Those of hosts and tags that hold a job. A process's shows only for its dead letters."""
+    for name, found in stats.queues.items():
+        own, address = split(name)
+        states = (State.DEAD,) if address.startswith(PROCESS) else (*_UNFINISHED, State.DEAD)
+        if address and any(map(found.count, states)):
+            yield Queue(name, catalog.queues.get(own, Queue(own)).within)
 
 
 def orphans(store: Store, catalog: Catalog, stats: Stats) -> list[Queue]:

@@ -8,6 +8,7 @@ _ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"
 _PAIRS = [first + second for first in _ALPHABET for second in _ALPHABET]
 _SHIFTS = range(100, -1, -10)
 ID_LENGTH = 22
+_MARKED, _AWAY = 9, "u"  # The first of the random letters, and one that is not in the alphabet.
 
 
 class _Sequence:
@@ -35,3 +36,13 @@ def new_id() -> str:
             _sequence.last = millisecond << 65 | int.from_bytes(os.urandom(8))
         _sequence.last = number = _sequence.last + 1
     return "".join([_PAIRS[number >> shift & 1023] for shift in _SHIFTS])
+
+
+def away_id() -> str:
+    """For a job that is sent to a broker, so that any process can tell why it has no record."""
+    fresh = new_id()
+    return f"{fresh[:_MARKED]}{_AWAY}{fresh[_MARKED + 1 :]}"
+
+
+def is_away(job_id: str) -> bool:
+    return len(job_id) == ID_LENGTH and job_id[_MARKED] == _AWAY

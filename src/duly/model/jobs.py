@@ -69,6 +69,7 @@ class Step(Struct, omit_defaults=True):
 
 
 HISTORY_LENGTH = 25
+VANISHED = "its worker vanished"
 
 
 class Trail(Struct, omit_defaults=True):
@@ -94,6 +95,7 @@ class Trail(Struct, omit_defaults=True):
     ticket: str = ""  # What those records hold while they are this job's.
     held: float = 0  # The seconds that retry storms have cost it.
     probe: bool = False
+    group: str = ""  # The lane where it waits for its turn.
 
     def is_expired(self, enqueued: float, now: float) -> bool:
         return self.expires is not None and now > enqueued + self.expires

@@ -56,6 +56,7 @@ class Queue(Struct, frozen=True):
     name: str
     within: float | None = None
     sizing: Sizing = Sizing()
+    url: str = ""  # Of its own back end, if it has one.
 
     @property
     def urgency(self) -> tuple[float, str]:

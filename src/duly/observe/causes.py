@@ -4,6 +4,7 @@ from typing import Literal
 
 from duly.flow.lanes import LIMITED
 from duly.model.jobs import State
+from duly.model.routes import split
 from duly.model.units import plural
 from duly.observe.standing import Standing
 from duly.stores.protocol import Store
@@ -15,9 +16,10 @@ _SAMPLE, _SAMPLE_BYTES = 20, 2**18
 
 def health(it: Standing, unknown: bool) -> Health:
     queue = it.queue
+    trouble = queue.trouble or (it.decision and it.decision.trouble)
     cases: dict[Health, object] = {
         "late": it.late,
-        "stuck": it.lacks_workers or unknown or queue.held or (it.decision and it.decision.trouble),
+        "stuck": it.lacks_workers or unknown or queue.held or trouble,
         "at risk": it.at_risk,
         "paused": queue.paused,
         "on time": queue.ready or queue.running,
@@ -32,6 +34,10 @@ def of_waiting(it: Standing) -> str:
         return "A drill is holding it, and will let go by itself."
     if queue.paused:
         return "Paused: it accepts jobs and starts none."
+    if queue.trouble:
+        return f"Its broker can't be used. {queue.trouble}"
+    if not queue.workers and (address := split(queue.name)[1]):
+        return f"Its jobs wait for a worker with the address {address}, and none is up."
     if not queue.workers and not decision:
         return "No workers serve it, and no autoscaler is running."
     if decision and decision.trouble:
@@ -72,7 +78,8 @@ def in_words(store: Store, it: Standing, unknown: list[str]) -> list[str]:
         unknown and f"Unknown job: no worker has code that fits {_some(unknown)}. Deploy it.",
         queue.held and f"Retries are held, since nearly every run of {_some(queue.held)} fails.",
         limited and f"Blocked by a limit: {_some(limited)}.",
-        queue.estimated and "Its latency is an estimate, since its jobs carry no time.",
+        queue.estimated
+        and "Its latency is an estimate, since its broker doesn't give the jobs' ages.",
         not queue.declared and "It is no longer in the code.",
     ]
     return [cause for cause in causes if isinstance(cause, str) and cause]

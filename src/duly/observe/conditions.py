@@ -37,6 +37,9 @@ def of_queue(store: Store, it: Standing, now: float) -> Iterator[Trouble]:
     queue, name = it.queue, it.queue.name
     waited = f"the oldest of {plural(queue.ready, 'waiting job')} has waited {spell(queue.latency)}"
     against = f"{waited}, and its target is {spell(queue.within or 0)}. {causes.of_waiting(it)}"
+    if queue.trouble:
+        summary = f"The broker of {name} can't be used. {queue.trouble}"
+        yield Trouble("unreachable", name, summary, timing.ALERT_CALM)
     if it.late:
         yield Trouble("late", name, f"{name} is late: {against}")
     if it.late or it.at_risk:

@@ -12,6 +12,8 @@ from duly.api.core import Core
 from duly.flow import history
 from duly.flow.fleet import live_workers
 from duly.flow.gate import Gate
+from duly.flow.groups import Turns
+from duly.flow.outbox import Outbox
 from duly.model.errors import Error
 from duly.observe import conditions, courier
 from duly.observe.conditions import NEVER, Trouble
@@ -45,6 +47,8 @@ class Monitor:
         self._of_store = Incidents(self._memory, core.namespace, list(self._hooks))
         self._gauges = Gauges()
         self._gate = Gate(core.store, core.definitions)
+        self._turns = Turns(core.store)
+        self._outbox = Outbox(core.store, core.brokers, core.definitions)
         self._write_at = 0.0
 
     def start(self) -> None:
@@ -71,8 +75,10 @@ class Monitor:
             store.apply(marks)
         self._gauges.record(store, stats, [it.queue.name for it in queues])
         history.fold(store)
-        if not live_workers(stats):  # Or limited jobs would stay blocked, and never be late.
+        if not live_workers(stats):  # Or some jobs would stay blocked, and never be late.
             self._gate.step()
+            self._turns.step()
+            self._outbox.step()
 
     def check_store(self) -> None:
         store, troubles = self._core.store, [Trouble("memory", None, "", NEVER)]

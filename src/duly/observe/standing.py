@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from duly.api.core import Core
 from duly.flow.status import QueueStatus, status
+from duly.model.routes import split
 from duly.scaling import journal
 from duly.stores.protocol import Stats
 
@@ -63,7 +64,9 @@ def standings(core: Core, stats: Stats) -> list[Standing]:
     lost = [owner.id for owner in stats.owners if owner.held and not owner.alive]
     stranded = {job.queue for owner in lost[:20] for job in core.store.held_by(owner)}
     for queue in status(core.store, catalog, stats):
-        served_as = catalog.queues.get(queue.name) or catalog.heir(queue.within)
+        # No pool grows for jobs that are addressed to particular workers.
+        heir = None if split(queue.name)[1] else catalog.heir(queue.within)
+        served_as = catalog.queues.get(queue.name) or heir
         pool = pools.get(served_as.name) if served_as else None
         found.append(Standing(queue, pool, latest.get(pool or ""), queue.name in stranded))
     return found

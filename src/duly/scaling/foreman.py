@@ -26,7 +26,7 @@ class Foreman:
 
     def is_done(self, worker: Worker) -> bool:
         """Of one read after it was told to leave: it holds no job, and can claim none."""
-        return not worker.held
+        return not (worker.held or worker.receiving)
 
     def is_spent(self, worker: Worker) -> bool:
         """It has jobs to end, and can't be made to take another."""

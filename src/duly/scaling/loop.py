@@ -227,6 +227,11 @@ class Autoscaler:
                 loads,
             )
             rules = replace(rules, budget=floor + spare // rules.concurrency, cap=cap and cap.most)
+            if any(it.trouble for name, it in stats.queues.items() if name in each.pool.queues):
+                # With its broker down, no work in sight is not the same as no work.
+                rules = replace(
+                    rules, min_workers=min(max(rules.min_workers, seen.workers), rules.max_workers)
+                )
             decision, knowledge.memory = decide(seen, rules, knowledge.memory)
             spare -= (decision.workers - floor) * rules.concurrency
             entry = journal.describe(each.pool.name, seen, rules, decision, knowledge.memory)

@@ -47,6 +47,7 @@ class Exchanged(Struct):
     refused: list[int]  # The positions of the outcomes whose conditions failed.
     jobs: list[StoredJob]
     next_due: float | None = None  # Of the wanted queues' scheduled jobs, if slots were left over.
+    deferred: list[int] = []  # Outcomes to give again. Only a worker with brokers has any.
 
 
 class Lease(Struct):
@@ -78,6 +79,7 @@ class QueueStats(Struct):
     running: list[Slice] = []
     paused: bool = False
     estimated: bool = False  # Its waiting jobs carry no time, so theirs are worked out.
+    trouble: str = ""  # Why its broker's jobs could not be counted.
 
     def count(self, state: State) -> int:
         return self.counts.get(state, 0)

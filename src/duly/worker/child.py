@@ -54,8 +54,8 @@ def main() -> NoReturn:
     assignment = next(orders, None)
     assert isinstance(assignment, Assignment)
     threading.Thread(target=_pass_on, args=(orders, inbox), daemon=True).start()
-    if store.writes_in_steps:
-        core.store = relay.relayed(store, socket.socket(fileno=door))
+    if (has_brokers := assignment.plan.has_brokers) or store.writes_in_steps:
+        core.store = relay.relayed(store, socket.socket(fileno=door), has_brokers)
     board = Board(board_file, assignment.plan.concurrency)
     dispatcher = Dispatcher(core, assignment, board, channel, inbox)
     try:

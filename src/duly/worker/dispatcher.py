@@ -22,6 +22,7 @@ from duly.worker import timing
 from duly.worker.board import Board
 from duly.worker.keeper import Keeper
 from duly.worker.logs import log
+from duly.worker.mailboxes import Mailboxes
 from duly.worker.messages import (
     Assignment,
     Channel,
@@ -65,6 +66,7 @@ class Dispatcher:
         self._solo = assignment.solo
         self._quiet_key = QUIET + assignment.worker
         self._shares = Shares(plan)
+        self._mailboxes = Mailboxes(assignment.addresses, plan.caps)
         self.slots = Slots(core, board, plan.concurrency, inbox.put)
         self.keeper = Keeper(core)
         self.reporter = Reporter(core, self.slots.call, self.keeper)
@@ -77,13 +79,16 @@ class Dispatcher:
         self._notes: list[Group] = []  # Statistics and progress, which ride along with outcomes.
         self._freeing: list[str] = []  # The permits that those give back.
         self._unanswered: tuple[list[Verdict], list[Group]] | None = None
+        # Those that must wait for the store to come back, while jobs from brokers go on.
+        self._deferred: tuple[list[Verdict], list[Group]] = [], []
+        self._deferred_until = math.inf
         self._doubted: set[str] = set()  # Jobs about which the store and this process may differ.
         self._turn = 1
         self._skew = 0.0  # From the monotonic clock to the store's.
         self._look_at = self._note_at = 0.0
         self._leave_by = math.inf
         self._quiet = self._leaving = self._solo is not None
-        self._watching = self._claiming = False
+        self._watching = self._claiming = self._frees_turn = False
         self._watches: SimpleQueue[Wanted] = SimpleQueue()
 
     def run(self) -> None:
@@ -98,16 +103,19 @@ class Dispatcher:
             try:
                 if self._solo:
                     self._take_over(*self._solo)
+                if time.monotonic() >= self._deferred_until:
+                    self._resume()
                 if self._unsettled() or time.monotonic() >= self._look_at:
                     self._exchange()
-                if self._doubted and not self._verdicts:
+                if self._doubted and not (self._verdicts or any(self._deferred)):
                     self._reconcile()
             except LeaseLost:
                 self._lose_everything()
             except Error:  # The supervisor logs outages, for all of its children at once.
                 self._report_claiming(False)
                 time.sleep(_RETRY)
-            if leaving and not self._unsettled() and not self._tasks and not self._take_notes():
+            is_busy = self._unsettled() or self._tasks or any(self._deferred)
+            if leaving and not is_busy and not self._take_notes():
                 return
 
     def _report_claiming(self, works: bool) -> None:
@@ -115,13 +123,24 @@ class Dispatcher:
         self._channel.send(Claiming(works))
 
     def _unsettled(self) -> bool:
-        return bool(self._verdicts or self._notes or self._unanswered or self._doubted)
+        is_in_doubt = self._doubted and not any(self._deferred)
+        return bool(self._verdicts or self._notes or self._unanswered or is_in_doubt)
+
+    def _defer(self, places: list[int], verdicts: list[Verdict], outcomes: list[Group]) -> None:
+        self._deferred[0].extend(verdicts[n] for n in places if n < len(verdicts))
+        self._deferred[1].extend(outcomes[n] for n in places if n >= len(verdicts))
+        self._deferred_until = min(self._deferred_until, time.monotonic() + _RETRY)
+
+    def _resume(self) -> None:
+        self._verdicts[:0], self._notes[:0] = self._deferred
+        self._deferred, self._deferred_until = ([], []), math.inf
 
     def _now(self) -> float:
         return (time.monotonic() + self._skew) * 1000 // 1 / 1000
 
     def _listen(self) -> None:
-        until = 0 if self._unsettled() else min(self._look_at, self._note_at, self._leave_by)
+        soonest = min(self._look_at, self._note_at, self._leave_by, self._deferred_until)
+        until = 0 if self._unsettled() else soonest
         finished = False
         with suppress(Empty):
             item = self._next_item(until)
@@ -151,6 +170,8 @@ class Dispatcher:
             return
         if task.trail.permits:
             self._freeing += task.trail.permits
+        if task.trail.group:
+            self._frees_turn = True
         verdict = judge(self.keeper.storms, task, self._now())
         if task.reported_progress:
             verdict.changes.append(Drop(PROGRESS + task.job.id))
@@ -190,6 +211,7 @@ class Dispatcher:
         for task in self._tasks.values():
             self.slots.stop(task, "lost", force=False)
         self._halt()
+        self._resume()
         self._verdicts, self._notes, self._doubted = [], [], set()
         self._unanswered = self._solo = None
         self._look_at = math.inf
@@ -236,6 +258,7 @@ class Dispatcher:
             outcomes = [*[verdict.changes for verdict in self._verdicts], *self._notes]
             self._unanswered, self._verdicts, self._notes = (self._verdicts, outcomes), [], []
         (verdicts, outcomes), wanted = self._unanswered, self._wanted()
+        wanted.steps = self._mailboxes.for_claim(wanted.steps, self.keeper.paused)
         reply = self._store.exchange(
             self._owner, self._turn, outcomes, wanted, self.reporter.catch_up
         )
@@ -243,9 +266,14 @@ class Dispatcher:
         self._skew = reply.now - time.monotonic()
         if not self._claiming:
             self._report_claiming(True)
-        if refused := set(reply.refused):
-            self._doubted |= {v.job.id for n, v in enumerate(verdicts) if n in refused}
-            verdicts = [verdict for n, verdict in enumerate(verdicts) if n not in refused]
+        if reply.deferred:
+            self._defer(reply.deferred, verdicts, outcomes)
+        if unapplied := {*reply.refused, *reply.deferred}:
+            self._doubted |= {verdicts[n].job.id for n in reply.refused if n < len(verdicts)}
+            verdicts = [verdict for n, verdict in enumerate(verdicts) if n not in unapplied]
+        if self._frees_turn and not self._verdicts:
+            self.keeper.freed_turn()
+            self._frees_turn = False
         if self._freeing and not self._verdicts:
             self.keeper.freed(self._freeing)
             self._freeing = []
@@ -263,7 +291,9 @@ class Dispatcher:
 
     def _with_room(self) -> Wanted:
         wanted = self._wanted()
-        return Wanted(wanted.slots, [step for step in wanted.steps if step[1] > 0], wanted.unless)
+        steps = [step for step in wanted.steps if step[1] > 0]
+        wanted.steps = self._mailboxes.for_wait(steps, self.keeper.paused)
+        return wanted
 
     def _watch(self) -> None:
         while True:
@@ -276,6 +306,8 @@ class Dispatcher:
     def _start(self, jobs: list[StoredJob]) -> None:
         now, tasks = self._now(), []
         for job in jobs:
+            if "@" in job.queue:
+                self._mailboxes.opened(job)
             if job.id in self._tasks:  # A store that lost its last writes may offer a job twice.
                 self._tasks[job.id].job = job
             elif job.trail and trail_of(job).cancel:
@@ -312,6 +344,7 @@ class Dispatcher:
                     log(logging.WARNING, "job lost to another owner", job=task.job.name, id=job_id)
                     self.slots.stop(task, "lost", force=True)
             elif task:
+                job.queue = task.job.queue
                 task.job, task.trail.cancel = job, trail_of(job).cancel
                 if task.trail.cancel and task.stopped != "lost":
                     self.slots.stop(task, "cancelled", force=task.trail.cancel.force)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from duly.flow import history, workflows
+from duly.flow import broadcasts, history, workflows
 from duly.flow.fleet import live_workers
 from duly.flow.status import orphans, remember_targets
 from duly.model.errors import Error
@@ -89,6 +89,7 @@ class Housekeeping:
         self._gauges.record(store, stats, self._served + [queue.name for queue in inherited])
         history.fold(store)
         workflows.close_ended(store)
+        broadcasts.cancel_unheard(store, stats)
         # Expired jobs can pile up faster than one batch a round, but errands come first.
         while store.purge() and self._errands.empty():
             pass

@@ -9,10 +9,12 @@ from typing import Protocol
 
 from duly.api.core import Core
 from duly.flow.gate import Gate
+from duly.flow.groups import Turns
+from duly.flow.outbox import Outbox
 from duly.flow.storms import Storms
 from duly.flow.ticking import Ticker
 from duly.model.errors import Error
-from duly.stores.protocol import Slice
+from duly.stores.protocol import PAUSED, Slice
 from duly.worker import timing
 from duly.worker.logs import log, logger
 from duly.worker.parking import Unparker
@@ -32,7 +34,12 @@ class Keeper:
         self.ticker = Ticker(core.store, core.definitions)
         self.storms = Storms(core.store, _log_hold)
         self.unparker = Unparker(core)
-        self._due: dict[_Chore, float] = dict.fromkeys((self.ticker, self.storms, self.gate), 0)
+        self.turns = Turns(core.store)
+        self.outbox = Outbox(core.store, core.brokers, core.definitions)
+        self.paused: set[str] = set()  # For the queues' mailboxes, which the store doesn't hold.
+        self._store = core.store
+        chores = self.ticker, self.storms, self.gate, self.turns, self.outbox
+        self._due: dict[_Chore, float] = dict.fromkeys(chores, 0)
         self._hurry = threading.Event()
 
     def do_all(self) -> None:
@@ -44,12 +51,14 @@ class Keeper:
     def upcoming(self, now: float) -> dict[str, list[Slice]]:
         """Work that is due later, and that each queue does not yet show as scheduled."""
         found: dict[str, list[Slice]] = {}
-        for queue, at in (*self.ticker.upcoming(now), *self.gate.upcoming(now)):
-            # A tick that has only just passed has no job yet, and policies take these as future.
-            found.setdefault(queue, []).append((max(at, now + 0.001), 1))
+        for chore in (self.ticker, self.gate, self.turns, self.outbox):
+            for queue, at in chore.upcoming(now):
+                # A tick that has just passed has no job yet, and policies take these as future.
+                found.setdefault(queue, []).append((max(at, now + 0.001), 1))
         return found
 
     def start(self, queues: Callable[[], Collection[str]], on_ready: Callable[[], None]) -> None:
+        _attempt(self.read_pauses)
         arguments = queues, on_ready
         threading.Thread(target=self._work, args=arguments, name="duly-keeper", daemon=True).start()
 
@@ -58,12 +67,19 @@ class Keeper:
         self._due[self.gate] = 0
         self._hurry.set()
 
+    def freed_turn(self) -> None:
+        self._due[self.turns] = 0
+        self._hurry.set()
+
+    def read_pauses(self) -> None:
+        self.paused = {key.removeprefix(PAUSED) for key in self._store.all_records(PAUSED)}
+
     def saw_failures(self) -> None:
         self._due[self.storms] = min(self._due[self.storms], time.monotonic() + _AFTER_FAILURES)
         self._hurry.set()
 
     def _work(self, queues: Callable[[], Collection[str]], on_ready: Callable[[], None]) -> None:
-        unpark_at = 0.0
+        unpark_at = pauses_at = 0.0
         while True:
             self._hurry.clear()
             for chore, due in self._due.items():
@@ -76,7 +92,10 @@ class Keeper:
             if unpark_at <= time.monotonic():
                 _attempt(lambda: self.unparker.sweep(queues()))
                 unpark_at = time.monotonic() + 2 * timing.HEARTBEAT
-            self._hurry.wait(min(unpark_at, *self._due.values()) - time.monotonic())
+            if pauses_at <= time.monotonic():
+                _attempt(self.read_pauses)
+                pauses_at = time.monotonic() + timing.HEARTBEAT
+            self._hurry.wait(min(unpark_at, pauses_at, *self._due.values()) - time.monotonic())
 
 
 def _log_hold(job: str) -> None:

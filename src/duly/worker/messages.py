@@ -65,6 +65,7 @@ class Assignment(_Message):
     plan: Plan
     elsewhere: list[str]  # Jobs that run in other processes, and fill this child's slots.
     solo: tuple[str, str] | None  # The one job to run, and the owner to take it over from.
+    addresses: list[str]
 
 
 class Held(_Message):

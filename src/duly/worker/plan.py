@@ -32,6 +32,10 @@ class Plan(Struct, frozen=True):
     caps: dict[str, int]  # The most slots that one of several queues may fill.
     pool: str | None
 
+    @property
+    def has_brokers(self) -> bool:
+        return any(queue.url for queue in self.queues)
+
 
 def read_queue(text: str) -> tuple[str, float | None]:
     """Read NAME or NAME,WEIGHT."""

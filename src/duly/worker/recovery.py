@@ -9,14 +9,13 @@ from collections.abc import Collection
 
 from duly.flow.control import PROGRESS
 from duly.flow.endings import cancelled, wait_again
-from duly.model.jobs import Failure, State, StoredJob, trail_of
+from duly.model.jobs import VANISHED, Failure, State, StoredJob, trail_of
 from duly.stores.changes import Drop, Group, Move, Revoke
 from duly.stores.protocol import Store
 from duly.worker.logs import log
 
 CRASHES_TO_RUN_ALONE = 2
 CRASHES_TO_DIE = 3
-VANISHED = "its worker vanished"
 SOLO = "/solo"  # Ends the name of an owner that runs one suspect job.
 
 

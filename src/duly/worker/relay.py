@@ -17,6 +17,7 @@ import msgspec
 from msgspec import Struct
 
 from duly.model.errors import Error, LeaseLost, Unavailable
+from duly.model.jobs import StoredJob
 from duly.stores.changes import Change, Group
 from duly.stores.protocol import Chore, Exchanged, Store, Wanted
 
@@ -24,11 +25,14 @@ from duly.stores.protocol import Chore, Exchanged, Store, Wanted
 class _Request(Struct, array_like=True):
     groups: Sequence[Sequence[Change]]
     exchange: tuple[str, int, Wanted] | None = None
+    wait: tuple[Wanted, float] | None = None
+    read: Sequence[str] | None = None
 
 
 class _Reply(Struct, array_like=True):
     answer: Exchanged | list[bool] | None = None
     error: tuple[str, str, bool] | None = None
+    jobs: list[StoredJob] = []
 
 
 _decode_request = msgspec.msgpack.Decoder(_Request).decode
@@ -51,6 +55,10 @@ def _answer(link: Connection, store: Store) -> None:
                 if request.exchange:
                     owner, turn, wanted = request.exchange
                     reply = _Reply(store.exchange(owner, turn, request.groups, wanted))
+                elif request.wait:
+                    reply = _Reply([store.wait(*request.wait)])
+                elif request.read is not None:
+                    reply = _Reply(jobs=store.read(request.read))
                 else:
                     reply = _Reply(store.apply_each(request.groups))
             except Error as error:
@@ -59,8 +67,8 @@ def _answer(link: Connection, store: Store) -> None:
             link.send_bytes(msgspec.msgpack.encode(reply))
 
 
-def relayed(store: Store, door: socket.socket) -> Store:
-    return cast(Store, _Relayed(store, door))
+def relayed(store: Store, door: socket.socket, has_brokers: bool) -> Store:
+    return cast(Store, (_WithBrokers if has_brokers else _Relayed)(store, door))
 
 
 class _Relayed:
@@ -77,7 +85,7 @@ class _Relayed:
         return getattr(self._store, name)
 
     def apply_each(self, groups: Sequence[Group]) -> list[bool]:
-        return cast(list[bool], self._ask(_Request(groups)))
+        return cast(list[bool], self._ask(_Request(groups)).answer)
 
     def exchange(
         self,
@@ -87,9 +95,10 @@ class _Relayed:
         wanted: Wanted,
         meanwhile: Chore = None,
     ) -> Exchanged:
-        return cast(Exchanged, self._ask(_Request(outcomes, (owner, turn, wanted)), meanwhile))
+        request = _Request(outcomes, (owner, turn, wanted))
+        return cast(Exchanged, self._ask(request, meanwhile).answer)
 
-    def _ask(self, request: _Request, meanwhile: Chore = None) -> object:
+    def _ask(self, request: _Request, meanwhile: Chore = None) -> _Reply:
         idle = self._idle.setdefault(os.getpid(), [])
         try:
             link = self._link(idle)
@@ -107,7 +116,7 @@ class _Relayed:
                 if kind == "LeaseLost"
                 else Unavailable(message, uncertain=uncertain)
             )
-        return reply.answer
+        return reply
 
     def _link(self, idle: list[Connection]) -> Connection:
         with suppress(IndexError):
@@ -118,3 +127,13 @@ class _Relayed:
                 end.setblocking(True)  # The app may have set a default time-out for sockets.
             socket.send_fds(self._door, [b"."], [theirs.fileno()])
         return Connection(ours.detach())
+
+
+class _WithBrokers(_Relayed):
+    """Only the supervisor knows of the messages in its hands."""
+
+    def wait(self, wanted: Wanted, timeout: float) -> bool:
+        return self._ask(_Request([], wait=(wanted, timeout))).answer == [True]
+
+    def read(self, ids: Sequence[str]) -> list[StoredJob]:
+        return self._ask(_Request([], read=ids)).jobs

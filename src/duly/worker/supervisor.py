@@ -14,20 +14,25 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, cast
 
 from duly.flow import history
-from duly.flow.fleet import Worker
+from duly.flow.brokers import Brokers
+from duly.flow.federation import Federation
+from duly.flow.fleet import QUIET, Worker
 from duly.flow.status import departed
 from duly.model.errors import Error
 from duly.model.ids import new_id
-from duly.model.jobs import trail_of
+from duly.model.jobs import VANISHED, trail_of
 from duly.model.queues import Queue
+from duly.model.routes import addresses, process_address
 from duly.stores import open_store
 from duly.stores.protocol import Pulse, Store
 from duly.stores.urls import redact
 from duly.worker import timing
 from duly.worker.housekeeping import Housekeeping
+from duly.worker.intake import Intake
+from duly.worker.junction import Junction
 from duly.worker.leases import Leases
 from duly.worker.logs import log
 from duly.worker.messages import (
@@ -46,7 +51,7 @@ from duly.worker.messages import (
 )
 from duly.worker.plan import Plan, Request, make_plan
 from duly.worker.process import Child
-from duly.worker.recovery import SOLO, VANISHED, recover
+from duly.worker.recovery import SOLO, recover
 from duly.worker.signals import stop_signals
 
 _TICK = 0.25
@@ -70,6 +75,7 @@ class Supervisor:
         processes: int,
         grace: float,
         log_level: int,
+        tags: list[str],
     ) -> None:
         self._app = app
         self._request = request
@@ -77,6 +83,8 @@ class Supervisor:
         self._seats = range(processes)
         self._grace = grace
         self._log_level = log_level
+        self._tags = tags
+        self._intake: Intake | None = None
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._children: list[Child] = []
         self._suspects: dict[str, Child] = {}  # Waiting for a process, and who has claimed each.
@@ -98,6 +106,8 @@ class Supervisor:
             self._attend(_TICK)
         if self._connected:
             self._say_last_words()
+        if self._intake:
+            self._intake.close()
         if self._failure:
             raise self._failure
         log(logging.INFO, "worker stopped", worker=self._name)
@@ -142,6 +152,8 @@ class Supervisor:
             child.send(Quiet(leave=self._stopping))
             if self._stopping and not child.started:
                 child.halt() if child.assigned else child.kill()
+        if self._intake:
+            self._intake.stop()
         if self._connected:
             self._leases.hurry()
 
@@ -211,6 +223,7 @@ class Supervisor:
             slots=self._plan.concurrency if self._is_taking(child) else 0,
             memory=child.memory(),
             grace=self._grace,
+            tags=self._tags,
         )
 
     def _reported(self, child: Child, report: object) -> None:
@@ -255,6 +268,13 @@ class Supervisor:
         left_behind = departed(store, catalog, store.stats()) if undeclared else []
         self._plan = make_plan(catalog, self._request, left_behind)
         served = [queue.name for queue in self._plan.queues]
+        if self._plan.has_brokers:
+            brokers = Brokers(loaded.namespace, catalog)
+            for queue in set(served).intersection(brokers.queues):
+                brokers.of(queue)  # So that a missing driver stops the worker now.
+            self._intake = Intake(store, brokers, self._plan.concurrency, QUIET + self._name)
+            whole = cast(Store, Federation(store, brokers, served))
+            self._store = store = cast(Store, Junction(whole, store, self._intake))
         self._leases = Leases(
             store, partial(self._later, self._pulsed), partial(self._later, self._stop)
         )
@@ -307,9 +327,10 @@ class Supervisor:
     def _renewed(self, child: Child, held: dict[str, int]) -> None:
         if not child.assigned:
             elsewhere = list(self._elsewhere(child)) if not child.solo else []
-            child.assign(
-                Assignment(child.owner, self._name, self._plan, elsewhere, child.solo), self._store
-            )
+            own = addresses(socket.gethostname(), self._name, self._tags)
+            own.append(process_address(child.owner))
+            assignment = Assignment(child.owner, self._name, self._plan, elsewhere, child.solo, own)
+            child.assign(assignment, self._store)
             child.send(Inherit(self._inherited))
             if self._quiet:
                 child.send(Quiet(leave=self._stopping))

@@ -5,18 +5,21 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from duly.flow.away import OUTBOX
 from duly.flow.endings import (
     FLOW_CHANGED,
     JOIN,
+    TURN,
     ending_of,
     give_back,
     join_key,
     retake_keys,
     to_front,
 )
+from duly.flow.groups import GROUP
 from duly.flow.workflows import step_id
 from duly.model.jobs import ENDED, State, StoredJob, trail_of
-from duly.stores.changes import Change, Insert, Move, Put
+from duly.stores.changes import Change, Drop, Insert, Move, Put
 
 MOVING = "moving/"
 
@@ -42,12 +45,15 @@ def moving(jobs: Sequence[StoredJob]) -> list[StoredJob]:
 
 
 def block(job: StoredJob, destination: str, now: float) -> list[Change]:
-    """Permits are good in one store only, and leaving must not count as a step's end."""
+    """Permits and turns are good in one store only, and leaving must not count as a step's end."""
     trail, ended = trail_of(job), job.state in ENDED
     mark = Mark("original", destination, job.state, str(job.at) if ended else job.lane)
     move, freed = Move(job.id, job.version, State.BLOCKED), [] if ended else give_back(trail)
+    has_turn = bool(trail.group) and not ended and not job.lane.startswith((GROUP, OUTBOX))
+    if has_turn:
+        freed.append(Drop(TURN + trail.group, job.id, optional=True))
     if freed:
-        mark = mark._replace(state=State.BLOCKED, detail=trail.lane)
+        mark = mark._replace(state=State.BLOCKED, detail=trail.group or trail.lane)
         trail.permits, trail.ticket = {}, ""
         move.trail, move.delay = trail.dump(), to_front(job, now)
     move.lane, move.ending = (

@@ -28,6 +28,8 @@ _WAITING_FOR = {
     "join": "its parents",
     "held": "a probe to succeed, since its retries are held",
     "parked": "a worker whose code can run it",
+    "group": "its turn in its group",
+    "outbox": "the relay to send it to its broker",
     "moving": "`duly jobs move` to finish",
 }
 

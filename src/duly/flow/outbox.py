@@ -1,0 +1,71 @@
+"""Jobs for a broker that were enqueued in a caller's transaction, and so are in the store."""
+
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+
+from duly.flow.away import OUTBOX, receipt
+from duly.flow.brokers import Brokers
+from duly.model.definition import Definition
+from duly.model.errors import Error, InvalidArguments
+from duly.model.ids import new_id
+from duly.model.jobs import State, StoredJob, trail_of
+from duly.model.routes import split
+from duly.stores.changes import Drop, Group, Move, Put, Remove
+from duly.stores.protocol import Store
+
+_RELAY = "relay/"  # One process at a time relays a queue, so that its order holds.
+_LEASE = 10.0
+_POLL, _POLL_WITHOUT_BROKERS = 0.2, 10.0
+
+
+class Outbox:
+    """A job is deleted only after its broker has it, so a crash between the two repeats it."""
+
+    let_out = False
+
+    def __init__(self, store: Store, brokers: Brokers, jobs: Mapping[str, Definition]) -> None:
+        self._store = store
+        self._brokers = brokers
+        self._jobs = jobs
+        self._threads: dict[str, threading.Thread] = {}
+
+    def step(self) -> float:
+        """Each queue has a thread, so that a broker which is down holds up nothing else."""
+        self._threads = {lane: it for lane, it in self._threads.items() if it.is_alive()}
+        for lane in self._store.lanes(OUTBOX).keys() - self._threads.keys():
+            self._threads[lane] = threading.Thread(target=self._relay, args=(lane,), daemon=True)
+            self._threads[lane].start()
+        return _POLL if self._brokers.queues else _POLL_WITHOUT_BROKERS
+
+    def upcoming(self, now: float) -> list[tuple[str, float]]:
+        lanes = self._store.lanes(OUTBOX) if self._brokers.queues else {}
+        return [(lane.removeprefix(OUTBOX), at) for lane, at in lanes.items()]
+
+    def _relay(self, lane: str) -> None:
+        store, token = self._store, new_id()
+        lease = Put(_RELAY + lane, token, _LEASE, expect=None)
+        with suppress(Error):  # An outage is reported by those who watch the queue.
+            try:
+                while store.apply([lease]) and (jobs := store.scan(lane, limit=200, load=2**22)):
+                    lease.expect = token
+                    store.apply_each(self._hand_over(jobs))
+            finally:
+                store.apply([Drop(lease.key, token)])
+
+    def _hand_over(self, jobs: list[StoredJob]) -> list[Group]:
+        if split(jobs[0].queue)[0] in self._brokers.queues:
+            with suppress(InvalidArguments):  # One is too large for it.
+                self._brokers.send(self._store, jobs)
+                return [[Remove(job.id, job.version), *self._receipts(job)] for job in jobs]
+        return [[_stay(job)] for job in jobs]
+
+    def _receipts(self, job: StoredJob) -> list[Put]:
+        definition = self._jobs.get(job.name)
+        return [receipt(job, job.enqueued)] if definition and definition.keep else []
+
+
+def _stay(job: StoredJob) -> Move:
+    """Workers take jobs from the store too, so one that can't be sent runs from there."""
+    lane = trail_of(job).group
+    return Move(job.id, job.version, State.BLOCKED if lane else State.READY, lane=lane)
