@@ -3,18 +3,25 @@ import uuid
 import pytest
 
 from duly.stores.memory import MemoryStore, MovableClock
+from duly.stores.mongodb.store import MongoStore
 from duly.stores.mysql.store import MysqlStore
 from duly.stores.postgres.store import PostgresStore
 from duly.stores.redis.store import RedisStore
 from duly.stores.sqlite.store import SqliteStore
 from tests.support.databases import MysqlServer, PostgresServer
 from tests.support.desk import Desk
+from tests.support.mongo import MongoServer
 from tests.support.project import Project
 from tests.support.receiver import Receiver
 from tests.support.redis_shapes import Rack
 from tests.support.servers import RedisServer
 
-SERVED = {"redis": RedisStore, "postgres": PostgresStore, "mysql": MysqlStore}
+SERVED = {
+    "redis": RedisStore,
+    "postgres": PostgresStore,
+    "mysql": MysqlStore,
+    "mongodb": MongoStore,
+}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -24,6 +31,7 @@ def pytest_collection_modifyitems(items):
         if "desk" in item.fixturenames and item.callspec.params["make_store"] in (
             "postgres",
             "mysql",
+            "mongodb",
         ):
             item.add_marker(pytest.mark.slow)
 
@@ -61,6 +69,12 @@ def shared_mysql():
         yield server
 
 
+@pytest.fixture(scope="session")
+def shared_mongodb():
+    with MongoServer() as server:
+        yield server
+
+
 @pytest.fixture
 def rack(tmp_path_factory):
     with Rack(tmp_path_factory) as rack:
@@ -88,6 +102,7 @@ def url_of(request, tmp_path):
         "redis",
         pytest.param("postgres", marks=pytest.mark.slow),
         pytest.param("mysql", marks=pytest.mark.slow),
+        pytest.param("mongodb", marks=pytest.mark.slow),
     ]
 )
 def url(request, url_of):
@@ -100,7 +115,7 @@ def project_on(tmp_path, namespace):
 
     def make(url, migrated=True):
         projects.append(Project(tmp_path, url, namespace))
-        if migrated and url.startswith(("postgres", "mysql")):
+        if migrated and url.startswith(("postgres", "mysql", "mongodb")):
             projects[-1].store.migrate()
         return projects[-1]
 

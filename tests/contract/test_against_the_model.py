@@ -184,7 +184,7 @@ def summary(store):
 
 @pytest.mark.parametrize(
     ("make_store", "examples"),
-    [("sqlite", 120), ("redis", 120), ("postgres", 80), ("mysql", 30)],
+    [("sqlite", 120), ("redis", 120), ("postgres", 80), ("mysql", 30), ("mongodb", 12)],
     indirect=["make_store"],
 )
 def test_a_store_answers_as_the_model_does(make_store, examples):

@@ -16,9 +16,11 @@ _DATABASES = {
     "mysql2": "mysql",
     "mariadb": "mysql",
 }
-_BACK_ENDS = _DATABASES | dict.fromkeys(
-    ("redis", "rediss", "redis+sentinel", "rediss+sentinel"), "redis"
-)
+_BACK_ENDS = {
+    **_DATABASES,
+    **dict.fromkeys(("redis", "rediss", "redis+sentinel", "rediss+sentinel"), "redis"),
+    **dict.fromkeys(("mongodb", "mongodb+srv"), "mongodb"),
+}
 
 
 def resolve(url: str) -> str:
@@ -31,7 +33,8 @@ def resolve(url: str) -> str:
         raise Error(
             f"{redact(str(url))!r} is not a store URL. "
             "Use sqlite:///relative.db, sqlite:////absolute.db, redis://host:6379/0, "
-            "postgresql://user:password@host/database or mysql://user:password@host/database."
+            "postgresql://user:password@host/database, mysql://user:password@host/database or "
+            "mongodb://user:password@host/database."
         )
     url = f"{scheme}://{rest}"
     return str(_back_end(url).resolve(url))

@@ -1,0 +1,111 @@
+"""Calls to a replica set, each tried again until it succeeds or its time is up."""
+
+import os
+import random
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+import pymongo
+from pymongo import MongoClient, ReadPreference, uri_parser
+from pymongo.database import Database
+from pymongo.errors import ConfigurationError, InvalidName, InvalidURI, PyMongoError
+from pymongo.read_concern import ReadConcern
+
+from duly.model.errors import Error, Unavailable
+from duly.stores.mongodb import faults
+from duly.stores.mongodb.link import DURABLE, LEAST_WAIT, Document, Link
+from duly.stores.mongodb.stalls import LOOK_EVERY, Stalls
+from duly.stores.sql.server import CONNECTIONS
+from duly.stores.urls import redact
+
+T = TypeVar("T")
+
+_PATIENCE = 4.0
+_LAST_TRY = 0.4  # With less time left than this, another try could only end in doubt.
+_LONGEST_PAUSE = 0.25
+_LONGEST_PAUSE_IN_A_RACE = 0.04  # Short, or those who have lost before would lose to newcomers.
+_URL = re.compile(r"[^/]+//[^/?]+(?:/([^?@]*))?(?:\?([^@]*))?")
+
+
+class Server:
+    def __init__(self, url: str, namespace: str) -> None:
+        self.name = f"MongoDB at {redact(url)}"
+        self._url = url
+        self._namespace = namespace
+        database = self._check_url()
+        self._app_name = f"duly {database} {namespace}"
+        self.stalls = Stalls(self._app_name)
+        self._databases: dict[int, Database[Document]] = {}  # A forked child makes its own.
+
+    def run(self, work: Callable[[Link], T], patience: float = _PATIENCE) -> T:
+        """The work must be safe to repeat."""
+        started, uncertain, pause = time.monotonic(), False, 0.005
+        deadline = started + patience
+        while True:
+            link = None
+            try:
+                return work(link := Link(self._database(), self._namespace, deadline))
+            except PyMongoError as error:
+                setback = faults.explain(error, self.name, bool(link and link.committing))
+                contended = faults.is_contention(error)
+            uncertain = uncertain or setback.uncertain
+            if not setback.passing or time.monotonic() + pause + _LAST_TRY > deadline:
+                raise Unavailable(f"{self.name} {setback}", uncertain=uncertain)
+            if link and contended and time.monotonic() > started + LOOK_EVERY:
+                with suppress(PyMongoError):  # `warnings` says so, if the server never allows it.
+                    self.stalls.end(link)
+            time.sleep(pause * random.random())
+            pause = min(pause * 2, _LONGEST_PAUSE_IN_A_RACE if contended else _LONGEST_PAUSE)
+
+    def close(self) -> None:
+        if (database := self._databases.pop(os.getpid(), None)) is not None:
+            with suppress(PyMongoError), pymongo.timeout(LEAST_WAIT):
+                database.client.close()
+
+    def _check_url(self) -> str:
+        """Returns the database's name."""
+        if not (parts := _URL.fullmatch(self._url)):
+            raise self._unreadable()
+        try:
+            if parts[2]:  # Left to itself, the driver would only warn.
+                uri_parser.split_options(parts[2])
+        except (PyMongoError, ValueError, TypeError, OSError):
+            raise Error(
+                f"The options in {redact(self._url)} can't be used. Check their names and values "
+                "against MongoDB's connection string options, and that any files are there."
+            ) from None
+        return parts[1] or "duly"
+
+    def _database(self) -> Database[Document]:
+        if (database := self._databases.get(os.getpid())) is not None:
+            return database
+        try:
+            client: MongoClient[Document] = MongoClient(
+                self._url,
+                connect=False,
+                appname=self._app_name,
+                maxPoolSize=CONNECTIONS,
+                maxIdleTimeMS=60_000,
+                connectTimeoutMS=1800,  # It also bounds each of an SRV URL's two look-ups.
+                serverMonitoringMode="poll",  # One connection to each member, and not two.
+                heartbeatFrequencyMS=2000,
+            )
+            database = client.get_default_database(
+                "duly", None, ReadPreference.PRIMARY, DURABLE, ReadConcern("local")
+            )
+        except (InvalidURI, InvalidName, ValueError, OSError):
+            raise self._unreadable() from None  # The driver's reason may quote the password.
+        except ConfigurationError:
+            if "+srv:" in self._url:  # A name server may be down.
+                raise
+            raise self._unreadable() from None
+        return self._databases.setdefault(os.getpid(), database)
+
+    def _unreadable(self) -> Error:
+        return Error(
+            f"{redact(self._url)} can't be read. Write mongodb://user:password@host/database, "
+            "and escape any of @ : / ? % in the password, like %40 for @."
+        )

@@ -1,0 +1,209 @@
+"""The store protocol on MongoDB."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+from duly.model.errors import Error, LeaseLost, Unavailable
+from duly.model.jobs import State, StoredJob
+from duly.stores.changes import Group
+from duly.stores.mongodb import changes, claims, health, reads, schema, stats
+from duly.stores.mongodb.faults import standalone
+from duly.stores.mongodb.link import Link
+from duly.stores.mongodb.server import Server
+from duly.stores.mongodb.transaction import TURN, Transaction, hold_queues
+from duly.stores.protocol import (
+    PAGE,
+    Chore,
+    Clock,
+    Cursor,
+    Exchanged,
+    Lease,
+    Pulse,
+    Stats,
+    Store,
+    Vitals,
+    Wanted,
+    check_format,
+    to_milliseconds,
+)
+from duly.stores.senders import Senders
+
+T = TypeVar("T")
+
+_RECEIPTS_KEPT = 300
+_RECEIPTS_TO_FOLD = 200
+_FOLDED_AT_ONCE = 5000
+_MIGRATION_PATIENCE = 60
+_QUICKEST_POLL = 0.005
+_SLOWEST_POLL = 0.1
+_HEADER = {"version": 1, "now": {"$toLong": "$$NOW"}}
+
+
+class Unmigrated(Error):
+    pass
+
+
+class MongoStore(Store):
+    writes_in_steps = True
+
+    def __init__(self, url: str, namespace: str, clock: Clock | None = None) -> None:
+        self._server = Server(url, namespace)
+        self._namespace = namespace
+        self._clock = clock
+        self._senders = Senders()
+        self._claims = claims.Claims()
+        self._last_found = 0.0
+
+    def apply_each(self, groups: Sequence[Group]) -> list[bool]:
+        def work(db: Transaction) -> list[bool]:
+            # An earlier try whose commit is still on its way conflicts with this one's receipt.
+            if (last := db.receipts.get(sender)) and last["number"] >= number:
+                return list(last["answer"])
+            held = changes.apply_each(db, groups)
+            db.sign(sender, number=number, answer=held, expires=db.after(_RECEIPTS_KEPT))
+            return held
+
+        with self._senders.next() as (sender, number):
+            return self._write(work)
+
+    def exchange(
+        self,
+        owner: str,
+        turn: int,
+        outcomes: Sequence[Group],
+        wanted: Wanted,
+        meanwhile: Chore = None,
+    ) -> Exchanged:
+        def work(db: Transaction) -> Exchanged:
+            now = db.now / 1000
+            if not db.lease(owner):
+                raise LeaseLost(owner)
+            last = db.receipts.get(TURN + owner) or {}
+            if turn <= last.get("number", 0):
+                refused, ids = last["answer"] if turn == last.get("number") else ([], [])
+                return Exchanged(now, refused, [j for j in reads.read(db, ids) if j.owner == owner])
+            db.receipts.put(TURN + owner, number=turn, expires=None)
+            held = changes.apply_each(db, outcomes, owner)
+            refused = [n for n, applied in enumerate(held) if not applied]
+            jobs = self._claims.take(db, owner, wanted)
+            db.jobs.flush()
+            next_due = claims.next_due(db, wanted) if len(jobs) < wanted.slots else None
+            db.sign(TURN + owner, answer=[refused, [job.id for job in jobs]])
+            return Exchanged(now, refused, jobs, next_due)
+
+        return self._write(work, wanted.queues if wanted.slots else [])
+
+    def heartbeat(self, leases: Sequence[Lease]) -> Pulse:
+        def renew(db: Transaction) -> None:
+            db.owners.load(lease.owner for lease in leases)
+            for lease in leases:
+                if db.lease(lease.owner) or (lease.new and not db.owners.get(lease.owner)):
+                    expires = db.after(lease.ttl)
+                    db.owners.put(lease.owner, expires=expires, info=lease.info, revoked=False)
+
+        if leases:  # On its own, so that a slow read can't cost a lease.
+            self._write(renew)
+        return self._read(lambda db: reads.pulse(db, [lease.owner for lease in leases]))
+
+    def now(self) -> float:
+        return self._glance(lambda db: db.now / 1000)
+
+    def read(self, ids: Sequence[str]) -> list[StoredJob]:
+        return (self._read if len(ids) > 1 else self._glance)(lambda db: reads.read(db, ids))
+
+    def scan(
+        self,
+        where: tuple[str, State] | str,
+        after: Cursor | None = None,
+        limit: int = PAGE,
+        backwards: bool = False,
+        load: int = 0,
+    ) -> list[StoredJob]:
+        return self._read(lambda db: reads.scan(db, where, after, limit, backwards, load))
+
+    def records(self, prefix: str, after: str = "", limit: int = PAGE) -> dict[str, str]:
+        run = self._read if limit > 1 else self._glance
+        return run(lambda db: reads.records(db, prefix, after, limit))
+
+    def lanes(self, prefix: str) -> dict[str, float]:
+        return self._read(lambda db: reads.lanes(db, prefix))
+
+    def held_by(self, owner: str) -> list[StoredJob]:
+        return self._read(lambda db: reads.held_by(db, owner))
+
+    def stats(self) -> Stats:
+        found, expired = self._read(stats.stats)
+        if expired > _RECEIPTS_TO_FOLD:  # No worker is purging them.
+            with suppress(Unavailable):  # Someone who may only read still gets an answer.
+                self._write(lambda db: changes.fold_receipts(db, _FOLDED_AT_ONCE))
+        return found
+
+    def wait(self, wanted: Wanted, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while True:
+            asked = time.monotonic()
+            if self._glance(lambda db: claims.any_claimable(db, wanted)):
+                self._last_found = time.monotonic()
+                return True
+            if (now := time.monotonic()) >= deadline:
+                return False
+            # Work comes in bursts, so look soon after the last. Never lean on a slow server.
+            pause = min(max((now - self._last_found) / 2, _QUICKEST_POLL), _SLOWEST_POLL)
+            time.sleep(min(max(pause, 5 * (now - asked)), deadline - now))
+
+    def purge(self, limit: int = 1000) -> int:
+        return self._write(lambda db: changes.purge(db, limit))
+
+    def migrate(self) -> None:
+        try:
+            self._read(lambda db: None)
+        except Unmigrated:
+            self._server.run(schema.create, _MIGRATION_PATIENCE)
+
+    def erase(self) -> None:
+        self._server.run(schema.drop, _MIGRATION_PATIENCE)
+
+    def warnings(self) -> list[str]:
+        return self._glance(lambda db: health.warnings(self._server, db.link))
+
+    def vitals(self) -> Vitals:
+        return self._glance(lambda db: health.vitals(db.link))
+
+    def close(self) -> None:
+        self._server.close()
+
+    def _glance(self, work: Callable[[Transaction], T]) -> T:
+        """For reads that need not all see one moment, which saves a round trip."""
+        return self._server.run(lambda link: work(self._begin(link)))
+
+    def _read(self, work: Callable[[Transaction], T]) -> T:
+        def attempt(link: Link) -> T:
+            with link.transaction(writes=False):
+                return work(self._begin(link))
+
+        return self._server.run(attempt)
+
+    def _write(self, work: Callable[[Transaction], T], queues: Sequence[str] = ()) -> T:
+        def attempt(link: Link) -> T:
+            with link.transaction(writes=True):
+                hold_queues(link, queues)
+                result = work(db := self._begin(link))
+                db.flush()
+                return result
+
+        return self._server.run(attempt)
+
+    def _begin(self, link: Link) -> Transaction:
+        if not (found := link.find("format", {}, _HEADER, limit=1)):
+            with link.limit():
+                hello = link.database.client.admin.command("hello")
+            if "setName" not in hello and hello.get("msg") != "isdbgrid":
+                raise standalone(self._server.name)
+            raise Unmigrated(
+                f"{self._server.name} has no collections for Duly's namespace "
+                f"{self._namespace!r}. Run `duly migrate` to add them."
+            )
+        check_format(found[0]["version"], self._server.name)
+        return Transaction(link, to_milliseconds(self._clock()) if self._clock else found[0]["now"])

@@ -1,0 +1,83 @@
+"""A transaction's view of a collection, which reads ahead and holds writes back.
+
+A thousand changes then take about as many round trips as one.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pymongo import DeleteMany, InsertOne, UpdateMany
+
+from duly.model.batches import batches
+from duly.stores.mongodb.link import Document, Link
+
+LISTED = 10_000  # The most ids in one request.
+
+
+class Table:
+    def __init__(self, link: Link, name: str, fields: Sequence[str] | None = None) -> None:
+        self._link = link
+        self._name = name
+        self._fields = fields
+        self._known: dict[str, Document | None] = {}
+        self._removed: dict[str, Document] = {}
+        self._added: dict[str, Document] = {}
+        self._changed: dict[str, Document] = {}
+
+    def load(self, keys: Iterable[str]) -> None:
+        for some in batches({key for key in keys if key not in self._known}, LISTED):
+            found = self._link.find(self._name, {"_id": {"$in": some}}, self._fields)
+            self._known |= dict.fromkeys(some)
+            self.know(found)
+
+    def get(self, key: str) -> Document | None:
+        if key not in self._known:
+            self.load([key])
+        return self._known[key]
+
+    def find(self, where: Document, **how: Any) -> list[Document]:
+        self.flush()
+        found = self._link.find(self._name, where, self._fields, **how)
+        self.know(found)
+        return found
+
+    def know(self, documents: Iterable[Document]) -> None:
+        """Takes what was read since the last flush."""
+        self._known |= {document["_id"]: document for document in documents}
+
+    def put(self, key: str, **fields: object) -> None:
+        """Add a document with these fields, or change them in the one that is there."""
+        if (document := self.get(key)) is None:
+            self._known[key] = self._added[key] = {"_id": key, "version": 1, **fields}
+            return
+        # A write that changed nothing would take no lock, and so conflict with nobody.
+        fields = {"version": document["version"] + 1, **fields}
+        document.update(fields)
+        if key not in self._added:
+            self._changed.setdefault(key, {}).update(fields)
+
+    def remove(self, key: str) -> None:
+        if (document := self.get(key)) is not None:
+            self._known[key] = None
+            self._changed.pop(key, None)
+            if self._added.pop(key, None) is None:
+                self._removed[key] = document
+
+    def flush(self) -> None:
+        alike: dict[str, list[str]] = defaultdict(list)
+        for key, fields in self._changed.items():
+            alike[repr(fields)].append(key)
+        requests: list[Any] = [
+            *(DeleteMany({"_id": {"$in": some}}) for some in batches(self._removed, LISTED)),
+            *map(InsertOne, self._added.values()),
+            *(
+                UpdateMany({"_id": {"$in": some}}, {"$set": self._changed[some[0]]})
+                for keys in alike.values()
+                for some in batches(keys, LISTED)
+            ),
+        ]
+        for pending in (self._removed, self._added, self._changed):
+            self._link.allow_for(list(pending.values()))
+        self._link.write(self._name, requests)
+        self._removed, self._added, self._changed = {}, {}, {}
