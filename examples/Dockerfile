@@ -8,13 +8,15 @@ RUN /venv/bin/pip install --no-cache-dir --requirement requirements.txt
 
 FROM python:3.13-slim
 ENV PATH=/venv/bin:$PATH PYTHONUNBUFFERED=1
+RUN apt-get update && apt-get install -y --no-install-recommends tini && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 10001 --create-home app
 COPY --from=build /venv /venv
 WORKDIR /app
-# List .env in .dockerignore, or its secrets end up in the image.
+# Copy the .dockerignore from beside this file, or the secrets in .env end up in the image.
 COPY . .
-# Compiled now, so that no new worker has to.
-RUN python -m compileall -q .
+# This image ships its standard library uncompiled, which would slow every worker's boot.
+RUN python -m compileall -q /usr/local/lib . || true
 USER 10001
-# With no shell in between, so that TERM reaches the worker.
+# As process 1, a worker would miss a TERM that came while Python was starting.
+ENTRYPOINT ["tini", "--"]
 CMD ["duly", "worker"]

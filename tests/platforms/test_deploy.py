@@ -171,3 +171,14 @@ def test_no_secret_is_printed_and_no_store_is_needed(project_on, form):
 def test_names_that_a_platform_would_refuse_are_refused_here(local, extra, arguments, advice):
     local.deploy(extra)
     assert advice in local.refusal("deploy", *arguments)
+
+
+def test_pools_that_share_a_budget_share_one_service(local):
+    local.deploy("app._core.max_connections = 20")
+    services = yaml.safe_load(printed(local, "compose", "--prefix", "a", "--port", 9000))[
+        "services"
+    ]
+    assert list(services) == ["a-migrate", "a-dashboard", "a-autoscaler"]
+    assert "--only" not in services["a-autoscaler"]["command"]
+    assert services["a-dashboard"]["ports"] == ["127.0.0.1:9000:8765"]
+    assert "Leave out --only" in local.refusal("autoscale", "--only", "within_5_seconds")

@@ -124,6 +124,42 @@ def test_the_role_allows_nothing_else_and_a_second_apply_leaves_the_count(cluste
         assert client.delete(space.path("pods")).status_code == 403
 
 
+def test_the_printed_text_means_the_same_to_the_server_whatever_the_names(cluster, local):
+    local.deploy('for name in ("y", "1e3", "0o17", "null"): app.queue(name)')
+    cluster.kubelet.holds = lambda pod: True
+    for text in local.cli("deploy", "kubernetes", "--prefix", "n").stdout.split("---\n"):
+        it = yaml.safe_load(text)
+        reply = cluster.space.plane.admin.post(
+            cluster.space.path(f"{it['kind'].lower()}s"),
+            content=text,
+            params={"fieldValidation": "Strict"},
+            headers={"Content-Type": "application/yaml"},
+        )
+        assert reply.is_success, reply.text
+    (container,) = cluster.space.get("deployments/n-1e3")["spec"]["template"]["spec"]["containers"]
+    assert "1e3" in container["command"]
+
+
+@pytest.mark.slow
+def test_a_rollout_that_is_stuck_is_named_and_does_not_keep_idle_pods(cluster, local):
+    cluster.deploy_pools()
+    local.shop.gated.enqueue("x")
+    autoscaler = cluster.autoscale()
+    local.wait_for("start", timeout=90)
+    assert any("can't see this store" in line["message"] for line in autoscaler.lines())
+    (old,) = cluster.space.pods(URGENT)
+    cluster.kubelet.holds, merge = lambda pod: True, "application/merge-patch+json"
+    change = {"spec": {"template": {"metadata": {"annotations": {"release": "2"}}}}}
+    cluster.space.call("PATCH", f"deployments/{URGENT}", change, content_type=merge)
+    (new,) = wait_until(lambda: set(cluster.space.pods(URGENT)) - {old}, "the new pod")
+    state = {"waiting": {"reason": "ImagePullBackOff", "message": "no such image"}}
+    status = {"status": {"containerStatuses": [{"name": "duly", "state": state}]}}
+    cluster.space.call("PATCH", f"pods/{new}/status", status, content_type=merge)
+    wait_until(lambda: "ImagePullBackOff: no such image" in cluster.latest().limit, "the cause")
+    local.open_gate()
+    cluster.wait_pods(URGENT, 0)
+
+
 def test_a_pool_with_an_hpa_is_left_alone_while_the_others_scale(cluster, local):
     cluster.deploy_pools()
     target = {"apiVersion": "apps/v1", "kind": "Deployment", "name": BULK}
@@ -231,7 +267,8 @@ def test_what_goes_wrong_is_said_with_the_next_step(cluster, local):
 
     stale = cluster.space.plane.kubeconfig(local.folder / "stale.yaml", "stale-token", "default")
     done = local.cli(*once, KUBECONFIG=stale, status=1)
-    assert "401" in done.stderr
+    assert "Log in to the cluster again" in done.stderr
+    assert "scaling up" not in done.stderr
     assert "stale-token" not in done.stdout + done.stderr
 
     (local.folder / "torn.yaml").write_text("users: [{token: torn-token")

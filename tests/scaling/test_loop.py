@@ -7,6 +7,7 @@ import pytest
 
 import duly
 from duly.flow import control
+from duly.flow.fleet import live_workers
 from duly.scaling import journal
 from duly.stores.changes import Insert
 from tests.support.project import is_gone
@@ -247,3 +248,17 @@ def test_a_live_pool_of_long_independent_jobs_keeps_growing(local):
     wait_until(
         lambda: "the maximum" in latest(local, "within_10_seconds").reason, "it to ask for more"
     )
+
+
+def test_a_worker_that_goes_idle_leaves_in_place_of_a_busy_one(local):
+    sizing = "concurrency=1, scaling=duly.Fixed(2)"
+    shop = local.deploy(f"{HELD}    app.queue(within='5m', {sizing})")
+    shop.app.enqueue_many(shop.held.prepare(key, key) for key in "ab")
+    runner = local.start("autoscale", "--only", BULK, "--tick", 0.3, "--grace", 0)
+    started = local.wait_for("start", count=2, timeout=60)
+    local.cli("policy", "set", "--queue", BULK, "--threshold", 1, "--cooldown", 0)
+    (quiet,) = wait_until(lambda: local.store.records("quiet/"), "one to be chosen")
+    chosen = live_workers(local.store.stats())[quiet.removeprefix("quiet/")].pid
+    (other,) = (it for it in started if psutil.Process(it["pid"]).ppid() != chosen)
+    local.open_gate(other["key"])
+    assert runner.wait_for("worker stopped")["worker"] != quiet.removeprefix("quiet/")

@@ -121,10 +121,19 @@ def autoscale(
     core, every_pool, foreman = open_subject(app, sidekiq, celery, within, pools, least, most)
     if only and core.foreign:
         raise InvalidArguments("--only is for an app's pools. Name these with --pool.")
+    if only and core.max_connections:
+        raise InvalidArguments(
+            "max_connections is shared by all pools, so one autoscaler must see them all. "
+            "Leave out --only."
+        )
     chosen = {core.catalog.pool(name).name for name in only or ()}
     if not (every_pool() or core.foreign):
         raise InvalidJob("The app has no jobs. Import the modules that define them in the app's.")
     logs.set_up(log_level.number)
+
+    if choice.is_hosted and not (core.foreign or core.store.spans_machines):
+        advice = "Workers on other machines can't see this store. Set DULY_URL to a server."
+        logs.log(logging.WARNING, advice, store=redact(core.url))
 
     def scaled() -> list[Pool]:
         return [pool for pool in every_pool() if pool.name in chosen or not chosen]

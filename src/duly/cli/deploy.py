@@ -11,6 +11,7 @@ import typer
 from duly.cli.common import AppFlag, GraceFlag, PrefixFlag, app_path, open_app, read_grace
 from duly.cli.output import say
 from duly.cli.platforms import check_namespace
+from duly.cli.web import PORT
 from duly.model.errors import Error, InvalidArguments, InvalidJob
 from duly.platforms import naming
 
@@ -22,6 +23,7 @@ group = typer.Typer(help="Print what runs this app on a platform.", no_args_is_h
 ImageFlag = Annotated[
     str | None, typer.Option(help="The app's image.  [default: the prefix, with the tag latest]")
 ]
+PortFlag = Annotated[int, typer.Option(min=1, max=65535, help="The dashboard's, on loopback.")]
 
 
 class Host(StrEnum):
@@ -84,6 +86,7 @@ def compose(
     image: Annotated[
         str | None, typer.Option(help="The app's image.  [default: built from this folder]")
     ] = None,
+    port: PortFlag = PORT,
     prefix: PrefixFlag = None,
     grace: GraceFlag = None,
     app: AppFlag = None,
@@ -91,7 +94,7 @@ def compose(
     """A Compose file for one machine."""
     from duly.platforms.deploy.compose import compose
 
-    sys.stdout.write(compose(_blueprint(app, prefix, grace), image and _image(image)))
+    sys.stdout.write(compose(_blueprint(app, prefix, grace), image and _image(image), port))
 
 
 @group.command()
@@ -99,6 +102,7 @@ def systemd(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write each unit to this folder.")
     ] = None,
+    port: PortFlag = PORT,
     prefix: PrefixFlag = None,
     grace: GraceFlag = None,
     app: AppFlag = None,
@@ -106,7 +110,7 @@ def systemd(
     """systemd units for this machine, folder and user."""
     from duly.platforms.deploy.systemd import systemd
 
-    units = systemd(_blueprint(app, prefix, grace))
+    units = systemd(_blueprint(app, prefix, grace), port)
     if output:
         _write({output / name: text for name, text in units.items()})
     else:

@@ -45,6 +45,10 @@ class Choice:
                 raise InvalidArguments(f"--{flag} goes with --platform {owner}. Leave it out.")
         check_namespace(self.namespace)
 
+    @property
+    def is_hosted(self) -> bool:
+        return self.name in ("kubernetes", "heroku", "scalingo")
+
     def open(
         self,
         core: Core,

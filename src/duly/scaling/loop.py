@@ -270,7 +270,7 @@ class Autoscaler:
         for entry in entries:
             held = self._held[entry.pool]
             entry.trouble, entry.limit = held.steward.trouble, held.steward.limit(entry.workers)
-            if entry.is_change and not self._dry_run:
+            if entry.is_change and held.steward.fleet and not self._dry_run:
                 log(
                     logging.INFO,
                     f"scaling {'up' if entry.workers > entry.current else 'down'}",

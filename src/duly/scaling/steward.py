@@ -205,9 +205,10 @@ class Steward:
             self._scale(count, len(names))
 
     def _steered(self, fleet: Fleet, wanted: int, workers: Mapping[str, Worker]) -> Fleet:
-        def keenness(name: str) -> tuple[bool, bool, int]:
+        def keenness(name: str) -> tuple[bool, bool, bool, int]:
             held = workers[name].held if name in workers else 0
-            return name not in self.leaving, _is_ready(name, fleet, workers), held
+            is_useful = bool(held) and not self._foreman.is_spent(workers[name])
+            return is_useful, name not in self.leaving, _is_ready(name, fleet, workers), held
 
         chosen = sorted(fleet.names, key=keenness)[: max(0, len(fleet.names) - wanted)]
         return self._look() if chosen and self._platform.steer(self._pool.name, chosen) else fleet

@@ -110,6 +110,7 @@ class Store(ABC):
 
     # True if a write is several statements, so a writer that stalls between two holds others up.
     writes_in_steps = False
+    spans_machines = True
 
     @abstractmethod
     def apply_each(self, groups: Sequence[Group]) -> list[bool]:

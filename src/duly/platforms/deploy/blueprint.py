@@ -1,9 +1,11 @@
 """The processes that run an app, whatever the format."""
 
 import math
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -16,6 +18,16 @@ WEB_PORT, PROBE_PORT = 8765, 8766
 MARK = "# Made by `duly deploy"
 _MEGABYTE = 2**20
 _SUPERVISOR = 64  # In megabytes, with room to spare.
+
+
+class LocalService(NamedTuple):
+    """An autoscaler whose workers are its own child processes."""
+
+    name: str
+    description: str
+    command: list[str]
+    cpu: float | None
+    memory: int | None  # In megabytes.
 
 
 @dataclass(frozen=True)
@@ -44,9 +56,17 @@ class Blueprint:
     def worker(self, pool: Pool, grace: float) -> list[str]:
         return self.command("worker", "--pool", pool.name, "--grace", f"{grace:.10g}s")
 
-    def local_pool(self, pool: Pool) -> list[str]:
-        """An autoscaler whose workers are its own child processes."""
-        return self.command("autoscale", "--only", pool.name, "--grace", f"{self.grace:.10g}s")
+    def local_services(self) -> Iterator["LocalService"]:
+        """One for each pool, unless they share a budget, which one autoscaler must keep."""
+        command = self.command("autoscale", "--grace", f"{self.grace:.10g}s")
+        if self.core.max_connections:
+            yield LocalService(self.name("autoscaler"), "every pool", command, None, None)
+            return
+        for name, pool in self.groups().items():
+            peak, most = peak_memory(pool), pool.sizing.max_workers
+            memory = peak and most and peak * (most + 1)  # The autoscaler imports the app too.
+            only = [*command, "--only", pool.name]
+            yield LocalService(name, f"the pool {pool.name}", only, pool.sizing.cpu, memory)
 
     @property
     def local_stop(self) -> int:
@@ -70,12 +90,6 @@ def peak_memory(pool: Pool) -> int | None:
     return usual and 2 * usual - _SUPERVISOR
 
 
-def pool_memory(pool: Pool) -> int | None:
-    """For a local autoscaler and all its workers, if they are bounded."""
-    peak, most = peak_memory(pool), pool.sizing.max_workers
-    return peak and most and peak * (most + 1)
-
-
 def heading(form: str, *notes: str) -> str:
     return "".join([f"{MARK} {form}`.\n", *(f"# {note}\n" for note in notes)])
 
@@ -90,7 +104,13 @@ class _Plain(yaml.SafeDumper):
         are_words = all(isinstance(item, str) for item in items)
         return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=are_words)
 
+    def represent_text(self, text: str) -> yaml.Node:
+        """Go reads more words as numbers and as booleans than Python does."""
+        style = "'" if re.match(r"[-+.]?\d|[yYnN]$", text) else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
+
+_Plain.add_representer(str, _Plain.represent_text)
 _Plain.add_representer(list, _Plain.represent_words)
 
 

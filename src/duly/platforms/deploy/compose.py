@@ -2,20 +2,19 @@
 
 from typing import Any
 
-from duly.model.queues import Pool
 from duly.platforms.deploy.blueprint import (
     PROBE_PORT,
     WEB_PORT,
     Blueprint,
+    LocalService,
     as_yaml,
     heading,
-    pool_memory,
 )
 
 Service = dict[str, Any]
 
 
-def compose(blueprint: Blueprint, image: str | None) -> str:
+def compose(blueprint: Blueprint, image: str | None, port: int) -> str:
     migrate = blueprint.name("migrate")
     once: Service = {"image": image} if image else {"build": "."}
     once |= {"init": True, "env_file": ".env", "environment": _required("DULY_URL")}
@@ -26,27 +25,27 @@ def compose(blueprint: Blueprint, image: str | None) -> str:
     dashboard = {
         "command": blueprint.command("web", "--host", "0.0.0.0", "--port", WEB_PORT),
         "environment": _required("DULY_URL", "DULY_WEB_PASSWORD"),
-        "ports": [f"127.0.0.1:{WEB_PORT}:{WEB_PORT}"],
+        "ports": [f"127.0.0.1:{port}:{WEB_PORT}"],
         "healthcheck": _healthcheck(f"{WEB_PORT}/healthz"),
     }
     services = {
         migrate: once | {"command": blueprint.command("migrate")},
         blueprint.name("dashboard"): lasting | dashboard,
-        **{name: lasting | _pool(blueprint, pool) for name, pool in blueprint.groups().items()},
+        **{it.name: lasting | _pool(blueprint, it) for it in blueprint.local_services()},
     }
     note = "Put DULY_URL, DULY_WEB_PASSWORD and the app's other variables in .env."
     return heading("compose", note) + as_yaml({"services": services})
 
 
-def _pool(blueprint: Blueprint, pool: Pool) -> Service:
+def _pool(blueprint: Blueprint, pool: LocalService) -> Service:
     service: Service = {
-        "command": [*blueprint.local_pool(pool), "--probe", str(PROBE_PORT)],
+        "command": [*pool.command, "--probe", str(PROBE_PORT)],
         "stop_grace_period": f"{blueprint.local_stop}s",
         "healthcheck": _healthcheck(f"{PROBE_PORT}/readyz"),
     }
-    if cpu := pool.sizing.cpu:
+    if cpu := pool.cpu:
         service["cpu_shares"] = max(2, round(cpu * 1024))
-    if memory := pool_memory(pool):
+    if memory := pool.memory:
         service["mem_limit"] = f"{memory}m"
     return service
 

@@ -120,6 +120,8 @@ class Manifest:
     def _template(self, name: str, container: Object, **spec: Any) -> Object:
         usual = {
             "automountServiceAccountToken": False,
+            # As process 1, a worker would miss a TERM that came while Python was starting.
+            "shareProcessNamespace": True,
             "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
         }
         return {

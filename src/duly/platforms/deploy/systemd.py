@@ -6,10 +6,10 @@ import re
 import sys
 from pathlib import Path
 
-from duly.platforms.deploy.blueprint import WEB_PORT, Blueprint, heading, pool_memory
+from duly.platforms.deploy.blueprint import Blueprint, heading
 
 
-def systemd(blueprint: Blueprint) -> dict[str, str]:
+def systemd(blueprint: Blueprint, port: int) -> dict[str, str]:
     """By file name. They run this Python, in this folder, as this user."""
     target, migrate = f"{blueprint.name('')}.target", f"{blueprint.name('migrate')}.service"
     settings = f"/etc/{blueprint.name('')}.env"
@@ -37,14 +37,13 @@ def systemd(blueprint: Blueprint) -> dict[str, str]:
             "migration", blueprint.command("migrate"), [], Type="oneshot", RemainAfterExit="yes"
         ),
         f"{blueprint.name('dashboard')}.service": service(
-            "dashboard", blueprint.command("web", "--port", WEB_PORT), after, Restart="always"
+            "dashboard", blueprint.command("web", "--port", port), after, Restart="always"
         ),
     }
-    for name, pool in blueprint.groups().items():
-        cpu, memory = pool.sizing.cpu, pool_memory(pool)
+    for name, description, command, cpu, memory in blueprint.local_services():
         units[f"{name}.service"] = service(
-            f"the pool {pool.name}",
-            blueprint.local_pool(pool),
+            description,
+            command,
             after,
             Restart="always",
             KillMode="mixed",  # The autoscaler would replace workers that were stopped beneath it.

@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 T = TypeVar("T")
 COST = "controller.kubernetes.io/pod-deletion-cost"
+_USUAL_WAITS = ("", "ContainerCreating", "PodInitializing")
 
 
 class _Part(Struct, rename="camel"):
@@ -37,10 +38,24 @@ class Condition(_Part):
     message: str = ""
 
 
+class Waiting(_Part):
+    reason: str = ""
+    message: str = ""
+
+
+class ContainerState(_Part):
+    waiting: Waiting | None = None
+
+
+class ContainerStatus(_Part):
+    state: ContainerState = field(default_factory=ContainerState)
+
+
 class Status(_Part):
     phase: str = "Pending"
     selector: str = ""
     conditions: list[Condition] = []
+    container_statuses: list[ContainerStatus] = []
 
     def condition(self, kind: str, status: str) -> Condition | None:
         return next((c for c in self.conditions if (c.type, c.status) == (kind, status)), None)
@@ -67,6 +82,16 @@ class Pod(_Part):
     @property
     def is_ready(self) -> bool:
         return bool(self.status.condition("Ready", "True"))
+
+    @property
+    def hindrance(self) -> str:
+        """Why it is not starting, if that is more than the usual wait."""
+        if (it := self.status.condition("PodScheduled", "False")) and it.reason == "Unschedulable":
+            return it.message
+        for container in self.status.container_statuses:
+            if (wait := container.state.waiting) and wait.reason not in _USUAL_WAITS:
+                return f"{wait.reason}: {wait.message}"
+        return ""
 
     @property
     def cost(self) -> int:

@@ -31,7 +31,9 @@ class Kubernetes(Platform):
             query = f"pods?labelSelector={quote(scale.status.selector, safe='')}"
             found = self._cluster.get(_CORE, query, Listed[Pod]).items
         except Refused as error:
-            if error.status in (403, 404):
+            if "system:anonymous" in str(error) or error.status == 401:
+                error.args = (f"{error} Log in to the cluster again, as you would for kubectl.",)
+            elif error.status in (403, 404):
                 error.args = (f"{error} Apply what `duly deploy kubernetes` prints.",)
             raise
         pods, count = [pod for pod in found if pod.counts_for(name)], scale.spec.replicas
@@ -43,7 +45,7 @@ class Kubernetes(Platform):
             [*unborn(count - len(kept)), *(pod.name for pod in kept)],
             booting={pod.name for pod in kept if not pod.is_ready},
             grace=deployment.spec.template.spec.termination_grace_period_seconds,
-            shortage=_shortage(deployment, kept, count),
+            shortage=_shortage(deployment, pods, count),
         )
 
     def steer(self, pool: str, leaving: Sequence[str]) -> bool:
@@ -65,7 +67,10 @@ class Kubernetes(Platform):
 
     def scale(self, pool: str, count: int) -> None:
         name, (before, pods) = workers_name(self._prefix, pool), self._seen[pool]
-        if count < before and (len(pods) > before or len({pod.revision for pod in pods}) > 1):
+        is_rolling = len(pods) > before or len({pod.revision for pod in pods}) > 1
+        # At zero they all go. Only those beyond the count have not been told to finish first.
+        untold = pods[: max(0, len(pods) - before)]
+        if count < before and is_rolling and (count or any(pod.is_ready for pod in untold)):
             raise Busy(f"{name} is rolling out, so there is no telling which pod would be removed.")
         self._cluster.patch(_APPS, f"deployments/{name}/scale", {"spec": {"replicas": count}})
 
@@ -82,7 +87,6 @@ class Kubernetes(Platform):
 
 
 def _shortage(deployment: Deployment, pods: list[Pod], count: int) -> str:
-    causes = [deployment.status.condition("ReplicaFailure", "True") if len(pods) < count else None]
-    unplaced = (pod.status.condition("PodScheduled", "False") for pod in pods)
-    causes += [cause for cause in unplaced if cause and cause.reason == "Unschedulable"]
-    return next((f"Kubernetes: {storable(c.message, 400)}" for c in causes if c), "")
+    refusal = deployment.status.condition("ReplicaFailure", "True") if len(pods) < count else None
+    causes = [refusal.message if refusal else "", *(pod.hindrance for pod in pods)]
+    return next((f"Kubernetes: {storable(cause, 400)}" for cause in causes if cause), "")

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 
 class SqliteStore(StepwiseStore):
+    spans_machines = False
+
     DATABASE = "SQLite"
 
     def __init__(self, path: str, namespace: str, clock: Clock = time.time) -> None:
