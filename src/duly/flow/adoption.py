@@ -28,9 +28,8 @@ class Orphan(Struct, gc=False):
     redriven: bool = False
 
 
-def adopt(store: Store, orphans: Sequence[Orphan]) -> None:
+def adopt(store: Store, orphans: Sequence[Orphan], now: float) -> None:
     """Once it returns, the store has each of them or its twin. It is safe to repeat."""
-    now = store.now()
     # A group's lane is in order of due time, so each gets a millisecond of its own.
     grouped = [it for it in orphans if it.delivery.message.group]
     places = {it.delivery.message.id: now + n / 1000 for n, it in enumerate(grouped)}

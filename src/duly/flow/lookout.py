@@ -100,7 +100,8 @@ class Lookout:
                 got = [*receiver.receive(min(count, 10)), *receiver.rest()]
                 if not (got := [it for it in got if not is_dead or is_dead(it.message.queue)]):
                     break
-                adopt(self._home, [Orphan(it, self._name, redriven=bool(is_dead)) for it in got])
+                orphans = [Orphan(it, self._name, redriven=bool(is_dead)) for it in got]
+                adopt(self._home, orphans, self._home.now())
                 receiver.ack(got)
                 times += [it.message.enqueued for it in got]
         return times

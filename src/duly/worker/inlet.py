@@ -37,7 +37,8 @@ class Held:
 
 
 class Inlet:
-    """One thread receives and another settles, so a broker that is down holds up no other queue.
+    """It has a thread each to receive, to settle and to deal with the store, so that neither a
+    broker nor a store that hangs holds up anything else.
 
     Its state changes under the lock of `news`, which all of a worker's inlets share.
     """
@@ -61,21 +62,23 @@ class Inlet:
         self._batch = max(_BATCH, concurrency)
         self._news = news
         self._hunger, self._chores = threading.Condition(lock), threading.Condition(lock)
+        self._overdue = threading.Event()
         self._take_in, self._tend = take_in, tend
         self._free: dict[str, tuple[int, float]] = {}
         self._starts: deque[float] = deque(maxlen=self._batch)
         self._acks: list[Delivery] = []
         self._ack_batch = 1
         self._has_backlog, self._fetching_since = True, math.inf
-        self._stopping = self._closing = False
+        self._stopping = self.is_closing = self._is_closed = False
         self._trouble = ""
         self._fetcher = threading.Thread(target=self._fetch, name="duly-receive", daemon=True)
         self._settler = threading.Thread(target=self._settle, name="duly-settle", daemon=True)
+        self._tender = threading.Thread(target=self._keep_tending, name="duly-tend", daemon=True)
 
     def open(self, ack_batch: int) -> None:
         self._ack_batch = ack_batch
-        self._fetcher.start()
-        self._settler.start()
+        for thread in (self._fetcher, self._settler, self._tender):
+            thread.start()
 
     @property
     def is_expecting(self) -> bool:
@@ -106,7 +109,7 @@ class Inlet:
             self._chores.notify()
 
     def nudge(self) -> None:
-        self._chores.notify()
+        self._overdue.set()
 
     def stop(self) -> None:
         with self._news:
@@ -117,14 +120,13 @@ class Inlet:
         """What could not go to the store goes back to the broker."""
         self.stop()
         self._fetcher.join(max(0, deadline - time.monotonic()))
+        self.is_closing = True
+        self.nudge()
+        self._tender.join(timing.STOP_WINDOW / 2)
         with self._news:
-            self._closing = True
+            self._is_closed = True
             self._chores.notify()
         self._settler.join(timing.STOP_WINDOW)
-
-    @property
-    def is_closing(self) -> bool:
-        return self._closing
 
     def _wanted(self) -> tuple[int, int]:
         """For the slots that are free, and for those that soon will be."""
@@ -166,10 +168,10 @@ class Inlet:
             self._trouble = ""
 
     def _settle(self) -> None:
-        tend_at = flushed_at = 0.0
-        while not self._closing:
+        extend_at = flushed_at = 0.0
+        while not self._is_closed:
             with self._news:
-                if len(self._acks) < self._ack_batch:
+                if len(self._acks) < self._ack_batch and not self._is_closed:
                     self._chores.wait(_TICK if self.hand or self._acks else _PACE)
                 now = time.monotonic()
                 # Whole batches, until the rest have waited long enough.
@@ -179,16 +181,22 @@ class Inlet:
                 flushed_at = now
             if count:
                 self._attempt(self._flush, count)
-            if now >= tend_at or not count:
-                tend_at = now + _TICK
-                self._attempt(self._tend, self)
+            if now >= extend_at:
+                extend_at = now + _TICK
                 self._attempt(self._extend, now)
-        self._attempt(self._tend, self)
         with suppress(Error):
             self._flush(len(self._acks))
             if self.hand:
                 self._receiver.release([held.delivery for held in self.hand.copy().values()])
             self._receiver.close()
+
+    def _keep_tending(self) -> None:
+        is_last = False
+        while not is_last:
+            self._overdue.wait(timing.HEARTBEAT / 4)
+            self._overdue.clear()
+            is_last = self.is_closing
+            self._attempt(self._tend, self)
 
     def _flush(self, count: int) -> None:
         if count:

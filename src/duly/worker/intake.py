@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 
@@ -86,24 +86,28 @@ class Intake:
                 return
         if not self.bulletin.is_store_up:
             raise Unavailable("The store is down.")
-        with self._adopting:
-            with self.news:
-                chosen = choose()
-                for held in chosen:
-                    held.is_promised = True
-                for inlet in {held.inlet for held in chosen}:
-                    unpromised = [held for held in inlet.waiting if not held.is_promised]
-                    inlet.waiting.clear()
-                    inlet.waiting.extend(unpromised)
-            try:
-                adopt(self._home, [Orphan(it.delivery, it.inlet.name, it.owner) for it in chosen])
-            except Error:
-                self.bulletin.store_failed()
-                raise
-            with self.news:
-                for held in chosen:
-                    self.running.pop(held.delivery.message.id, None)
-                    held.inlet.ack(held)
+        try:
+            with self._adopting:
+                # The time is read before any is promised, so if the store has just failed, they
+                # can still be run.
+                self._adopt(choose, self._home.now())
+        except Error:
+            self.bulletin.store_failed()
+            raise
+
+    def _adopt(self, choose: Callable[[], Collection[Held]], now: float) -> None:
+        with self.news:
+            chosen = choose()
+            for held in chosen:
+                held.is_promised = True
+            for inlet in {held.inlet for held in chosen}:
+                inlet.waiting = deque(held for held in inlet.waiting if not held.is_promised)
+        orphans = [Orphan(held.delivery, held.inlet.name, held.owner) for held in chosen]
+        adopt(self._home, orphans, now)
+        with self.news:
+            for held in chosen:
+                self.running.pop(held.delivery.message.id, None)
+                held.inlet.ack(held)
 
     def stop(self) -> None:
         """Without `news`."""
