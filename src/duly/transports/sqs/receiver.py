@@ -1,0 +1,61 @@
+"""Taking messages from a queue, and settling them."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from duly.model.ids import new_id
+from duly.transports.message import decode
+from duly.transports.protocol import Delivery, Receiver
+from duly.transports.sqs.remote import BATCH, Effort, Entry, Remote
+
+_LONGEST_HOLD = 12 * 3600
+_COUNT = "ApproximateReceiveCount"
+# The last is also the answer to an extension past 12 hours, after which SQS takes the message back.
+_STALE = ("ReceiptHandleIsInvalid", "MessageNotInflight", "InvalidParameterValue")
+
+
+class SqsReceiver(Receiver):
+    def __init__(self, source: Callable[[Effort], Remote | None], hold: float) -> None:
+        self._source = source
+        self._hold = max(1, math.ceil(min(hold, _LONGEST_HOLD)))
+
+    def receive(self, most: int) -> list[Delivery]:
+        effort = Effort()
+        if most < 1 or not (remote := self._source(effort)):
+            return []
+        request = {
+            "MaxNumberOfMessages": min(most, BATCH),
+            "VisibilityTimeout": self._hold,
+            "MessageSystemAttributeNames": [_COUNT],
+        }
+        if remote.where.fifo:
+            # A repeat then gets the messages of a lost answer, which would hold up their groups.
+            request["ReceiveRequestAttemptId"] = new_id()
+        return [
+            Delivery(
+                decode(found["Body"]),
+                (remote, found["ReceiptHandle"]),
+                repeated=int(found.get("Attributes", {}).get(_COUNT, 1)) > 1,
+            )
+            for found in remote.poll(request, effort)
+        ]
+
+    def ack(self, deliveries: Sequence[Delivery]) -> None:
+        _settle("DeleteMessageBatch", deliveries, {})
+
+    def extend(self, deliveries: Sequence[Delivery]) -> None:
+        _settle("ChangeMessageVisibilityBatch", deliveries, {"VisibilityTimeout": self._hold})
+
+    def release(self, deliveries: Sequence[Delivery]) -> None:
+        _settle("ChangeMessageVisibilityBatch", deliveries, {"VisibilityTimeout": 0})
+
+
+def _settle(action: str, deliveries: Sequence[Delivery], change: Entry) -> None:
+    entries: dict[Remote, list[Entry]] = {}
+    for receipt in dict.fromkeys(delivery.receipt for delivery in deliveries):
+        assert isinstance(receipt, tuple)
+        remote, handle = receipt
+        entries.setdefault(remote, []).append({"ReceiptHandle": handle, **change})
+    for remote, its in entries.items():
+        for start in range(0, len(its), BATCH):
+            remote.batch(action, its[start : start + BATCH], Effort(), _STALE)

@@ -1,0 +1,142 @@
+"""A queue's jobs, carried by SQS."""
+
+import time
+from collections.abc import Sequence
+
+from duly.model.errors import InvalidArguments
+from duly.transports.message import Message
+from duly.transports.protocol import Depth, Receiver, Transport
+from duly.transports.sqs import health
+from duly.transports.sqs.faults import Fault
+from duly.transports.sqs.link import Link
+from duly.transports.sqs.location import Location
+from duly.transports.sqs.receiver import SqsReceiver
+from duly.transports.sqs.remote import BATCH, Effort, Remote
+from duly.transports.sqs.sending import MAX_BYTES, Parcel, batches, wrap
+
+_ALWAYS_FITS = 1024  # The lowest MaximumMessageSize that a queue can have.
+_LIMIT_LASTS = 60
+_BAD_MESSAGE = ("InvalidMessageContents", "InvalidParameterValue", "BatchRequestTooLong")
+
+
+class SqsTransport(Transport):
+    ack_batch = BATCH
+
+    def __init__(self, where: Location) -> None:
+        self._where = where
+        self._link = Link(where)
+        self._queue = Remote(self._link, where)
+        self._dead: Remote | None = None
+        self._limit, self._limit_until = MAX_BYTES, 0.0
+
+    def send(self, messages: Sequence[Message], route: str = "") -> None:
+        if not messages:
+            return
+        parcels = [wrap(message) for message in messages]
+        effort = Effort()
+        self._check_size(max(parcels, key=lambda parcel: parcel.size), effort)
+        for number, batch in enumerate(batches(parcels, self._where.fifo)):
+            try:
+                self._queue.batch("SendMessageBatch", batch, Effort() if number else effort)
+            except Fault as fault:
+                fault.uncertain |= number > 0
+                if fault.code in _BAD_MESSAGE and not fault.uncertain:
+                    raise InvalidArguments(f"Nothing was enqueued. {fault}") from None
+                raise
+
+    def receiver(self, hold: float, route: str = "") -> Receiver:
+        return SqsReceiver(lambda _: self._queue, hold)
+
+    def redriven(self, hold: float) -> Receiver:
+        return SqsReceiver(
+            lambda effort: self._dead or self._dead_letters(self._queue.attributes(effort)), hold
+        )
+
+    def depth(self, route: str = "") -> Depth:
+        effort = Effort()
+        attributes = self._queue.attributes(effort)
+        depth = Depth(_waiting(attributes))
+        if dead := self._dead_letters(attributes):
+            try:
+                depth.redriven = _waiting(dead.attributes(effort))
+            except Fault as fault:
+                # That is for `warnings` to say. The queue itself works, and must be scaled for.
+                if not (fault.missing or fault.denied):
+                    raise
+        return depth
+
+    def migrate(self) -> None:
+        effort = Effort()
+        try:
+            self._queue.find(effort)
+        except Fault as fault:
+            # CreateQueue would make one of that name in the caller's account instead.
+            if not fault.missing or self._where.account:
+                raise
+            self._create(effort)
+
+    def warnings(self) -> list[str]:
+        effort = Effort()
+        name, attributes = self._where.name, self._queue.attributes(effort)
+        found = list(health.of_queue(name, attributes))
+        if redrive := self._queue.redrive(attributes):
+            dead, receives = redrive
+            found += health.of_redrive(name, receives)
+            try:
+                found += health.of_dead_letters(
+                    dead.where.name, dead.attributes(effort), attributes
+                )
+            except Fault as fault:
+                if not (fault.missing or fault.denied):
+                    raise
+                found.append(
+                    f"Jobs that SQS moves from {name} to {dead.where.name} won't show as dead "
+                    f"letters ({fault.code}). Check that it exists, and allow the same actions "
+                    "on it."
+                )
+        return found
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _create(self, effort: Effort) -> None:
+        attributes = {"MessageRetentionPeriod": str(health.RETENTION)}
+        if self._where.fifo:
+            # High throughput. A job never changes group, so its repeats are still caught.
+            attributes |= {
+                "FifoQueue": "true",
+                "DeduplicationScope": "messageGroup",
+                "FifoThroughputLimit": "perMessageGroupId",
+            }
+        try:
+            self._queue.create(attributes, effort)
+        except Fault as fault:
+            if fault.code not in ("QueueAlreadyExists", "QueueNameExists"):
+                raise
+
+    def _dead_letters(self, attributes: dict[str, str]) -> Remote | None:
+        redrive, dead = self._queue.redrive(attributes), self._dead
+        if not (redrive and dead and dead.where == redrive[0].where):
+            self._dead = dead = redrive[0] if redrive else None
+        return dead
+
+    def _check_size(self, largest: Parcel, effort: Effort) -> None:
+        if _ALWAYS_FITS < largest.size <= MAX_BYTES and time.monotonic() > self._limit_until:
+            try:
+                limit = int(self._queue.attributes(effort).get("MaximumMessageSize", MAX_BYTES))
+            except Fault as fault:
+                if not fault.denied:  # A sender may be allowed nothing but to send.
+                    raise
+                limit = MAX_BYTES
+            self._limit, self._limit_until = min(limit, MAX_BYTES), time.monotonic() + _LIMIT_LASTS
+        if largest.size > self._limit:
+            fix = "" if self._limit == MAX_BYTES else ", or raise the queue's MaximumMessageSize"
+            raise InvalidArguments(
+                f"{largest.message.job} was not enqueued: its message takes {largest.size:,} bytes "
+                f"and the SQS queue {self._where.name} accepts {self._limit:,}. "
+                f"Store the data elsewhere and pass its id{fix}."
+            )
+
+
+def _waiting(attributes: dict[str, str]) -> int:
+    return int(attributes.get("ApproximateNumberOfMessages", 0))
