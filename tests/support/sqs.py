@@ -45,9 +45,15 @@ class SqsServer:
 
     def __init__(self):
         from moto.moto_server.werkzeug_app import create_backend_app
+        from moto.sqs.models import sqs_backends
 
         self._moto = create_backend_app("sqs").test_client()
         self.account = str(random.randrange(10**11, 10**12))
+        self._backends = sqs_backends
+        # No test lasts long enough to matter, and moto recounts the queue for each message to ask.
+        sqs_backends[self.account][REGION].is_message_valid_based_on_retention_period = lambda *_: (
+            True
+        )
         self.calls, self.requests = Counter(), []
         self.longest_hold = 12 * 3600  # From the receive, extensions included.
         self.most_in_flight = 120_000
@@ -135,9 +141,7 @@ class SqsServer:
 
     def queue(self, name, account=None):
         """moto's own record of it, or None."""
-        from moto.sqs.models import sqs_backends
-
-        return sqs_backends[account or self.account][REGION].queues.get(name)
+        return self._backends[account or self.account][REGION].queues.get(name)
 
     def bodies(self, name, account=None):
         """Of every message that has not been deleted, in flight or not."""

@@ -15,8 +15,8 @@ _STALE = ("ReceiptHandleIsInvalid", "MessageNotInflight", "InvalidParameterValue
 
 
 class SqsReceiver(Receiver):
-    def __init__(self, source: Callable[[Effort], Remote | None], hold: float) -> None:
-        self._source = source
+    def __init__(self, source: Callable[[Effort], Remote | None], hold: float, wait: int) -> None:
+        self._source, self._wait = source, wait
         self._hold = max(1, math.ceil(min(hold, _LONGEST_HOLD)))
 
     def receive(self, most: int) -> list[Delivery]:
@@ -37,7 +37,7 @@ class SqsReceiver(Receiver):
                 (remote, found["ReceiptHandle"]),
                 repeated=int(found.get("Attributes", {}).get(_COUNT, 1)) > 1,
             )
-            for found in remote.poll(request, effort)
+            for found in remote.poll(request, self._wait, effort)
         ]
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:

@@ -15,7 +15,6 @@ BATCH = 10
 _PATIENCE = 4.8
 _PAUSES = (0.05, 0.15, 0.4, 0.9)
 _ROUND_TRIP = 0.6
-_POLL = 4
 
 Entry = dict[str, Any]
 
@@ -76,12 +75,12 @@ class Remote:
         where = msgspec.structs.replace(self.where, name=name, account=account)
         return Remote(self._link, where), int(policy.get("maxReceiveCount", 10))
 
-    def poll(self, request: Entry, effort: Effort) -> list[Entry]:
+    def poll(self, request: Entry, wait: int, effort: Effort) -> list[Entry]:
         request = {"QueueUrl": self.url(effort), **request}
 
         def timed() -> Entry:
             # SQS would give messages to a poll that we had walked away from.
-            return request | {"WaitTimeSeconds": max(0, min(_POLL, int(effort.spare)))}
+            return request | {"WaitTimeSeconds": max(0, min(wait, int(effort.spare)))}
 
         return list(self._call("ReceiveMessage", timed, effort).get("Messages", ()))
 

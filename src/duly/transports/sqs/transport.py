@@ -14,6 +14,8 @@ from duly.transports.sqs.receiver import SqsReceiver
 from duly.transports.sqs.remote import BATCH, Effort, Remote
 from duly.transports.sqs.sending import MAX_BYTES, Parcel, batches, wrap
 
+_POLL = 4  # A stopping worker waits out its poll.
+_GLANCE = 1  # With no wait at all, SQS asks only some of its servers.
 _ALWAYS_FITS = 1024  # The lowest MaximumMessageSize that a queue can have.
 _LIMIT_LASTS = 60
 _BAD_MESSAGE = ("InvalidMessageContents", "InvalidParameterValue", "BatchRequestTooLong")
@@ -45,12 +47,13 @@ class SqsTransport(Transport):
                 raise
 
     def receiver(self, hold: float, route: str = "") -> Receiver:
-        return SqsReceiver(lambda _: self._queue, hold)
+        return SqsReceiver(lambda _: self._queue, hold, _POLL)
 
     def redriven(self, hold: float) -> Receiver:
-        return SqsReceiver(
-            lambda effort: self._dead or self._dead_letters(self._queue.attributes(effort)), hold
-        )
+        def source(effort: Effort) -> Remote | None:
+            return self._dead or self._dead_letters(self._queue.attributes(effort))
+
+        return SqsReceiver(source, hold, _GLANCE)
 
     def depth(self, route: str = "") -> Depth:
         effort = Effort()
