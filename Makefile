@@ -39,5 +39,5 @@ compiled: .venv/.dev
 
 .venv-bench/.ready: pyproject.toml benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install --quiet --editable ".[all]" pytest --requirement benchmarks/peers.txt
+	.venv-bench/bin/pip install --quiet --editable ".[all]" httpx2 "moto[server]" pytest trustme --requirement benchmarks/peers.txt
 	touch $@

@@ -4,6 +4,7 @@ import sys
 
 from benchmarks import (
     backlog,
+    brokers,
     controls,
     counting,
     drain,
@@ -20,6 +21,7 @@ PARTS = {
     part.__name__.rpartition(".")[2]: part
     for part in (
         drain,
+        brokers,
         enqueue,
         idle,
         recovery,
