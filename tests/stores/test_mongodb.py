@@ -36,6 +36,7 @@ from tests.support.servers import PASSWORD
 from tests.support.waiting import wait_until
 
 WRITE_CONFLICT = 112
+TOO_LARGE_FOR_CACHE = 388
 
 
 @pytest.fixture
@@ -140,6 +141,7 @@ def test_a_mistaken_url_is_explained_without_its_password(server, old, new, mess
     assert PASSWORD not in "".join(traceback.format_exception(caught.value, limit=0))
 
 
+@pytest.mark.slow
 def test_an_srv_url_finds_its_hosts_once_the_name_server_answers(
     server, store, namespace, monkeypatch
 ):
@@ -316,6 +318,25 @@ def test_claims_and_stats_cost_no_more_with_twice_the_backlog_and_tenants(server
     assert max(costs[1][:-1]) < 100
 
 
+def test_a_call_too_large_for_the_cache_is_split_between_groups_and_never_inside_one(server, store):
+    def too_large(times):
+        data = {"failCommands": ["insert"], "errorCode": TOO_LARGE_FOR_CACHE}
+        server.command("configureFailPoint", "failCommand", mode={"times": times}, data=data)
+
+    store.heartbeat([Lease("worker", 60, new=True)])
+    too_large(1)
+    error = refusal_in_time(lambda: store.apply([Insert(name, "q", "job") for name in "ab"]))
+    assert ("cacheSizeGB" in str(error), error.uncertain, store.job("a")) == (True, False, None)
+    too_large(1)
+    assert store.apply_each([[Insert(name, "q", "job")] for name in "abac"]) == [1, 1, 0, 1]
+    too_large(1)
+    outcomes = [[Insert(name, "q", "job")] for name in "dcef"]
+    for _ in range(2):
+        answer = store.exchange("worker", 1, outcomes, Wanted(1, [("q", 1)]))
+        assert (answer.refused, [job.id for job in answer.jobs]) == ([1], ["a"])
+    assert store.stats().queues["q"].counts == {"ready": 5, "running": 1}
+
+
 STALLED_CLAIM = """
 import os, signal
 from shop import app
@@ -484,7 +505,7 @@ def test_an_arbiter_is_warned_of_and_a_write_without_a_majority_is_in_doubt(proj
 
 
 @pytest.mark.slow
-def test_a_batch_and_a_claim_of_very_large_jobs_both_get_through(server, project_on):
+def test_more_large_jobs_and_results_than_fit_in_one_transaction_get_through(server, project_on):
     project = project_on(server.url)
     project.deploy("""
         @app.job(within="5s", keep="1h")
@@ -492,7 +513,7 @@ def test_a_batch_and_a_claim_of_very_large_jobs_both_get_through(server, project
             return text
     """)
     text = random.Random(1).randbytes(480_000).hex()
-    handles = project.app.enqueue_many([project.shop.echo.prepare(text)] * 40)
+    handles = [project.shop.echo.enqueue(text) for _ in range(100)]
     project.set_timing(LEASE=10)
-    project.worker("-c", 40)
+    project.worker("-c", 100)
     assert all(handle.result("120s") == text for handle in handles)

@@ -187,7 +187,7 @@ def _revoke(db: Transaction, owner: str) -> None:
         db.receipts.put(TURN + owner)
     else:
         db.owners.remove(owner)
-        db.receipts.put(TURN + owner, number=0, answer=[[], []], expires=db.now)
+        db.receipts.put(TURN + owner, number=0, held=[], claimed=[], expires=db.now)
 
 
 def _dump(ending: Sequence[Ending]) -> str | None:

@@ -7,6 +7,7 @@ from pymongo.errors import OperationFailure, PyMongoError
 from duly.model.errors import Error
 from duly.stores.sql.server import Setback, refused, unreachable
 
+TOO_LARGE = "Enqueue fewer large jobs at once, or raise its cacheSizeGB."
 _MAKE_A_REPLICA_SET = (
     "One node is enough: start mongod with `--replSet rs0`, "
     "and run `rs.initiate()` once in mongosh."
@@ -19,7 +20,7 @@ _INTERRUPTED = {43, 91, 175, 189, 237, 262, 10107, 11600, 11601, 11602, 13435, 1
 _ADVICE = {
     **dict.fromkeys((18, 8000), "Check the URL's user, password and authSource."),
     13: "Give the URL a user with the readWrite role on its database.",
-    388: "Enqueue fewer large jobs at once, or raise its cacheSizeGB.",
+    388: TOO_LARGE,
     14031: "Free some disk space.",
 }
 _DRIVERS_ASIDES = re.compile(r" ?\(configured timeouts[^)]*\)|, (Timeout|full error): .*", re.S)

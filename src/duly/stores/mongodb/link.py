@@ -1,6 +1,5 @@
-"""One try at a call: its session, and the deadline that each of its requests keeps to."""
+"""One call's requests, each of which keeps to its deadline."""
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import islice
@@ -14,29 +13,39 @@ from pymongo.database import Database
 from pymongo.errors import PyMongoError
 from pymongo.read_concern import ReadConcern
 
+from duly.stores.sql import server
+
 Document = dict[str, Any]
 
 DURABLE = WriteConcern("majority", j=True)
-LEAST_WAIT = 0.25
-_SLOWEST_TRANSFER = 8e6  # Bytes a second.
-_SLOWEST_DOCUMENT = 0.0003  # Seconds.
+GOODBYE = 0.25  # The most seconds to spend on an abort, or on closing.
+_DOCUMENT_COST = 2500  # The bytes that take as long as handling one more document.
 _BATCH = 100_000  # By default the first is 101, and the rest cost another round trip.
 
 
-class Link:
-    def __init__(self, database: Database[Document], namespace: str, deadline: float) -> None:
+class Link(server.Link):
+    """A place in the driver's pool, which looks after the connections themselves."""
+
+    def __init__(self, database: Database[Document], namespace: str) -> None:
         self.database = database
         self.committing = False  # From the commit of a write on, a failure leaves it in doubt.
         self._namespace = namespace
-        self._deadline = deadline
         self._session: ClientSession | None = None
+
+    def fileno(self) -> int:
+        return -1
+
+    def ready(self, events: int, timeout: float) -> bool:
+        return False
+
+    def close(self) -> None:
+        pass
 
     def collection(self, name: str) -> Collection[Document]:
         return self.database[f"duly_{self._namespace}.{name}"]
 
     def limit(self) -> AbstractContextManager[None]:
-        # Never nothing: the time may have gone to a job that held the GIL, and not to the server.
-        return pymongo.timeout(max(self._deadline - time.monotonic(), LEAST_WAIT))
+        return pymongo.timeout(self.time_left())
 
     @contextmanager
     def transaction(self, writes: bool) -> Iterator[None]:
@@ -51,7 +60,7 @@ class Link:
                 session.commit_transaction()
         finally:
             self._session = None
-            with suppress(PyMongoError), pymongo.timeout(LEAST_WAIT):
+            with suppress(PyMongoError), pymongo.timeout(GOODBYE):
                 session.end_session()  # Aborts what was not committed.
 
     def find(
@@ -85,7 +94,7 @@ class Link:
             found += some
             if len(some) < 16:
                 return found
-            self.allow_for(some)
+            self.allow_for_documents(some)
 
     def aggregate(self, name: str, *stages: Document, index: str = "_id_") -> list[Document]:
         with self.limit():
@@ -97,6 +106,6 @@ class Link:
             with self.limit():
                 self.collection(name).bulk_write(requests, session=self._session)
 
-    def allow_for(self, documents: Sequence[Document]) -> None:
+    def allow_for_documents(self, documents: Sequence[Document]) -> None:
         size = sum(len(d.get("payload", "")) + len(d.get("trail", "")) for d in documents)
-        self._deadline += size / _SLOWEST_TRANSFER + len(documents) * _SLOWEST_DOCUMENT
+        self.allow_for(size + len(documents) * _DOCUMENT_COST)

@@ -14,19 +14,18 @@ from pymongo.database import Database
 from pymongo.errors import ConfigurationError, InvalidName, InvalidURI, PyMongoError
 from pymongo.read_concern import ReadConcern
 
-from duly.model.errors import Error, Unavailable
+from duly.model.errors import Error
 from duly.stores.mongodb import faults
-from duly.stores.mongodb.link import DURABLE, LEAST_WAIT, Document, Link
+from duly.stores.mongodb.link import DURABLE, GOODBYE, Document, Link
 from duly.stores.mongodb.stalls import LOOK_EVERY, Stalls
-from duly.stores.sql.server import CONNECTIONS
+from duly.stores.sql import server
 from duly.stores.urls import redact
 
 T = TypeVar("T")
 
 _PATIENCE = 4.0
 _LAST_TRY = 0.4  # With less time left than this, another try could only end in doubt.
-_LONGEST_PAUSE = 0.25
-_LONGEST_PAUSE_IN_A_RACE = 0.04  # Short, or those who have lost before would lose to newcomers.
+_LONGEST_PAUSE = 0.08  # Short, or those who have lost before would lose to newcomers.
 _URL = re.compile(r"[^/]+//[^/?]+(?:/([^?@]*))?(?:\?([^@]*))?")
 
 
@@ -39,31 +38,44 @@ class Server:
         self._app_name = f"duly {database} {namespace}"
         self.stalls = Stalls(self._app_name)
         self._databases: dict[int, Database[Document]] = {}  # A forked child makes its own.
+        # The driver's pool is not fair, so under load some callers would never get a connection.
+        self._calls = server.Server(self.name, self._connect)
 
     def run(self, work: Callable[[Link], T], patience: float = _PATIENCE) -> T:
         """The work must be safe to repeat."""
-        started, uncertain, pause = time.monotonic(), False, 0.005
-        deadline = started + patience
-        while True:
-            link = None
-            try:
-                return work(link := Link(self._database(), self._namespace, deadline))
-            except PyMongoError as error:
-                setback = faults.explain(error, self.name, bool(link and link.committing))
-                contended = faults.is_contention(error)
-            uncertain = uncertain or setback.uncertain
-            if not setback.passing or time.monotonic() + pause + _LAST_TRY > deadline:
-                raise Unavailable(f"{self.name} {setback}", uncertain=uncertain)
-            if link and contended and time.monotonic() > started + LOOK_EVERY:
-                with suppress(PyMongoError):  # `warnings` says so, if the server never allows it.
-                    self.stalls.end(link)
-            time.sleep(pause * random.random())
-            pause = min(pause * 2, _LONGEST_PAUSE_IN_A_RACE if contended else _LONGEST_PAUSE)
+        return self._calls.run(lambda link: self._race(link, work), patience)
 
     def close(self) -> None:
+        self._calls.close()
         if (database := self._databases.pop(os.getpid(), None)) is not None:
-            with suppress(PyMongoError), pymongo.timeout(LEAST_WAIT):
+            with suppress(PyMongoError), pymongo.timeout(GOODBYE):
                 database.client.close()
+
+    def _race(self, link: Link, work: Callable[[Link], T]) -> T:
+        """The loser of a write conflict is not made to wait, so it has to keep trying."""
+        deadline, pause = link.deadline, 0.01
+        stop = min(time.monotonic() + LOOK_EVERY, deadline - _LAST_TRY)
+        while True:
+            link.deadline, link.committing = deadline, False
+            try:
+                return work(link)
+            except PyMongoError as error:
+                setback = faults.explain(error, self.name, link.committing)
+                if setback.uncertain or not faults.is_contention(error):
+                    link.rested = False  # Its client may have been closed.
+                    raise setback from None
+            if time.monotonic() > stop:
+                with suppress(PyMongoError):  # `warnings` says so, if the server never allows it.
+                    self.stalls.end(link)
+                raise setback
+            time.sleep(pause * random.random())
+            pause = min(pause * 2, _LONGEST_PAUSE)
+
+    def _connect(self) -> Link:
+        try:
+            return Link(self._database(), self._namespace)
+        except PyMongoError as error:
+            raise faults.explain(error, self.name, False) from None
 
     def _check_url(self) -> str:
         """Returns the database's name."""
@@ -87,7 +99,7 @@ class Server:
                 self._url,
                 connect=False,
                 appname=self._app_name,
-                maxPoolSize=CONNECTIONS,
+                maxPoolSize=server.CONNECTIONS,
                 maxIdleTimeMS=60_000,
                 connectTimeoutMS=1800,  # It also bounds each of an SRV URL's two look-ups.
                 serverMonitoringMode="poll",  # One connection to each member, and not two.

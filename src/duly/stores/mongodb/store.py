@@ -3,7 +3,10 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from duly.model.errors import Error, LeaseLost, Unavailable
 from duly.model.jobs import State, StoredJob
@@ -11,6 +14,7 @@ from duly.stores.changes import Group
 from duly.stores.mongodb import changes, claims, health, reads, schema, stats
 from duly.stores.mongodb.faults import standalone
 from duly.stores.mongodb.link import Link
+from duly.stores.mongodb.portions import in_portions, portion
 from duly.stores.mongodb.server import Server
 from duly.stores.mongodb.transaction import TURN, Transaction, hold_queues
 from duly.stores.protocol import (
@@ -57,16 +61,17 @@ class MongoStore(Store):
         self._last_found = 0.0
 
     def apply_each(self, groups: Sequence[Group]) -> list[bool]:
-        def work(db: Transaction) -> list[bool]:
+        def work(most: int, db: Transaction) -> list[bool] | None:
             # An earlier try whose commit is still on its way conflicts with this one's receipt.
-            if (last := db.receipts.get(sender)) and last["number"] >= number:
-                return list(last["answer"])
-            held = changes.apply_each(db, groups)
-            db.sign(sender, number=number, answer=held, expires=db.after(_RECEIPTS_KEPT))
-            return held
+            last = db.receipts.get(sender)
+            held: list[bool] = last["held"] if last and last["number"] == number else []
+            if some := portion(groups, len(held), most):
+                held = held + changes.apply_each(db, some)
+                db.sign(sender, number=number, held=held, expires=db.after(_RECEIPTS_KEPT))
+            return held if len(held) == len(groups) else None
 
         with self._senders.next() as (sender, number):
-            return self._write(work)
+            return in_portions(lambda most: self._write(partial(work, most)), len(groups))
 
     def exchange(
         self,
@@ -76,24 +81,33 @@ class MongoStore(Store):
         wanted: Wanted,
         meanwhile: Chore = None,
     ) -> Exchanged:
-        def work(db: Transaction) -> Exchanged:
-            now = db.now / 1000
+        def work(most: int, db: Transaction) -> Exchanged | None:
+            now, receipt = db.now / 1000, TURN + owner
             if not db.lease(owner):
                 raise LeaseLost(owner)
-            last = db.receipts.get(TURN + owner) or {}
-            if turn <= last.get("number", 0):
-                refused, ids = last["answer"] if turn == last.get("number") else ([], [])
-                return Exchanged(now, refused, [j for j in reads.read(db, ids) if j.owner == owner])
-            db.receipts.put(TURN + owner, number=turn, expires=None)
-            held = changes.apply_each(db, outcomes, owner)
-            refused = [n for n, applied in enumerate(held) if not applied]
-            jobs = self._claims.take(db, owner, wanted)
+            last = db.receipts.get(receipt) or {}
+            if turn < last.get("number", 0):
+                return Exchanged(now, [], [])
+            if turn > last.get("number", 0):
+                db.receipts.put(receipt, number=turn, held=[], claimed=None, expires=None)
+                last = {"claimed": None}
+            held = last.get("held", [])
+            if (claimed := last.get("claimed", [])) is not None:
+                jobs = [job for job in reads.read(db, claimed) if job.owner == owner]
+                return Exchanged(now, _refused(held), jobs)
+            held = held + changes.apply_each(db, portion(outcomes, len(held), most), owner)
+            if len(held) < len(outcomes):
+                db.sign(receipt, held=held)
+                return None
+            jobs = self._claims.take(db, owner, replace(wanted, slots=min(wanted.slots, most)))
             db.jobs.flush()
             next_due = claims.next_due(db, wanted) if len(jobs) < wanted.slots else None
-            db.sign(TURN + owner, answer=[refused, [job.id for job in jobs]])
-            return Exchanged(now, refused, jobs, next_due)
+            db.sign(receipt, held=held, claimed=[job.id for job in jobs])
+            return Exchanged(now, _refused(held), jobs, next_due)
 
-        return self._write(work, wanted.queues if wanted.slots else [])
+        queues = wanted.queues if wanted.slots else []
+        most = max(len(outcomes), wanted.slots)
+        return in_portions(lambda most: self._write(partial(work, most), queues), most)
 
     def heartbeat(self, leases: Sequence[Lease]) -> Pulse:
         def renew(db: Transaction) -> None:
@@ -207,3 +221,7 @@ class MongoStore(Store):
             )
         check_format(found[0]["version"], self._server.name)
         return Transaction(link, to_milliseconds(self._clock()) if self._clock else found[0]["now"])
+
+
+def _refused(held: Sequence[bool]) -> list[int]:
+    return [position for position, applied in enumerate(held) if not applied]

@@ -78,6 +78,6 @@ class Table:
             ),
         ]
         for pending in (self._removed, self._added, self._changed):
-            self._link.allow_for(list(pending.values()))
+            self._link.allow_for_documents(list(pending.values()))
         self._link.write(self._name, requests)
         self._removed, self._added, self._changed = {}, {}, {}
