@@ -8,7 +8,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 
 from msgspec import Struct
 
@@ -44,6 +44,7 @@ class Lookout:
         self._queue, self._address = split(name)
         self._thread: threading.Thread | None = None
         self._seen_at = -math.inf
+        self._waiting_since: float | None = None
 
     def start(self, head: float | None) -> bool:
         """`head` is when the last message that a worker received was sent."""
@@ -68,17 +69,23 @@ class Lookout:
         transport = self._brokers.of(self._queue)
         depth, sight = transport.depth(self._address), Sight()
         if depth.redriven:
-            ours = self._brokers.label(self._queue)
-            dead = self._take(transport.redriven(_HOLD), depth.redriven, ours.__eq__)
-            sight.adopted = bool(dead)
+            with suppress(Error):  # The queue itself works, and must still be counted.
+                ours = self._brokers.label(self._queue).__eq__
+                sight.adopted = bool(self._take(transport.redriven(_HOLD), depth.redriven, ours))
         if depth.ages is not None or not depth.count:
-            sight.waiting = depth.ages or []
+            sight.waiting, self._waiting_since = depth.ages or [], None
             return sight
+        self._waiting_since = self._waiting_since or time.time()
         count, head = depth.count, head or self._adopted_head()
         if head is None:
-            taken = self._take(transport.receiver(_HOLD, self._address), 1)
-            count, head = count - len(taken), max(taken, default=time.time())
-            sight.adopted |= bool(taken)
+            try:
+                taken = self._take(transport.sampler(_HOLD, self._address), 1)
+            except Error:  # Perhaps it may only count.
+                head = self._waiting_since
+            else:
+                # With none to be had, the count is out of date.
+                count, head = count - len(taken) if taken else 0, max(taken, default=0)
+                sight.adopted |= bool(taken)
         # All are taken to be as old as the first, which errs on the side of starting workers.
         sight.waiting, sight.estimated = [(head, count)] * (count > 0), count > 0
         return sight

@@ -81,6 +81,10 @@ class Transport(ABC):
     def receiver(self, hold: float, route: str = "") -> Receiver:
         """If its process dies, its messages are offered again within about `hold` seconds."""
 
+    def sampler(self, hold: float, route: str = "") -> Receiver:
+        """For one who will take a message if there is one, and would rather not wait."""
+        return self.receiver(hold, route)
+
     def redriven(self, hold: float) -> Receiver:
         """For the messages that `Depth.redriven` counts. Some may be other queues'."""
         raise NotImplementedError

@@ -49,6 +49,9 @@ class SqsTransport(Transport):
     def receiver(self, hold: float, route: str = "") -> Receiver:
         return SqsReceiver(lambda _: self._queue, hold, _POLL)
 
+    def sampler(self, hold: float, route: str = "") -> Receiver:
+        return SqsReceiver(lambda _: self._queue, hold, _GLANCE)
+
     def redriven(self, hold: float) -> Receiver:
         def source(effort: Effort) -> Remote | None:
             return self._dead or self._dead_letters(self._queue.attributes(effort))
