@@ -43,8 +43,11 @@ class Cluster:
                 wire = Wire(self._dial(self.location.hosts[node], share), node)
                 try:
                     self._log_in(wire, purpose, heartbeat, share)
-                except BaseException:
+                except BaseException as error:
                     wire.drop()
+                    # TLS 1.3 turns a client's certificate away only after the handshake.
+                    if isinstance(error, ConnectionError) and self._is_shunned(error):
+                        raise ssl.SSLEOFError from None
                     raise
             except OSError as error:
                 errors.append(error)
@@ -61,6 +64,9 @@ class Cluster:
         """Its node may take connections and yet be cut off from the rest."""
         if self._first == wire.node:
             self._first = (wire.node + 1) % len(self.location.hosts)
+
+    def _is_shunned(self, error: ConnectionError) -> bool:
+        return self.location.tls is not None and not isinstance(error, Dismissed)
 
     def _dial(self, address: Address, patience: Patience) -> socket.socket:
         tls = self.location.tls

@@ -6,7 +6,7 @@ from duly.model.errors import Unavailable
 from duly.stores.redis.tls import objection
 from duly.transports.rabbitmq.location import Location
 
-FORBIDDEN, MISSING, MISMATCHED, NOT_ALLOWED = 403, 404, 406, 530
+FORBIDDEN, MISSING, MISMATCHED, NOT_ALLOWED, INTERNAL = 403, 404, 406, 530, 541
 
 
 class Dismissed(ConnectionError):
@@ -46,6 +46,11 @@ def _cause(error: OSError) -> str:
         return "did not answer in time: check that it is running, with most of its nodes."
     if isinstance(error, ssl.SSLError) and (found := objection(error)):
         return found
+    if isinstance(error, ssl.SSLEOFError):
+        return (
+            "hung up on TLS: check the URL's port, and that ssl_certfile and ssl_keyfile give a "
+            "client certificate that it trusts, if it wants one."
+        )
     return (
         f"can't be reached ({error.strerror or error}): "
         "check that it is running, and the URL's host, port and scheme."

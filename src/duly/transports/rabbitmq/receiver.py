@@ -8,7 +8,7 @@ from typing import cast
 from duly.transports.protocol import Delivery, Receiver
 from duly.transports.rabbitmq import topology
 from duly.transports.rabbitmq.cluster import Cluster
-from duly.transports.rabbitmq.faults import unavailable
+from duly.transports.rabbitmq.faults import INTERNAL, Dismissed, unavailable
 from duly.transports.rabbitmq.patience import Patience
 from duly.transports.rabbitmq.subscription import Subscription
 from duly.transports.rabbitmq.wire import HEARTBEAT
@@ -55,12 +55,7 @@ class RabbitReceiver(Receiver):
                 except OSError as error:
                     self._abandon(current, error)
             try:
-                current = self._connect(patience)
-                try:
-                    return self._receive(current, most, patience)
-                except OSError as error:
-                    self._abandon(current, error)
-                    raise
+                return self._begin(most, patience)
             except OSError as error:
                 raise unavailable(self._cluster.location, error) from None
 
@@ -86,6 +81,18 @@ class RabbitReceiver(Receiver):
             current, self._current, self._closing = self._current, None, False
             if current and not current.ended.is_set():
                 current.close()
+
+    def _begin(self, most: int, patience: Patience, tries: int = 3) -> list[Delivery]:
+        current = self._connect(patience)
+        try:
+            return self._receive(current, most, patience)
+        except OSError as error:
+            self._abandon(current, error)
+            # A queue that another process is still creating fails its consumers in this way.
+            if not (isinstance(error, Dismissed) and error.code == INTERNAL and tries > 1):
+                raise
+        patience.share(_STEP).spend(time.sleep)
+        return self._begin(most, patience, tries - 1)
 
     def _receive(self, current: Subscription, most: int, patience: Patience) -> list[Delivery]:
         wanted, used = self._asked.add(most), self._used.add(most + current.held)

@@ -114,7 +114,10 @@ class Subscription:
 
     def _consume(self, prefetch: int, patience: Patience) -> None:
         self.wire.call(spec.Basic.Qos(prefetch_count=prefetch), patience)
-        reply = self.wire.call(spec.Basic.Consume(queue=self._place.queue), patience)
+        # Or else 3.10 follows a queue that is deleted and made again, and then delivers nothing.
+        arguments = {"x-cancel-on-ha-failover": True}
+        consume = spec.Basic.Consume(queue=self._place.queue, arguments=arguments)
+        reply = self.wire.call(consume, patience)
         self._consumer, self.prefetch = reply.consumer_tag, prefetch
 
     def _untaken(self) -> int:
