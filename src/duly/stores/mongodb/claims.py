@@ -1,14 +1,18 @@
 """Choosing the next jobs to start."""
 
+from collections.abc import Sequence
 from itertools import zip_longest
 
+from pymongo import UpdateOne
+
 from duly.model.jobs import StoredJob
-from duly.stores.mongodb.link import Document
+from duly.stores.mongodb.link import Document, Link
 from duly.stores.mongodb.reads import as_job
 from duly.stores.mongodb.transaction import Transaction
 from duly.stores.protocol import PAUSED, Wanted
 
 _PROMOTED_AT_ONCE = 1000
+_LOCK = "claims/"
 
 
 class Claims:
@@ -40,6 +44,26 @@ class Claims:
             self._last_tenant[queue, priority] = jobs[-1]["tenant"]
             ready["priority"] = {"$lt": priority}
         return jobs
+
+
+def with_jobs(link: Link, queues: Sequence[str]) -> list[str]:
+    """Those worth locking. Idle workers would otherwise line up to find nothing."""
+    if not queues:
+        return []
+    with link.limit():
+        return link.collection("jobs").distinct(
+            "queue", {"queue": {"$in": queues}, "state": "ready"}
+        )
+
+
+def lock(link: Link, queues: Sequence[str]) -> None:
+    """Comes first in a transaction, so as to start its snapshot. A claim is safe without it.
+
+    Claimants all want the same first jobs, and MongoDB can't skip those that are locked. This way
+    the loser finds out before it has done any work, and a slow winner can't be overtaken.
+    """
+    bump = {"$inc": {"version": 1}}
+    link.write("receipts", [UpdateOne({"_id": _LOCK + q}, bump, True) for q in sorted(queues)])
 
 
 def next_due(db: Transaction, wanted: Wanted) -> float | None:

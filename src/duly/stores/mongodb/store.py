@@ -16,7 +16,7 @@ from duly.stores.mongodb.faults import standalone
 from duly.stores.mongodb.link import Link
 from duly.stores.mongodb.portions import in_portions, portion
 from duly.stores.mongodb.server import Server
-from duly.stores.mongodb.transaction import TURN, Transaction, hold_queues
+from duly.stores.mongodb.transaction import TURN, Transaction
 from duly.stores.protocol import (
     PAGE,
     Chore,
@@ -201,8 +201,9 @@ class MongoStore(Store):
 
     def _write(self, work: Callable[[Transaction], T], queues: Sequence[str] = ()) -> T:
         def attempt(link: Link) -> T:
+            contested = claims.with_jobs(link, queues)
             with link.transaction(writes=True):
-                hold_queues(link, queues)
+                claims.lock(link, contested)
                 result = work(db := self._begin(link))
                 db.flush()
                 return result

@@ -5,9 +5,6 @@ condition holds at the commit only if its document is written too.
 """
 
 from collections import Counter
-from collections.abc import Sequence
-
-from pymongo import UpdateOne
 
 from duly.stores.mongodb.link import Document, Link
 from duly.stores.mongodb.table import Table
@@ -15,7 +12,6 @@ from duly.stores.protocol import to_milliseconds
 
 # The kinds of receipt, besides a sender's.
 TURN = "turn/"
-CLAIMS = "claims/"
 UPKEEP = "upkeep"
 
 _BOOKKEEPING = ("version", "state", "queue", "owner", "due", "at", "expires", "ending")
@@ -69,13 +65,3 @@ class Transaction:
     def flush(self) -> None:
         for table in (self.records, self.owners, self.jobs, self.receipts):
             table.flush()
-
-
-def hold_queues(link: Link, queues: Sequence[str]) -> None:
-    """Must come first, when it also starts the snapshot.
-
-    Claimants all want the same first jobs, and MongoDB can't skip those that are locked. This way
-    the loser finds out before it has done any work, and a slow winner can't be overtaken.
-    """
-    bump = {"$inc": {"version": 1}}
-    link.write("receipts", [UpdateOne({"_id": CLAIMS + q}, bump, True) for q in sorted(queues)])
