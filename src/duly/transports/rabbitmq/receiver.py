@@ -51,7 +51,13 @@ class RabbitReceiver(Receiver):
         with self._reading:
             if (current := self._current) and not current.ended.is_set():
                 try:
-                    return self._receive(current, most, patience)
+                    if not current.is_suspect:
+                        return self._receive(current, most, patience)
+                    current.stop(patience)
+                    if last := current.take():
+                        return last
+                    current.wire.close(patience.share(0.5))
+                    current.end()
                 except OSError as error:
                     self._abandon(current, error)
             try:

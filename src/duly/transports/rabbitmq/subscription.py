@@ -16,6 +16,7 @@ from duly.transports.rabbitmq.wire import Wire, acknowledgement, command
 
 _QUIET = 0.05
 _LINGER = 0.25
+IDLE = 60.0
 
 
 class Subscription:
@@ -31,6 +32,7 @@ class Subscription:
         self._unsettled: dict[int, None] = {}  # Tags, in order.
         self._latest = 0
         self._settled_at = 0.0
+        self._began = time.monotonic()
         self._earlier = 0  # The last tag that went to an earlier consumer.
         self._charged = 0  # The unsettled ones that count against this consumer's prefetch.
 
@@ -41,6 +43,15 @@ class Subscription:
     @property
     def is_full(self) -> bool:
         return self._charged + self._untaken() >= self.prefetch
+
+    @property
+    def is_suspect(self) -> bool:
+        """If a queue is deleted and made again at once, 3.10 keeps its consumer and delivers
+        nothing. That looks just like an empty queue, and only a new channel cures it.
+        """
+        if not self.prefetch or self._unsettled or self.wire.delivered:
+            return False
+        return time.monotonic() - max(self._began, self._settled_at) > IDLE
 
     def start(self, prefetch: int, patience: Patience) -> None:
         """A quorum queue's consumer keeps the prefetch that it began with, so this replaces it."""
@@ -114,10 +125,7 @@ class Subscription:
 
     def _consume(self, prefetch: int, patience: Patience) -> None:
         self.wire.call(spec.Basic.Qos(prefetch_count=prefetch), patience)
-        # Or else 3.10 follows a queue that is deleted and made again, and then delivers nothing.
-        arguments = {"x-cancel-on-ha-failover": True}
-        consume = spec.Basic.Consume(queue=self._place.queue, arguments=arguments)
-        reply = self.wire.call(consume, patience)
+        reply = self.wire.call(spec.Basic.Consume(queue=self._place.queue), patience)
         self._consumer, self.prefetch = reply.consumer_tag, prefetch
 
     def _untaken(self) -> int:

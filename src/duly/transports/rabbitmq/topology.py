@@ -29,8 +29,8 @@ class Place:
         """Creates only what is missing, so that it needs no right to configure what exists."""
         # As its own alternate, no policy can give it one that would swallow unroutable jobs.
         arguments = {"alternate-exchange": self.exchange}
-        exchange = spec.Exchange.Declare(exchange=self.exchange, durable=True, arguments=arguments)
-        look = spec.Exchange.Declare(exchange=self.exchange, passive=True)
+        exchange = spec.Exchange.Declare(0, self.exchange, "direct", durable=True, arguments=arguments)
+        look = spec.Exchange.Declare(0, self.exchange, "direct", passive=True)
         if not _attempt(wire, look, patience, MISSING, FORBIDDEN):
             wire.call(exchange, patience)
         bind = spec.Queue.Bind(queue=self.queue, exchange=self.exchange, routing_key=self.queue)
