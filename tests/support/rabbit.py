@@ -17,16 +17,16 @@ from tests.support.redis_shapes import quiet_port
 from tests.support.servers import PASSWORD, find_program
 from tests.support.waiting import wait_until
 
-_DEBIAN = "/usr/lib/rabbitmq/bin/rabbitmq-server"
+_DEBIAN = Path("/usr/lib/rabbitmq/bin")
 USER = "tester"
 
 
-def _find_server():
-    found = shutil.which("rabbitmq-server")
+def _find(name):
+    found = shutil.which(name)
     # Debian's is a wrapper, which switches to the system's user and folders.
-    if found and not Path(found).resolve().is_relative_to("/usr/lib/rabbitmq"):
+    if found and not Path(found).resolve().is_relative_to(_DEBIAN.parent):
         return found
-    return find_program(_DEBIAN)
+    return find_program(str(_DEBIAN / name))
 
 
 def _listens(port):
@@ -46,7 +46,7 @@ def kill_family(process):
 class RabbitServer:
     def __init__(self, folder, *settings, management=False, name="rabbit", beside=None):
         """`settings` are more lines for rabbitmq.conf. `beside` shares its epmd and cookie."""
-        self._programs = find_program("epmd"), _find_server()
+        self._programs = find_program("epmd"), _find("rabbitmq-server")
         self._name, self._beside = name, beside
         self._cookie = beside._cookie if beside else secrets.token_hex(16)
         self._folder, self._settings, self._management = folder, settings, management
@@ -94,6 +94,19 @@ class RabbitServer:
         self.manage("PUT", f"permissions/{name}/{USER}", rights)
         return self.url(name)
 
+    def control(self, *arguments):
+        ports = (f"RABBITMQ_CTL_DIST_PORT_{end}" for end in ("MIN", "MAX"))
+        return subprocess.run(
+            [_find("rabbitmqctl"), "-n", f"{self._name}@localhost", *arguments],
+            env=self._configure() | dict.fromkeys(ports, str(quiet_port())),
+            cwd=self._folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            text=True,
+            timeout=60,
+            check=True,
+        ).stdout
+
     def start(self):
         epmd, server = self._programs
         environment, log = self._configure(), self._folder / "rabbit.log"
@@ -120,6 +133,14 @@ class RabbitServer:
         for process in filter(None, (self._process, self._epmd)):
             kill_family(process)
         self._epmd = None
+
+    def log(self):
+        return (self._folder / "rabbit.log").read_text()
+
+    def has_recorded(self, queue):
+        """On 3.10, a quorum queue does not survive a crash in the moment before this is true."""
+        names = self._folder.glob("data/*/quorum/*/names.dets")
+        return any(queue.encode() in file.read_bytes() for file in names)
 
     def crash(self):
         """Unlike `stop`, it leaves the epmd that other nodes may share."""
@@ -151,6 +172,7 @@ class RabbitServer:
         flags = [
             "+S 2:2 +sbwt none +sbwtdcpu none +sbwtdio none -start_epmd false",
             f"-setcookie {self._cookie}",
+            "-rabbit channel_tick_interval 500",  # How often consumer_timeout is checked.
             "-kernel inet_dist_use_interface {127,0,0,1}",
         ]
         return {
@@ -191,13 +213,14 @@ class RabbitCluster:
                 for number, name in enumerate(names, 1)
             ),
         ]
+        tick = "net_ticktime = 8"  # The rest wait this long for a node that is frozen.
         self.nodes = []
         with contextlib.ExitStack() as stack:
             for name in names:
                 (folder / name).mkdir()
                 beside = self.nodes[0] if self.nodes else None
                 node = RabbitServer(
-                    folder / name, *(settings if beside else ()), name=name, beside=beside
+                    folder / name, tick, *(settings if beside else ()), name=name, beside=beside
                 )
                 self.nodes.append(stack.enter_context(node))
             self._stack = stack.pop_all()

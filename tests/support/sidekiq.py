@@ -64,7 +64,7 @@ class SidekiqApp:
         return {"REDIS_URL": self.redis_url, "DYNO": name}
 
     def push(self, queue, count=1, seconds=0, *, gate=None, at=None, fails=False, retry=True):
-        """Gives the jobs' keys. Open the gate "hurry" to end their sleeps, or "mended" their failures."""
+        """Gives their keys. The gate "hurry" ends their sleeps, and "mended" their failures."""
         keys = [f"{queue}-{self._pushed + n}" for n in range(count)]
         self._pushed += count
         common = {"class": "Chore", "queue": queue, "retry": retry} | ({"at": at} if at else {})

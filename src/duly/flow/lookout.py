@@ -81,11 +81,12 @@ class Lookout:
             try:
                 taken = self._take(transport.sampler(_HOLD, self._address), 1)
             except Error:  # Perhaps it may only count.
-                head = self._waiting_since
+                taken = []
             else:
-                # With none to be had, the count is out of date.
-                count, head = count - len(taken) if taken else 0, max(taken, default=0)
-                sight.adopted |= bool(taken)
+                if depth.lags and not taken:
+                    count = 0
+            count, head = count - len(taken), max(taken, default=self._waiting_since)
+            sight.adopted |= bool(taken)
         # All are taken to be as old as the first, which errs on the side of starting workers.
         sight.waiting, sight.estimated = [(head, count)] * (count > 0), count > 0
         return sight

@@ -13,8 +13,6 @@ from msgspec import Struct
 from duly.stores.protocol import Slice
 from duly.transports.message import Message
 
-ROUTE = "@"  # Between a queue's name and an address, as in "mail@tag:eu".
-
 
 class Delivery(Struct, gc=False):
     message: Message
@@ -28,6 +26,7 @@ class Depth(Struct):
     count: int
     ages: list[Slice] | None = None  # When they were sent, if the broker can tell.
     redriven: int = 0  # Those that the broker itself has set aside.
+    lags: bool = False  # The count may still include messages that have gone.
 
 
 class Receiver(ABC):

@@ -5,7 +5,7 @@ from typing import Any
 
 from pika import spec
 
-from duly.transports.protocol import ROUTE
+from duly.model.routes import routed
 from duly.transports.rabbitmq.faults import FORBIDDEN, MISMATCHED, MISSING, Refused
 from duly.transports.rabbitmq.patience import Patience
 from duly.transports.rabbitmq.wire import Wire
@@ -22,14 +22,16 @@ _QUORUM = {
 class Place:
     def __init__(self, namespace: str, queue: str, route: str) -> None:
         self.exchange = f"duly.{namespace}"
-        self.queue = _shorten(f"{self.exchange}.{queue}{route and ROUTE}{route}")  # And its key.
+        self.queue = _shorten(f"{self.exchange}.{routed(queue, route)}")  # And its key.
         self.expires = route.startswith("process:")
 
     def declare(self, wire: Wire, patience: Patience) -> None:
         """Creates only what is missing, so that it needs no right to configure what exists."""
         # As its own alternate, no policy can give it one that would swallow unroutable jobs.
         arguments = {"alternate-exchange": self.exchange}
-        exchange = spec.Exchange.Declare(0, self.exchange, "direct", durable=True, arguments=arguments)
+        exchange = spec.Exchange.Declare(
+            0, self.exchange, "direct", durable=True, arguments=arguments
+        )
         look = spec.Exchange.Declare(0, self.exchange, "direct", passive=True)
         if not _attempt(wire, look, patience, MISSING, FORBIDDEN):
             wire.call(exchange, patience)

@@ -61,7 +61,7 @@ class SqsTransport(Transport):
     def depth(self, route: str = "") -> Depth:
         effort = Effort()
         attributes = self._queue.attributes(effort)
-        depth = Depth(_waiting(attributes))
+        depth = Depth(_waiting(attributes), lags=True)
         if dead := self._dead_letters(attributes):
             try:
                 depth.redriven = _waiting(dead.attributes(effort))
