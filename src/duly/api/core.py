@@ -33,10 +33,12 @@ class Core:
         self.brokers = Brokers(namespace, self.catalog)
         self._placed: dict[str, str | None] = {}
         self.outages: dict[frozenset[str], tuple[float, str]] = {}  # By the queues written to.
+        self.opener: Callable[[str, str], Store] = open_store
+        self.ambient: Any = None  # A `sending.Ambient`, where a framework has one.
 
     @cached_property
     def home(self) -> Store:
-        return open_store(self.url, self.namespace)
+        return self.opener(self.url, self.namespace)
 
     @cached_property
     def store(self) -> Store:
