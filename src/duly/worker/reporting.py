@@ -77,7 +77,7 @@ class Reporter:
                 if verdict.failure and storms.failed(fields["job"], job, now):
                     self._keeper.saw_failures()
             if self._hooks.get(kind):
-                self._events.put((_event(verdict, fields["job"]), job.payload))
+                self._events.put((event_of(verdict), job.payload))
         log_many("job done", routine)
         names = [fields["job"] for fields in routine if fields["attempt"] == 1]
         for name in set(names):
@@ -127,11 +127,11 @@ def _details(verdict: Verdict) -> dict[str, object]:
     return {key: value for key, value in details.items() if value is not None}
 
 
-def _event(verdict: Verdict, name: str) -> Event:
+def event_of(verdict: Verdict) -> Event:
     return Event(
         kind=verdict.kind,
         id=verdict.job.id,
-        job=name,
+        job=verdict.task.definition.name if verdict.task else verdict.job.name,
         queue=verdict.job.queue,
         attempt=verdict.attempt,
         result=verdict.task.result if verdict.task and verdict.kind == "done" else None,

@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Literal
 
 from duly.api.core import Core
+from duly.api.extensions import Middleware
 from duly.api.run import Run, Signals, current_run
 from duly.model.definition import Definition
 from duly.model.jobs import StoredJob, Trail
@@ -116,7 +117,7 @@ class Slots:
         args, kwargs = task.arguments
         try:
             if self._begin(task):
-                with self._around(task):
+                with around(self._middleware, task.run):
                     # A plain decorator may hide an async function, whose body must still run.
                     task.result = self.call(task.definition.function, *args, **kwargs)
         except BaseException as error:
@@ -132,7 +133,7 @@ class Slots:
         timer = self._loop.call_later(timeout, self._interrupt, task) if timeout else None
         try:
             if self._begin(task):
-                with self._around(task):
+                with around(self._middleware, task.run):
                     task.result = await task.definition.function(*args, **kwargs)
         except BaseException as error:
             task.error = error
@@ -149,15 +150,6 @@ class Slots:
         signals.deadline = task.started + (task.definition.timeout or math.inf)
         self._board.post(task.slot, task.job.id, task.job.version, signals.deadline)
         return True
-
-    def _around(self, task: Task) -> AbstractContextManager[object]:
-        current_run.set(task.run)
-        if not self._middleware:
-            return _NO_MIDDLEWARE
-        with ExitStack() as stack:
-            for middleware in self._middleware:
-                stack.enter_context(middleware.run(task.run))
-            return stack.pop_all()
 
     def _finish(self, task: Task) -> None:
         task.finished = time.monotonic()
@@ -184,6 +176,16 @@ class Slots:
         loop = asyncio.new_event_loop()
         threading.Thread(target=_spin, args=(loop,), name="duly-loop", daemon=True).start()
         return loop
+
+
+def around(middleware: list[Middleware], run: Run) -> AbstractContextManager[object]:
+    current_run.set(run)
+    if not middleware:
+        return _NO_MIDDLEWARE
+    with ExitStack() as stack:
+        for each in middleware:
+            stack.enter_context(each.run(run))
+        return stack.pop_all()
 
 
 def _spin(loop: "asyncio.AbstractEventLoop") -> None:

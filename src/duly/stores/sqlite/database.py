@@ -17,6 +17,7 @@ from duly.stores.sqlite.transaction import SqliteTransaction
 
 T = TypeVar("T")
 
+IN_MEMORY = ":memory:"
 _PATIENCE = 4.5
 # SQLite's own waiting backs off to 100 ms between tries, and so starves behind a busy worker.
 _ONE_TRY = 0.003
@@ -40,8 +41,9 @@ class Database:
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
         self._synced: bool | None = None
-        with _registry_lock:
-            _databases.add(self)
+        if path != IN_MEMORY:  # That has no file to corrupt, and closing it would empty it.
+            with _registry_lock:
+                _databases.add(self)
 
     def run(self, mode: Mode, work: Callable[[SqliteTransaction], T]) -> T:
         deadline = time.monotonic() + _PATIENCE

@@ -1,0 +1,75 @@
+"""One test's store, and its clock."""
+
+import math
+import time
+from collections.abc import Sequence
+
+from duly.stores.borrowed import Script
+from duly.stores.changes import Group, Insert, Put
+from duly.stores.enlistment import Enlistment, Glimpse
+from duly.stores.protocol import Store, to_milliseconds
+from duly.stores.sqlite.database import IN_MEMORY
+from duly.stores.sqlite.store import SqliteStore
+
+
+class StillClock:
+    """Moves only when told to, so that a slow machine can't change what a test sees."""
+
+    def __init__(self) -> None:
+        self.now = self._began = float(math.floor(time.time()))
+
+    def __call__(self) -> float:
+        return self.now
+
+    def translate(self, moment: float) -> float:
+        """`datetime.now()` plus an hour is an hour from here, though the real clock has run on.
+
+        A moment with no fraction of a second was written out, or came from this clock.
+        """
+        return moment - max(time.time() - self._began, 0) if moment % 1 else moment
+
+
+class ScratchStore(SqliteStore):
+    def __init__(self, clock: StillClock) -> None:
+        super().__init__(IN_MEMORY, "test", clock)
+        self._translate = clock.translate
+
+    def apply_each(self, groups: Sequence[Group]) -> list[bool]:
+        for group in groups:
+            for change in group:
+                if isinstance(change, Insert):
+                    change.at = self._translate(change.at)
+        return super().apply_each(groups)
+
+    def enlist(self, database: str) -> Enlistment:
+        return _AtOnce(self)
+
+    def migrate(self) -> None:
+        """It is set up already, and reconnecting would empty it."""
+
+    def close(self) -> None:
+        """It lasts until `discard`."""
+
+    def discard(self) -> None:
+        super().close()
+
+
+class _AtOnce(Enlistment):
+    """The caller's database doesn't hold this store, so there is no transaction to join."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def begin(self) -> Script[None]:
+        self.now = to_milliseconds((yield self._store.now))
+
+    def add(self, inserts: Sequence[Insert]) -> Script[None]:
+        yield lambda: self._store.apply(inserts)
+
+    def reserve(self, put: Put) -> Script[str]:
+        written = yield lambda: self._store.apply([put])
+        return put.value if written else self._store.record(put.key) or ""
+
+    def glimpse(self, job_id: str, pin: bool) -> Script[Glimpse | None]:
+        job = yield lambda: self._store.job(job_id)
+        return Glimpse(bool(job.owner), job.enqueued, job.trail) if job else None
