@@ -1,13 +1,15 @@
 """A job for a broker that commits with the caller's write."""
 
 import sqlite3
+from collections import Counter
 from contextlib import closing
 
 import pytest
 
 from duly.flow.outbox import Outbox
-from duly.model.errors import Unavailable
+from duly.model.errors import InvalidArguments, Unavailable
 from tests.support.connections import Caller
+from tests.support.sqs import SqsServer
 from tests.support.waiting import wait_until
 
 DRIVERS = {"sqlite": "sqlite3", "postgres": "psycopg", "mysql": "pymysql"}
@@ -91,18 +93,38 @@ def test_a_job_that_fails_before_its_relay_has_finished_is_not_lost(away, monkey
     assert (handle.state(), away.charges(handle)) == ("dead", (2, 0))
 
 
-def test_jobs_wait_in_the_outbox_while_their_broker_is_down(local, own_redis, put_on):
+def test_jobs_run_from_the_store_while_their_broker_is_down(local, own_redis, put_on):
     put_on(local, (server := own_redis()).url)
     server.stop()
     with pytest.raises(Unavailable):
-        local.shop.quick.enqueue()
+        local.shop.add.enqueue(1, 2)
+    assert local.store.records("sent/") == {}
     kept, cancelled = committed(local, local.shop.add.prepare(1, 2), local.shop.quick.prepare())
-    local.worker().wait_for("broker unavailable, retrying")
-    assert kept.state() == "blocked"
     assert cancelled.cancel()
-    server.start()
+    worker = local.worker()
     assert kept.result(timeout=30) == 3
+    assert any("will run from the store" in line["message"] for line in worker.lines())
     assert local.keys("end") == []
+
+
+def test_a_batch_that_a_broker_takes_in_part_is_not_sent_again(local, put_on, monkeypatch):
+    with SqsServer() as sqs:
+        sqs.apply(monkeypatch)
+        put_on(local, sqs.url)
+        sqs.fail_entries("SendMessageBatch", lambda *entry: "stuck" in str(entry), times=10**6)
+        keys = [*"abcdefghijklmno", "stuck", *"pqrstuvwxyz"]
+        committed(local, *map(local.shop.quick.prepare, keys))
+        worker = local.worker()
+        wait_until(lambda: set(local.keys("end")) == set(keys), "every job")
+        assert worker.stop() == 0
+        assert max(Counter(local.keys("end")).values()) <= 2
+
+
+def test_a_fifo_group_refuses_a_transaction_that_it_could_pass(local, broker_url, put_on):
+    grouped = put_on(local, broker_url("fifo")).shop.quick.with_options(group="a")
+    with pytest.raises(InvalidArguments, match="in a transaction"):
+        committed(local, grouped.prepare())
+    assert local.store.lanes("") == {}
 
 
 def test_jobs_left_in_the_outbox_run_once_the_queue_has_no_broker(local, own_redis, put_on):

@@ -655,3 +655,14 @@ def test_a_watcher_that_may_not_receive_still_counts(sqs, local, on_sqs, connect
     connect("dead").send([message()])
     sqs.deny(RECEIVE, queue=denied)
     assert (local.queue().ready, local.queue().trouble) == (1, "")
+
+
+def test_another_apps_jobs_are_left_in_a_shared_queue(sqs, connect, caplog):
+    sqs.create("mail")
+    ours, theirs = message("ours"), message("theirs")
+    theirs.queue = "staging/mail"
+    (transport := connect()).send([ours, theirs])
+    receiver = transport.receiver(10)
+    receiver.ack(got := receiver.receive(10))
+    assert ([it.message for it in got], values(sqs)) == ([ours], ["theirs"])
+    assert "holds jobs of the namespace 'staging'" in caplog.text

@@ -28,11 +28,12 @@ def check_options(catalog: Catalog, job: Definition, options: Options) -> None:
             f"{job.name} can't take priority=, which {broker.name} can't honour for {job.queue}. "
             "Give urgent jobs a queue of their own."
         )
-    if options.group and broker.groups and (_must_stay(job, options) or options.to):
+    waits = _must_stay(job, options) or options.to or options.connection is not None
+    if options.group and broker.groups and waits:
         raise InvalidArguments(
             f"On the FIFO queue {job.queue}, a job with group= can't be delayed, unique, addressed "
-            "or have an idempotency key. It would wait in the store, and its group could pass it. "
-            "On a queue that is not FIFO, groups keep their order with all of these."
+            "or in a transaction, or have an idempotency key. It would wait in the store, and its "
+            "group could pass it. On a queue that is not FIFO, groups keep their order with these."
         )
 
 

@@ -1,12 +1,14 @@
 """The queues that have a back end of their own, and sending jobs to them."""
 
+import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec import Raw
 
-from duly.model.errors import InvalidArguments, Unavailable
+from duly.model.errors import InvalidArguments, Unavailable, suggestion
 from duly.model.jobs import StoredJob, read_trail
 from duly.model.queues import Catalog
 from duly.model.routes import PROCESS, routed, split
@@ -16,7 +18,23 @@ from duly.transports import open_transport
 from duly.transports.message import VERSION, Message
 from duly.transports.protocol import Transport
 
-ROUTE = "route/"  # A broker can't list its routes, so each one's first sender records it.
+ROUTE = "route/"  # A broker can't list its routes, so each one's senders record it.
+_ANNOUNCE = 3600.0
+FORGET_ROUTE = 24 * _ANNOUNCE  # After its last announcement, if it is empty and nobody serves it.
+
+
+def override_of(queue: str) -> str:
+    return f"DULY_QUEUE_{re.sub(r'[^A-Z0-9]', '_', queue.upper())}_URL"
+
+
+def stray_overrides(catalog: Catalog) -> list[tuple[str, str]]:
+    """Each one's problem and fix. It is no error, since one deploy's settings may outlive it."""
+    known = {*map(override_of, catalog.queues)}
+    return [
+        (f"${name} matches no queue, and is ignored.", suggestion(name, known))
+        for name in sorted(os.environ.keys() - known)
+        if re.fullmatch(r"DULY_QUEUE_.+_URL", name)
+    ]
 
 
 def route_key(name: str) -> str:
@@ -30,7 +48,7 @@ class Brokers:
         self._namespace = namespace
         self._catalog = catalog
         self._open: dict[str, Transport] = {}
-        self._announced: set[str] = set()
+        self._announced: dict[str, float] = {}
 
     @property
     def queues(self) -> list[str]:
@@ -53,9 +71,9 @@ class Brokers:
         for earlier, (name, messages) in enumerate(batches.items()):
             queue, address = split(name)
             try:
-                if address and (key := route_key(name)) not in self._announced:
-                    store.apply([Put(key, "")])
-                    self._announced.add(key)
+                if address and now - self._announced.get(key := route_key(name), 0) > _ANNOUNCE:
+                    store.apply([Put(key, str(now))])
+                    self._announced[key] = now
                 self.of(queue).send(messages, address)
             except Unavailable as error:
                 error.uncertain |= bool(earlier)

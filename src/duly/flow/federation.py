@@ -6,15 +6,17 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from duly.flow import away
-from duly.flow.brokers import ROUTE, Brokers
+from duly.flow.brokers import FORGET_ROUTE, ROUTE, Brokers
 from duly.flow.fleet import live_workers
 from duly.flow.lookout import Lookout, Sight
 from duly.model.errors import Error
 from duly.model.jobs import State, StoredJob
 from duly.model.routes import PROCESS, split
+from duly.stores.changes import Drop
 from duly.stores.protocol import PAUSED, QueueStats, Stats, Store
 
 _FIRST_PATIENCE, _PATIENCE = 8.0, 0.5
+_SETTLED = 120.0  # By then a broker has taken back what a dead worker held.
 
 
 class Federation:
@@ -80,7 +82,7 @@ class Federation:
 
     def _look(self, stats: Stats) -> dict[str, Sight]:
         queues, workers = self._queues(), live_workers(stats).values()
-        routes = [key.removeprefix(ROUTE) for key in self._home.all_records(ROUTE)]
+        routes = {key.removeprefix(ROUTE): at for key, at in self._home.all_records(ROUTE).items()}
         names = queues + [it for it in routes if split(it)[0] in queues and split(it)[1] != PROCESS]
         started = set()
         with self._lock:
@@ -98,4 +100,11 @@ class Federation:
             elif name in started and not lookout.sight.trouble:
                 lookout.wait(since + _PATIENCE - time.monotonic())
             sights[name] = lookout.sight or Sight(trouble="Its broker has not answered yet.")
+            if name in routes and not any(worker.serves(name) for worker in workers):
+                self._forget_if_unused(name, routes[name], stats.now)
         return sights
+
+    def _forget_if_unused(self, name: str, announced: str, now: float) -> None:
+        """Hosts come and go, and each route costs every watcher a call a second."""
+        if self._lookouts[name].empty_for > _SETTLED and now - float(announced) > FORGET_ROUTE:
+            self._home.apply([Drop(ROUTE + name, announced)])

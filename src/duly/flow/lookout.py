@@ -45,6 +45,11 @@ class Lookout:
         self._thread: threading.Thread | None = None
         self._seen_at = -math.inf
         self._waiting_since: float | None = None
+        self._empty_since: float | None = None
+
+    @property
+    def empty_for(self) -> float:
+        return 0 if self._empty_since is None else self._seen_at - self._empty_since
 
     def start(self, head: float | None) -> bool:
         """`head` is when the last message that a worker received was sent."""
@@ -64,6 +69,7 @@ class Lookout:
         except Error as error:
             self.sight = Sight(trouble=str(error))
         self._seen_at = time.monotonic()
+        self._empty_since = (self._empty_since or self._seen_at) if self.sight == Sight() else None
 
     def _look(self, head: float | None) -> Sight:
         transport = self._brokers.of(self._queue)

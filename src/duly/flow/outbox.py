@@ -1,5 +1,6 @@
 """Jobs for a broker that were enqueued in a caller's transaction, and so are in the store."""
 
+import logging
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
@@ -7,10 +8,11 @@ from contextlib import suppress
 from duly.flow.away import OUTBOX, receipt
 from duly.flow.brokers import Brokers
 from duly.model.definition import Definition
-from duly.model.errors import Error, InvalidArguments
+from duly.model.errors import Error
 from duly.model.ids import new_id
 from duly.model.jobs import State, StoredJob, trail_of
 from duly.model.routes import split
+from duly.model.units import plural
 from duly.stores.changes import Drop, Group, Move, Put, Remove
 from duly.stores.protocol import Store
 
@@ -45,7 +47,7 @@ class Outbox:
     def _relay(self, lane: str) -> None:
         store, token = self._store, new_id()
         lease = Put(_RELAY + lane, token, _LEASE, expect=None)
-        with suppress(Error):  # An outage is reported by those who watch the queue.
+        with suppress(Error):  # The heartbeat logs the store's outages.
             try:
                 while store.apply([lease]) and (jobs := store.scan(lane, limit=200, load=2**22)):
                     lease.expect = token
@@ -55,9 +57,15 @@ class Outbox:
 
     def _hand_over(self, jobs: list[StoredJob]) -> list[Group]:
         if split(jobs[0].queue)[0] in self._brokers.queues:
-            with suppress(InvalidArguments):  # One is too large for it.
+            try:
                 self._brokers.send(self._store, jobs)
                 return [[Remove(job.id, job.version), *self._receipts(job)] for job in jobs]
+            except Error as error:
+                # Trying again would make them late, and repeat each time those that got through.
+                logging.getLogger("duly").warning(
+                    f"{plural(len(jobs), 'job')} of {jobs[0].queue} will run from the store, "
+                    f"since the outbox could not send them on. {error}"
+                )
         return [[_stay(job)] for job in jobs]
 
     def _receipts(self, job: StoredJob) -> list[Put]:

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from duly.api.core import Core
 from duly.flow import schedules
+from duly.flow.brokers import stray_overrides
 from duly.model.queues import DEFAULT_MAX_WORKERS
 from duly.model.units import plural, spell
 from duly.observe import conditions, statistics
@@ -35,6 +36,7 @@ def examine(core: Core) -> list[Finding]:
     }
     return [
         *_server(core),
+        *(Finding("settings", *stray) for stray in stray_overrides(core.catalog)),
         *_connections(core, rules),
         *_pools(core, rules),
         *_jobs(core),

@@ -20,6 +20,7 @@ class Traits(NamedTuple):
     ranks: bool = False  # By priority, and by tenants' turns.
     routes: bool = False
     groups: bool = False  # It delivers each group's messages in order.
+    one_queue: bool = False  # Its URL names a queue, and not a server that has many.
 
 
 def is_broker(url: str) -> bool:
@@ -45,7 +46,9 @@ def open_transport(url: str, namespace: str, queue: str) -> Transport:
     if not is_broker(url):
         from duly.transports.carrier import Carrier
 
-        return Carrier(stores.open_store(url, namespace), namespace, queue)
+        # Its own namespace, since this may be the app's store under another name. There a message
+        # would pass for the adopted job, and acknowledging it would delete the only copy.
+        return Carrier(stores.open_store(url, f"{namespace}-broker"), namespace, queue)
     with needs_extra(_BROKERS[url.partition(":")[0]], redact(url)):
         transport: Transport = _broker(url).open_transport(url, namespace, queue)
     return transport

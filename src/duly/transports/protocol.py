@@ -64,7 +64,7 @@ class Transport(ABC):
 
     `route` is empty, or an address such as "tag:eu" if the broker has routes. Each route's
     messages go only to its own receivers, and wait for them. One that begins "process:" may vanish
-    ten minutes after its last receiver.
+    a day after its last receiver.
     """
 
     ack_batch = 1  # Acknowledgements are worth holding for a moment until there are this many.

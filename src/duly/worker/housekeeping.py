@@ -7,6 +7,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from duly.flow import broadcasts, history, workflows
+from duly.flow.brokers import stray_overrides
 from duly.flow.fleet import live_workers
 from duly.flow.status import orphans, remember_targets
 from duly.model.errors import Error
@@ -82,6 +83,8 @@ class Housekeeping:
         if not self._introduced:
             remember_targets(store, self._catalog)
             self._introduced = True
+            for stray in stray_overrides(self._catalog):
+                logger.warning(" ".join(stray))
         self._cautions.check()
         stats = store.stats()
         inherited = self._catalog.inherited(self._served, orphans(store, self._catalog, stats))

@@ -10,7 +10,7 @@ from duly.transports.rabbitmq.faults import FORBIDDEN, MISMATCHED, MISSING, Refu
 from duly.transports.rabbitmq.patience import Patience
 from duly.transports.rabbitmq.wire import Wire
 
-EXPIRY = 600.0
+EXPIRY = 86400.0  # A process whose slots are all taken may not look for this long.
 _LONGEST = 180  # A quorum queue's name and its vhost's must fit in 255 bytes together.
 _QUORUM = {
     "x-queue-type": "quorum",

@@ -10,10 +10,10 @@ def resolve(url: str, namespace: str, queue: str) -> str:
 
 
 def traits(url: str) -> Traits:
-    return Traits("SQS", groups=is_fifo(url))
+    return Traits("SQS", groups=is_fifo(url), one_queue=True)
 
 
 def open_transport(url: str, namespace: str, queue: str) -> Transport:
     from duly.transports.sqs.transport import SqsTransport
 
-    return SqsTransport(parse(url, namespace, queue))
+    return SqsTransport(parse(url, namespace, queue), namespace)

@@ -1,7 +1,9 @@
 """Taking messages from a queue, and settling them."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 from duly.model.ids import new_id
 from duly.transports.message import decode
@@ -15,8 +17,11 @@ _STALE = ("ReceiptHandleIsInvalid", "MessageNotInflight", "InvalidParameterValue
 
 
 class SqsReceiver(Receiver):
-    def __init__(self, source: Callable[[Effort], Remote | None], hold: float, wait: int) -> None:
-        self._source, self._wait = source, wait
+    def __init__(
+        self, source: Callable[[Effort], Remote | None], hold: float, wait: int, namespace: str = ""
+    ) -> None:
+        """With a `namespace`, other apps' messages are left to return to the queue."""
+        self._source, self._wait, self._namespace = source, wait, namespace
         self._hold = max(1, math.ceil(min(hold, _LONGEST_HOLD)))
 
     def receive(self, most: int) -> list[Delivery]:
@@ -31,7 +36,7 @@ class SqsReceiver(Receiver):
         if remote.where.fifo:
             # A repeat then gets the messages of a lost answer, which would hold up their groups.
             request["ReceiveRequestAttemptId"] = new_id()
-        return [
+        deliveries = [
             Delivery(
                 decode(found["Body"]),
                 (remote, found["ReceiptHandle"]),
@@ -39,6 +44,7 @@ class SqsReceiver(Receiver):
             )
             for found in remote.poll(request, self._wait, effort)
         ]
+        return [it for it in deliveries if self._is_ours(remote, it.message.queue)]
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
         _settle("DeleteMessageBatch", deliveries, {})
@@ -48,6 +54,20 @@ class SqsReceiver(Receiver):
 
     def release(self, deliveries: Sequence[Delivery]) -> None:
         _settle("ChangeMessageVisibilityBatch", deliveries, {"VisibilityTimeout": 0})
+
+    def _is_ours(self, remote: Remote, label: str) -> bool:
+        theirs = label.partition("/")[0]
+        if is_foreign := bool(self._namespace and theirs not in ("", self._namespace)):
+            _warn_once(remote.where.name, theirs)
+        return not is_foreign
+
+
+@lru_cache(100)
+def _warn_once(name: str, namespace: str) -> None:
+    logging.getLogger("duly").error(
+        f"The SQS queue {name} holds jobs of the namespace {namespace!r:.40}, which are left "
+        "there. Give each app its own queue."
+    )
 
 
 def _settle(action: str, deliveries: Sequence[Delivery], change: Entry) -> None:

@@ -24,7 +24,8 @@ _BAD_MESSAGE = ("InvalidMessageContents", "InvalidParameterValue", "BatchRequest
 class SqsTransport(Transport):
     ack_batch = BATCH
 
-    def __init__(self, where: Location) -> None:
+    def __init__(self, where: Location, namespace: str) -> None:
+        self._namespace = namespace
         self._where = where
         self._link = Link(where)
         self._queue = Remote(self._link, where)
@@ -47,10 +48,10 @@ class SqsTransport(Transport):
                 raise
 
     def receiver(self, hold: float, route: str = "") -> Receiver:
-        return SqsReceiver(lambda _: self._queue, hold, _POLL)
+        return SqsReceiver(lambda _: self._queue, hold, _POLL, self._namespace)
 
     def sampler(self, hold: float, route: str = "") -> Receiver:
-        return SqsReceiver(lambda _: self._queue, hold, _GLANCE)
+        return SqsReceiver(lambda _: self._queue, hold, _GLANCE, self._namespace)
 
     def redriven(self, hold: float) -> Receiver:
         def source(effort: Effort) -> Remote | None:
