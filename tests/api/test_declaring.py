@@ -1,5 +1,6 @@
 import asyncio
 import inspect
+import re
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 
 import duly
 from duly.scaling.rules import rules_for
+from tests.support.servers import find_program
 
 
 @pytest.fixture
@@ -142,19 +144,21 @@ def test_a_missing_extra_is_named(monkeypatch):
         duly.App("redis://127.0.0.1:1").get("id")
 
 
-def test_the_type_checker_knows_a_jobs_arguments_and_result(tmp_path):
+@pytest.mark.parametrize("checker", ["mypy", "pyright"])
+def test_the_type_checker_knows_a_jobs_arguments_and_result(tmp_path, checker):
     (tmp_path / "typed.py").write_text(
-        "import duly\n"
+        "import duly.testing\n"
         "app = duly.App()\n"
         "@app.job(within='5s')\n"
         "async def count(word: str) -> int: return 1\n"
         "fine: int = count.with_options(delay='1s').enqueue('a').result()\n"
         "count.enqueue(1)\n"
         "wrong: str = count.enqueue('a').result()\n"
+        "count.with_options(delay='1s').prepare(word='a', extra=1)\n"
+        "duly.testing.Jobs().assert_enqueued(count, 1)\n"
     )
-    command = [sys.executable, "-m", "mypy", "--strict", "typed.py"]
-    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert [line.split(":")[1] for line in report.stdout.splitlines() if "error:" in line] == [
-        "6",
-        "7",
-    ]
+    command = [sys.executable, "-m", "mypy", "--strict"]
+    if checker == "pyright":
+        command = [find_program("pyright"), "--pythonpath", sys.executable]
+    report = subprocess.run([*command, "typed.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert re.findall(r"typed\.py:(\d+).* error: ", report.stdout) == ["6", "7", "8", "9"]

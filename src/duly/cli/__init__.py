@@ -6,6 +6,7 @@ import typer
 
 from duly.cli import (
     autoscale,
+    check,
     cron,
     dead,
     deploy,
@@ -20,17 +21,17 @@ from duly.cli import (
     web,
 )
 from duly.cli.common import root_options
+from duly.cli.examples import add_examples
 from duly.model.errors import Error, InvalidArguments, InvalidJob
 
 cli = typer.Typer(
     name="duly",
     help="Background jobs that start on time.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     callback=root_options,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 for command in (
     autoscale.run,
@@ -39,6 +40,7 @@ for command in (
     queues.status,
     health.stats,
     health.doctor,
+    check.check,
     health.drill,
     jobs.enqueue,
     queues.pause,
@@ -57,6 +59,7 @@ cli.add_typer(cron.group, name="cron")
 cli.add_typer(flows.group, name="flows")
 cli.add_typer(policy.group, name="policy")
 cli.add_typer(deploy.group, name="deploy")
+add_examples(cli)
 
 
 def main() -> None:

@@ -102,7 +102,21 @@ def read_grace(flag: str | None) -> float:
     return timing.GRACE if flag is None else seconds(flag, "grace")
 
 
-def root_options(app: AppFlag = None) -> None:
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"duly {version('duly')}")
+        raise typer.Exit
+
+
+def root_options(
+    app: AppFlag = None,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
     if app:  # So that the flag works before the command as well as after it.
         os.environ["DULY_APP"] = app
 

@@ -18,7 +18,7 @@ from duly.cli.common import (
     known_job,
     open_app,
 )
-from duly.cli.output import first_line, print_json, print_table, say
+from duly.cli.output import counted, first_line, print_json, print_table, progress, say
 from duly.flow import control
 from duly.model.errors import Error, InvalidArguments
 from duly.model.jobs import State, StoredJob
@@ -65,7 +65,9 @@ def retry(
 ) -> None:
     """Run dead letters again, with a fresh set of attempts."""
     core = open_app(app)
-    count = control.retry_dead(core.store, _chosen(core, ids, queue, job, every))
+    chosen = _chosen(core, ids, queue, job, every)
+    with progress("Retrying") as show:
+        count = control.retry_dead(core.store, counted(chosen, show))
     if json:
         print_json({"retried": count})
     else:
@@ -88,7 +90,8 @@ def purge(
     if not ids and not yes and sys.stdin.isatty():
         chosen = list(chosen)  # Jobs that die while the question stands are spared.
         typer.confirm(f"Delete {plural(len(chosen), 'dead letter')}?", abort=True, err=True)
-    count = control.purge_dead(core.store, chosen)
+    with progress("Purging") as show:
+        count = control.purge_dead(core.store, counted(chosen, show))
     if json:
         print_json({"purged": count})
     else:

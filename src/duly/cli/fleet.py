@@ -50,7 +50,9 @@ def worker(
     ] = None,
     tags: Annotated[
         list[str] | None,
-        typer.Option("--tag", envvar="DULY_TAGS", help="Also run jobs sent to='tag:NAME'."),
+        typer.Option(
+            "--tag", metavar="NAME", envvar="DULY_TAGS", help="Also run jobs sent to='tag:NAME'."
+        ),
     ] = None,
     probe: ProbeFlag = None,
     exit_with_stdin: Annotated[bool, typer.Option("--exit-with-stdin", hidden=True)] = False,

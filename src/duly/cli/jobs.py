@@ -18,7 +18,7 @@ from duly.cli.common import (
     known_job,
     open_app,
 )
-from duly.cli.output import first_line, local_time, print_json, print_table, say
+from duly.cli.output import first_line, local_time, print_json, print_table, progress, say
 from duly.flow import control
 from duly.flow.moving.mover import move_jobs
 from duly.model.errors import Error, InvalidArguments
@@ -148,17 +148,12 @@ def move(
     json: JsonFlag = False,
 ) -> None:
     """Move waiting, scheduled and dead jobs to another store. If it stops, run it again."""
-    from rich.console import Console
-
     core, url = open_app(app), resolve(to)
     for owner in core.store.heartbeat([]).lapsed:  # No old worker may be left to do this.
         recover(core.store, owner, known_dead=False, crash=VANISHED)
-    with Console(stderr=True).status("Moving jobs") as spinner:
-        moved = move_jobs(
-            core.store,
-            open_store(url, core.namespace),
-            lambda count: spinner.update(f"Moved {count:,} jobs"),
-        )
+    total = sum(sum(queue.counts.values()) for queue in core.home.stats().queues.values())
+    with progress("Moving jobs") as show:
+        moved = move_jobs(core.store, open_store(url, core.namespace), lambda n: show(n, total))
     if json:
         print_json({"moved": dict(moved.jobs), "paused": moved.paused, "left": moved.left})
         return

@@ -16,7 +16,7 @@ from duly.cli.common import (
     TickFlag,
     read_threshold,
 )
-from duly.cli.output import print_json, print_table, say
+from duly.cli.output import print_json, print_table, progress, say
 from duly.model.errors import Error, InvalidArguments
 from duly.model.policies import Policy
 from duly.model.queues import DEFAULT_CONCURRENCY, DEFAULT_MAX_WORKERS, MAX_CONCURRENCY
@@ -72,18 +72,23 @@ def simulate(
     jobs = read_log(log)
     results: dict[str, Score] = {}
     timelines: dict[str, Timeline] = {}
-    for kind in [name.kind for name in PolicyName] if compare else [chosen.kind]:
-        played = replace(
-            scenario, policy=chosen if kind == chosen.kind else Policy(kind, chosen.cooldown)
-        )
-        if kind == "fixed":
-            given = played.policy.threshold
-            count = planner.smallest_fixed(jobs, played)[0] if given is None else int(given)
-            # A comparison is with a fleet that was there all along.
-            begins = min(count, most) if compare and kind != chosen.kind else scenario.start
-            played = replace(played, policy=Policy(kind, threshold=count), start=begins)
-        timelines[kind] = chart.Timeline()
-        results[kind] = simulator.simulate(jobs, played, timelines[kind].watch if plot else None)
+    kinds = [name.kind for name in PolicyName] if compare else [chosen.kind]
+    with progress("Simulating policies") as show:
+        for kind in kinds:
+            show(len(results), len(kinds))
+            played = replace(
+                scenario, policy=chosen if kind == chosen.kind else Policy(kind, chosen.cooldown)
+            )
+            if kind == "fixed":
+                given = played.policy.threshold
+                count = planner.smallest_fixed(jobs, played)[0] if given is None else int(given)
+                # A comparison is with a fleet that was there all along.
+                begins = min(count, most) if compare and kind != chosen.kind else scenario.start
+                played = replace(played, policy=Policy(kind, threshold=count), start=begins)
+            timelines[kind] = chart.Timeline()
+            results[kind] = simulator.simulate(
+                jobs, played, timelines[kind].watch if plot else None
+            )
     if plot:
         chart.draw(plot, log.name, scenario.within, timelines)
     if compare:
@@ -111,21 +116,16 @@ def replay(
     json: JsonFlag = False,
 ) -> None:
     """Run a log as real jobs that sleep, through a real store, workers and autoscaler."""
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
-
     from duly.platforms.replay import player
     from duly.worker import logs, signals
 
     scenario = _scenario(within, concurrency, least, most, start, boot, tick, Policy("deadline"))
     jobs = read_log(log)
     logs.set_up(logging.WARNING)
-    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
-        task = bar.add_task("starting", total=len(jobs))
+    with progress("Starting") as bar:
 
         def show(done: int, workers: int) -> None:
-            bar.update(task, completed=done, description=plural(workers, "worker"))
+            bar(done, len(jobs), plural(workers, "worker"))
 
         result = player.replay(jobs, scenario, url, speed, signals.stop_event(), show)
     _report(result, scenario, json)

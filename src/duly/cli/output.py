@@ -1,9 +1,10 @@
 """Tables for people, and JSON for programs."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
@@ -11,6 +12,8 @@ from duly.worker.logs import printable
 
 if TYPE_CHECKING:
     from duly.scaling.journal import Entry
+
+T = TypeVar("T")
 
 
 def print_json(data: object, one_line: bool = False) -> None:
@@ -39,6 +42,31 @@ def print_table(
     Console(width=max(console.width, needed.minimum + 20) if console.is_terminal else 10_000).print(
         table
     )
+
+
+@contextmanager
+def progress(what: str) -> Iterator[Callable[..., None]]:
+    """Gives a function to call with how many are done, of how many, and perhaps a new `what`."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    label = TextColumn("{task.description}", markup=False)
+    columns = label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    console, hidden = Console(stderr=True), not sys.stderr.isatty()
+    with Progress(*columns, console=console, transient=True, disable=hidden) as bar:
+        task = bar.add_task(what, total=None)
+
+        def show(done: int, total: int | None = None, what: str | None = None) -> None:
+            bar.update(task, completed=done, total=total and max(done, total), description=what)
+
+        yield show
+
+
+def counted(things: Iterable[T], show: Callable[[int], None]) -> Iterator[T]:
+    for done, thing in enumerate(things):
+        if not done % 100:
+            show(done)
+        yield thing
 
 
 def say(text: str) -> None:

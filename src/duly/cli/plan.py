@@ -9,7 +9,7 @@ import typer
 from duly.api.core import Core
 from duly.cli.common import AppFlag, JsonFlag, TickFlag, open_app
 from duly.cli.logs import LOG_HELP
-from duly.cli.output import print_json, print_table, say, warn
+from duly.cli.output import print_json, print_table, progress, say, warn
 from duly.flow import history
 from duly.model.errors import Error, InvalidArguments
 from duly.model.policies import Deadline
@@ -64,10 +64,12 @@ def plan(
         traffic = iter([_Traffic(log.stem, read_log(log), target)])
 
     pools = []
-    for each in traffic:
-        slots, wait = concurrency or each.concurrency, each.boot if booting is None else booting
-        scenario = Scenario(target or each.within, slots, 0, 1, 0, wait, interval, Deadline())
-        pools.append(recommend(each.pool, each.jobs, scenario, each.memory, price))
+    with progress("Planning pools") as show:
+        for done, each in enumerate(traffic):
+            show(done, None, f"Planning {each.pool}")
+            slots, wait = concurrency or each.concurrency, each.boot if booting is None else booting
+            scenario = Scenario(target or each.within, slots, 0, 1, 0, wait, interval, Deadline())
+            pools.append(recommend(each.pool, each.jobs, scenario, each.memory, price))
     if not pools:
         raise Error(
             "No job has finished in the last week: run some first, or give a log and --within."

@@ -1,0 +1,36 @@
+"""The command for a deploy pipeline."""
+
+import shlex
+
+import typer
+
+from duly.cli.common import AppFlag, JsonFlag, open_app
+from duly.cli.output import print_json, progress, say
+from duly.model.units import plural
+
+
+def check(app: AppFlag = None, json: JsonFlag = False) -> None:
+    """Compare this code with the stored jobs. Exits 1 if it could not run them all."""
+    from duly.observe.fitness import compare
+
+    core = open_app(app)
+    with progress("Checking jobs") as show:
+        fitness = compare(core, show)
+    if json:
+        print_json(fitness)
+        raise typer.Exit(bool(fitness.problems))
+    for it in fitness.problems:
+        counts = ", ".join(
+            plural(count, "schedule") if state == "schedules" else f"{count:,} {state}"
+            for state, count in it.counts.items()
+        )
+        say(f"{it.job}{it.queue and ' on '}{it.queue}: {counts}, such as {it.example}")
+        say(f"  {it.problem}\n  Fix: {it.fix}")
+        if it.counts.keys() == {"dead"}:
+            say(f"  Or, if they are never to run: duly dead purge --job {shlex.quote(it.job)}")
+        say("")
+    if fitness.unchecked:
+        say(f"Not checked: jobs that are on the brokers of {', '.join(fitness.unchecked)}.")
+    found = plural(len(fitness.problems), "problem") if fitness.problems else "no problems"
+    say(f"Checked {plural(fitness.checked, 'job')}, and found {found}.")
+    raise typer.Exit(bool(fitness.problems))

@@ -1,0 +1,42 @@
+"""Writes the manual's list of commands from their own help."""
+
+import typer
+
+from duly.cli import cli
+from duly.cli.examples import EXAMPLES
+from tests.support.manual import DOCS
+
+PAGE = DOCS / "commands.md"
+_TOP = """# Commands
+
+[Operating](operating.md) says how a command finds the app, and what its JSON holds. This page is
+made from the commands' own `--help`, which also explains each flag.
+
+`duly --install-completion` sets up tab completion for bash, zsh or fish, and `duly --version`
+prints the version. Long commands show their progress on a terminal. `NO_COLOR` turns colour off.
+
+| Example | Does | Flags |
+|---|---|---|
+"""
+
+
+def commands(group=None, prefix=""):
+    found = {}
+    for name, command in (group or typer.main.get_command(cli)).commands.items():
+        is_group = hasattr(command, "commands")
+        found |= commands(command, f"{name} ") if is_group else {prefix + name: command}
+    return found
+
+
+def reference():
+    rows = []
+    for name, command in commands().items():
+        flags = [max(it.opts, key=len) for it in command.params if it.opts[0].startswith("-")]
+        shown = " ".join(f"`{flag}`" for flag in flags if flag != "--app")
+        example = f"duly {name} {EXAMPLES[name]}".strip()
+        rows.append(f"| `{example}` | {command.help.removesuffix('.')} | {shown} |\n")
+    return _TOP + "".join(rows)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(reference())
