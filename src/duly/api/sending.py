@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from duly.api.context import bound_headers
 from duly.api.core import Core
 from duly.api.extensions import Outgoing
 from duly.api.handle import Handles
-from duly.api.travel import goes_by_broker
+from duly.api.travel import check_options, goes_by_broker
 from duly.flow.away import OUTBOX, receipt
 from duly.flow.entries import Entry, Options, enter
 from duly.flow.keys import enlist_entries, has_keys, store_entries
@@ -23,7 +23,7 @@ from duly.model.errors import InvalidArguments, Unavailable
 from duly.model.ids import away_id, new_id
 from duly.model.jobs import read_trail
 from duly.stores.borrowed import AsyncBorrowed, Borrowed, Script, borrow
-from duly.stores.changes import Put
+from duly.stores.changes import Drop, Put
 
 BATCH = 1000
 MAX_BATCH_BYTES = 256 * 2**20
@@ -53,6 +53,15 @@ class Parcel(Struct, gc=False):
     records: Sequence[Put] = ()
 
 
+class Ambient(Protocol):
+    """A framework's current transaction, which an enqueue follows without being given it."""
+
+    def take(self, parcel: Parcel) -> bool:
+        """Store the parcel, now or at the commit. False leaves it to be stored as usual."""
+
+    async def atake(self, parcel: Parcel) -> bool: ...
+
+
 def send(core: Core, calls: Sequence[Call], connection: object = None) -> Sequence[Entry]:
     deliver(core, parcel := _wrap(core, calls, connection))
     return parcel.entries
@@ -65,18 +74,25 @@ async def asend(core: Core, calls: Sequence[Call], connection: object = None) ->
 
 def deliver(core: Core, parcel: Parcel) -> None:
     with _through_middleware(core, parcel):
-        if parcel.connection is None:
-            _write(core, parcel)
-        elif isinstance(borrowed := borrow(parcel.connection), Borrowed):
-            borrowed.run(_enlist(core, parcel, borrowed))
-        else:
-            raise InvalidArguments("connection= is async. Await aenqueue or aenqueue_many instead.")
+        if not (core.ambient and core.ambient.take(parcel)):
+            store_parcel(core, parcel, parcel.connection)
+
+
+def store_parcel(core: Core, parcel: Parcel, connection: object) -> None:
+    if connection is None:
+        _write(core, parcel)
+    elif isinstance(borrowed := borrow(connection), Borrowed):
+        borrowed.run(_enlist(core, parcel, borrowed))
+    else:
+        raise InvalidArguments("connection= is async. Await aenqueue or aenqueue_many instead.")
 
 
 async def adeliver(core: Core, parcel: Parcel) -> None:
     import asyncio
 
     with _through_middleware(core, parcel):
+        if core.ambient and await core.ambient.atake(parcel):
+            return
         if parcel.connection is None:
             await asyncio.to_thread(_write, core, parcel, time.monotonic())
         elif isinstance(borrowed := borrow(parcel.connection), AsyncBorrowed):
@@ -195,6 +211,9 @@ def _with_headers(trail: str, outgoing: Outgoing) -> str:
 
 
 def _enlist(core: Core, parcel: Parcel, borrowed: Borrowed | AsyncBorrowed) -> Script[None]:
+    for call in parcel.calls:
+        if call._options.group:
+            check_options(core.catalog, call._definition, replace(call._options, connection=True))
     enlistment = core.store.enlist(borrowed.database)
     yield from enlistment.begin()
     for entry in parcel.entries:
@@ -242,7 +261,13 @@ def _send_away(core: Core, parcel: Parcel) -> None:
             store.apply(receipts)
     except Unavailable as error:
         raise Unavailable(str(error)) from None
-    core.brokers.send(store, away)
+    try:
+        core.brokers.send(store, away)
+    except Unavailable as error:
+        if receipts and not error.uncertain:
+            with suppress(Unavailable):
+                store.apply([Drop(put.key) for put in receipts])
+        raise
     try:
         if staying := [entry for entry in parcel.entries if not entry.away]:
             store_entries(store, staying, parcel.records)

@@ -1,0 +1,58 @@
+"""Making a project's app from its settings."""
+
+import os
+from typing import Any, cast
+
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+
+from duly.api.app import App
+from duly.interop.django import connections
+from duly.interop.django.databases import is_same_database, url_of
+from duly.interop.django.sandbox import Sandboxed, under_test
+from duly.interop.django.transactions import Transactions
+from duly.model.errors import Error
+from duly.stores import open_store, resolve
+from duly.stores.protocol import Store
+
+_KEYS = ("url", "database", "namespace", "max_connections")
+
+
+def options() -> dict[str, Any]:
+    given = getattr(settings, "DULY", {})
+    if not isinstance(given, dict) or given.keys() - set(_KEYS):
+        raise ImproperlyConfigured(f"settings.DULY must be a dict of only {', '.join(_KEYS)}.")
+    if "database" in given and given["database"] not in settings.DATABASES:
+        raise ImproperlyConfigured(
+            f"DULY['database'] must be an alias in DATABASES: {', '.join(settings.DATABASES)}."
+        )
+    return {"url": None, "database": "default", **given}
+
+
+def make_app() -> App:
+    given = options()
+    alias, chosen = given.pop("database"), given.pop("url") or os.environ.get("DULY_URL")
+    own, problem = "", None
+    try:
+        own = resolve(url_of(settings.DATABASES.get(alias, {})))
+    except Error as error:
+        # Raised at first use. Test settings often name a database in memory, and need no other.
+        problem = f"DATABASES[{alias!r}] can't hold jobs. {error} Or set DULY = {{'url': ...}}."
+
+    def opener(url: str, namespace: str) -> Store:
+        def real() -> Store:
+            if problem and not chosen:
+                raise Error(problem)
+            return open_store(url, namespace)
+
+        store = Sandboxed(real)
+        if not under_test():
+            store.current()  # So that a worker fails as it starts.
+        return cast(Store, store)
+
+    app = App(chosen or own or "sqlite:///unusable", **given)
+    core = app._core
+    core.opener = opener
+    core.ambient = Transactions(core, alias if own and is_same_database(core.url, own) else None)
+    connections.install(app)
+    return app

@@ -1,0 +1,85 @@
+"""Treating Django's database connections around a job as it does around a request."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from asgiref.sync import SyncToAsync, ThreadSensitiveContext
+from django.db import connections
+
+from duly.api.app import App
+from duly.api.extensions import Middleware
+from duly.api.run import Run
+from duly.interop.django.sandbox import under_test
+
+
+def install(app: App) -> None:
+    app.use(CleanConnections())
+
+    @app.on("worker_start")
+    def after_hooks() -> None:
+        # Outcome hooks have a thread of their own. An app without any is spared its cost.
+        for moment in ("done", "retry", "dead"):
+            if (hooks := app._core.hooks[moment]) and _after_hook not in hooks:
+                app.on(moment)(_after_hook)
+
+
+class CleanConnections(Middleware):
+    @contextmanager
+    def run(self, run: Run, /) -> Iterator[None]:
+        _close_old()
+        try:
+            with _own_thread():
+                yield
+        finally:
+            _close_old()
+
+
+def _close_old() -> None:
+    for connection in connections.all(initialized_only=True):
+        if not connection.in_atomic_block:  # A test's, which runs the job in its own thread.
+            connection.close_if_unusable_or_obsolete()
+
+
+def _after_hook(event: object) -> None:
+    _close_old()
+
+
+@contextmanager
+def _own_thread() -> Iterator[None]:
+    """For the async ORM, as under ASGI. Otherwise all jobs share one connection, for ever.
+
+    The thread starts only if the job uses it. `async with ThreadSensitiveContext()` does the
+    same, but middleware can't await.
+    """
+    lent = [each for each in connections.all(initialized_only=True) if each.in_atomic_block]
+    if under_test() and not lent:  # An async test has a thread for the ORM already.
+        yield
+        return
+    context = ThreadSensitiveContext()
+    executors = SyncToAsync.context_to_thread_executor
+    SyncToAsync.thread_sensitive_context.set(context)  # Each run has its own context variables.
+    with ExitStack() as stack:
+        if lent:  # So that an async job sees the rows of the test that drains it.
+            executors[context] = ThreadPoolExecutor(1, initializer=_adopt, initargs=(lent,))
+        for connection in lent:
+            connection.inc_thread_sharing()
+            stack.callback(connection.dec_thread_sharing)
+        try:
+            yield
+        finally:
+            if executor := executors.pop(context, None):
+                executor.submit(_close_all_but, lent)
+                executor.shutdown(wait=False)  # A cancelled job's query must not block the loop.
+
+
+def _adopt(lent: list[Any]) -> None:
+    for connection in lent:
+        connections[connection.alias] = connection
+
+
+def _close_all_but(lent: list[Any]) -> None:
+    for connection in connections.all(initialized_only=True):
+        if connection not in lent:
+            connection.close()

@@ -1,0 +1,149 @@
+"""Showing a job as the `TaskResult` that Django expects."""
+
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+from django.conf import settings
+from django.utils import timezone
+from msgspec import Struct
+
+from duly.interop.django.tasks_api import base
+from duly.model.jobs import ENDED, Failure, State, StoredJob, Trail, trail_of
+
+HEADER = "django.task"
+_STATUSES = {
+    State.RUNNING: "RUNNING",
+    State.DONE: "SUCCESSFUL",
+    State.DEAD: "FAILED",
+    State.CANCELLED: "FAILED",
+}
+_NO_EXCEPTION = "duly.JobFailed"
+
+
+class Note(Struct, omit_defaults=True):
+    """What Django wants to know of a task and a job doesn't record. It travels in a header."""
+
+    enqueued: float | None = None
+    positional: int = 0  # How many of its arguments were given by position.
+    using: dict[str, Any] = {}
+    run_after: datetime | None = None
+    started: float | None = None
+    attempted: float | None = None
+    worker: str = ""
+
+    @classmethod
+    def read(cls, headers: Mapping[str, str]) -> "Note":
+        """A task that was enqueued by name, as from the command line, has none."""
+        return msgspec.json.decode(headers.get(HEADER, "{}"), type=cls)
+
+    def dump(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+
+def result_of(
+    task: Any,
+    job_id: str,
+    state: State,
+    note: Note,
+    arguments: tuple[Sequence[Any], Mapping[str, Any]],
+    *,
+    trail: Trail | None = None,
+    finished: float | None = None,
+) -> Any:
+    trail = trail or Trail()
+    workers = {failure.attempt: failure.worker for failure in trail.failures}
+    attempts = trail.attempts + (state is State.RUNNING)
+    errors = [_error(failure, trail.failures) for failure in trail.failures]
+    if state is State.CANCELLED:
+        reason = f"It was cancelled: {trail.cancel.reason if trail.cancel else ''}"
+        errors.append(base.TaskError(exception_class_path=_NO_EXCEPTION, traceback=reason))
+    return base.TaskResult(
+        task=task,
+        id=job_id,
+        status=base.TaskResultStatus[_STATUSES.get(state, "READY")],
+        enqueued_at=moment(note.enqueued),
+        started_at=moment(note.started),
+        last_attempted_at=moment(note.attempted),
+        finished_at=moment(finished),
+        args=list(arguments[0]),
+        kwargs=dict(arguments[1]),
+        backend=task.backend,
+        errors=errors,
+        worker_ids=[workers.get(number + 1, note.worker) for number in range(attempts)],
+    )
+
+
+def stored_result(task: Any, signature: inspect.Signature, job: StoredJob) -> Any:
+    trail = trail_of(job)
+    note = Note.read(trail.headers)
+    note.enqueued = job.enqueued
+    if job.state is State.RUNNING:
+        note.started, note.attempted, note.worker = note.started or job.at, job.at, job.owner
+    result = result_of(
+        as_enqueued(task, note),
+        job.id,
+        job.state,
+        note,
+        as_passed(signature, msgspec.json.decode(job.payload), note),
+        trail=trail,
+        finished=job.at if job.state in ENDED else None,
+    )
+    amend(result, _return_value=msgspec.json.decode(trail.result or "null"))
+    return result
+
+
+def as_enqueued(task: Any, note: Note) -> Any:
+    # Not `using`, which would refuse a queue that has since left the settings.
+    copy = object.__new__(type(task))
+    amend(copy, **{name: getattr(task, name) for name in task.__dataclass_fields__})
+    amend(copy, **note.using, run_after=note.run_after)
+    return copy
+
+
+def as_passed(
+    signature: inspect.Signature, named: Mapping[str, Any], note: Note
+) -> tuple[list[Any], dict[str, Any]]:
+    """A job's arguments are stored by name, and Django shows them as the caller gave them."""
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+    for name, parameter in signature.parameters.items():
+        if name not in named:
+            continue
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            args += named[name]
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            kwargs |= named[name]
+        elif len(args) < note.positional:
+            args.append(named[name])
+        else:
+            kwargs[name] = named[name]
+    return args, kwargs
+
+
+def amend(frozen: Any, **fields: object) -> None:
+    for name, value in fields.items():
+        object.__setattr__(frozen, name, value)
+
+
+def moment(at: float | None) -> datetime | None:
+    if at is None:
+        return None
+    aware = datetime.fromtimestamp(at, UTC)
+    return aware if settings.USE_TZ else timezone.make_naive(aware, timezone.get_default_timezone())
+
+
+def _error(failure: Failure, failures: Sequence[Failure]) -> Any:
+    # Of failures that are alike, only the last keeps its traceback.
+    alike = (other.traceback for other in failures if other.error == failure.error)
+    lines = failure.traceback or next(filter(None, alike), "")
+    name = re.escape(failure.error.partition(":")[0])
+    # A traceback spells the class with its module, unless it is built in.
+    found = re.findall(rf"(?m)^[ |]*((?:[\w<>]+\.)*{name})(?::|$)", lines)
+    path = (
+        _NO_EXCEPTION if not found else found[-1] if "." in found[-1] else f"builtins.{found[-1]}"
+    )
+    return base.TaskError(exception_class_path=path, traceback=lines or failure.error)

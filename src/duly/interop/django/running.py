@@ -1,0 +1,102 @@
+"""A task as a job's function: its context, its signals, and JSON as Django spells it."""
+
+import inspect
+import json
+import os
+import socket
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from asgiref.sync import sync_to_async
+
+from duly.api.run import current
+from duly.interop.django.results import (
+    HEADER,
+    Note,
+    amend,
+    as_enqueued,
+    as_passed,
+    moment,
+    result_of,
+)
+from duly.interop.django.tasks_api import base, normalize_json, signals
+from duly.model.jobs import State
+from duly.model.retry import Retry, Snooze
+
+
+def plain_json(value: Any) -> Any:
+    """As other back ends return it: a tuple as a list, a key or a `TextChoices` as a string."""
+    return json.loads(json.dumps(normalize_json(value)))
+
+
+def function_for(task: Any, retry: Retry, sender: type) -> Callable[..., Any]:
+    own = inspect.signature(task.func)
+    # Django pays no heed to annotations, so a task's need not be true, or importable.
+    parameters = [each.replace(annotation=each.empty) for each in own.parameters.values()]
+    signature = inspect.Signature(parameters[task.takes_context :])
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        attempt = Attempt(task, signature, retry, sender)
+        try:
+            value = attempt.call(args, kwargs)
+        except Exception as error:
+            attempt.failed(error)
+            raise
+        return attempt.succeeded(value)
+
+    async def awaited(*args: Any, **kwargs: Any) -> Any:
+        # Off the loop, since a signal's receivers may use the ORM.
+        attempt = await sync_to_async(Attempt)(task, signature, retry, sender)
+        try:
+            value = await attempt.call(args, kwargs)
+        except Exception as error:
+            await sync_to_async(attempt.failed)(error)
+            raise
+        return await sync_to_async(attempt.succeeded)(value)
+
+    function = awaited if inspect.iscoroutinefunction(task.func) else plain
+    vars(function)["__signature__"] = signature
+    return function
+
+
+class Attempt:
+    def __init__(self, task: Any, signature: inspect.Signature, retry: Retry, sender: type) -> None:
+        self._run = run = current()
+        self._retry = retry
+        self._sender = sender
+        note, now = Note.read(run.headers), time.time()
+        note.started, note.attempted = note.started or now, now
+        note.worker = f"{socket.gethostname()}:{os.getpid()}"
+        run._trail.headers[HEADER] = note.dump()  # Stored with the outcome.
+        self._task = task = as_enqueued(task, note)
+        arguments = as_passed(signature, json.loads(run._payload), note)
+        self._result = result_of(task, run.id, State.RUNNING, note, arguments, trail=run._trail)
+        # Robustly, or a receiver's mistake would be charged to the task, and could repeat it.
+        signals.task_started.send_robust(sender, task_result=self._result)
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        context = [base.TaskContext(task_result=self._result)] if self._task.takes_context else []
+        return self._task.func(*context, *args, **kwargs)
+
+    def succeeded(self, value: Any) -> Any:
+        # The work is done. As for any job, the worker logs a result that it can't keep.
+        with suppress(TypeError, ValueError):
+            value = plain_json(value)
+        self._finish("SUCCESSFUL", _return_value=value)
+        return value
+
+    def failed(self, error: Exception) -> None:
+        if isinstance(error, Snooze) or self._retry.delay(self._run.attempt, error) is not None:
+            return
+        path = f"{type(error).__module__}.{type(error).__qualname__}"
+        lines = "".join(traceback.format_exception(error))
+        self._result.errors.append(base.TaskError(exception_class_path=path, traceback=lines))
+        self._finish("FAILED")
+
+    def _finish(self, status: str, **more: object) -> None:
+        ended = moment(time.time())
+        amend(self._result, status=base.TaskResultStatus[status], finished_at=ended, **more)
+        signals.task_finished.send_robust(self._sender, task_result=self._result)
