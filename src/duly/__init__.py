@@ -8,6 +8,7 @@ from duly.api.job import Job
 from duly.api.run import Run, current
 from duly.api.sending import Call
 from duly.api.workflow import Failed, Workflow, WorkflowHandle
+from duly.interop.systems import Celery, Sidekiq
 from duly.model.controls import Concurrency, Rate, Unique
 from duly.model.cron import Cron
 from duly.model.errors import Error, InvalidArguments, InvalidJob, JobFailed, Timeout, Unavailable
@@ -23,6 +24,7 @@ __all__ = [
     "Alert",
     "App",
     "Call",
+    "Celery",
     "Concurrency",
     "Cron",
     "Deadline",
@@ -44,6 +46,7 @@ __all__ = [
     "Rate",
     "Retry",
     "Run",
+    "Sidekiq",
     "Slack",
     "Snooze",
     "State",

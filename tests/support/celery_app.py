@@ -35,6 +35,12 @@ def chore(key, seconds, gate):
     while gate and not (HERE / f"celery-gate-{gate}").exists():
         time.sleep(0.02)
     note("end", key)
+
+
+@app.task(name="flaky", bind=True)
+def flaky(self, key):
+    note("start", key)
+    raise self.retry(countdown=0, queue="mail")
 """
 PUSH = """
 import json, sys
@@ -78,9 +84,13 @@ class CeleryApp:
             [[key, seconds, gate], {"queue": queue} | options | own]
             for key, own in zip(keys, each, strict=True)
         ]
+        self.python(documented_hook() * hook + PUSH, calls)
+        return keys
+
+    def python(self, source, given=None):
         done = subprocess.run(
-            [sys.executable, "-c", documented_hook() * hook + PUSH],
-            input=json.dumps(calls),
+            [sys.executable, "-c", source],
+            input=json.dumps(given),
             cwd=self.folder,
             env=self.environment("client"),
             capture_output=True,
@@ -89,7 +99,7 @@ class CeleryApp:
             check=False,
         )
         assert done.returncode == 0, done.stderr
-        return keys
+        return done.stdout
 
     def open_gate(self, gate="main"):
         (self.folder / f"celery-gate-{gate}").touch()

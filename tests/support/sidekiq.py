@@ -44,6 +44,25 @@ Sidekiq.configure_server do |config|
   config.options[:poll_interval_average] = 0.3
 end
 """
+ACTIVE_JOB = """
+require "active_support/all"
+require "active_job"
+require "active_job/queue_adapters/sidekiq_adapter"
+
+GlobalID.app = "shop"
+Time.zone_default = Time.find_zone("Europe/Paris")
+ActiveJob::Base.queue_adapter = :sidekiq
+ActiveJob::Base.logger = Logger.new(nil)
+User = Struct.new(:id) { include GlobalID::Identification }
+
+class Errand < ActiveJob::Base
+  queue_as :mail
+
+  def perform(key, *)
+    Chore.new.note("end", queue_name, key)
+  end
+end
+"""
 PUSH = "JSON.parse($stdin.read).each { |job| Sidekiq::Client.push(job) }"
 
 
@@ -68,9 +87,17 @@ class SidekiqApp:
         keys = [f"{queue}-{self._pushed + n}" for n in range(count)]
         self._pushed += count
         common = {"class": "Chore", "queue": queue, "retry": retry} | ({"at": at} if at else {})
+        self.ruby(PUSH, [common | {"args": [queue, k, seconds, gate, fails]} for k in keys])
+        return keys
+
+    def add_active_job(self):
+        """Adds the class Errand, for processes started from now on."""
+        self._jobs.write_text(JOBS + ACTIVE_JOB)
+
+    def ruby(self, source, given=None):
         done = subprocess.run(
-            [self._ruby, "-r", str(self._jobs), "-e", PUSH],
-            input=json.dumps([common | {"args": [queue, k, seconds, gate, fails]} for k in keys]),
+            [self._ruby, "-r", str(self._jobs), "-e", source],
+            input=json.dumps(given),
             env=os.environ | self.environment("client"),
             capture_output=True,
             text=True,
@@ -78,7 +105,7 @@ class SidekiqApp:
             check=False,
         )
         assert done.returncode == 0, done.stderr
-        return keys
+        return done.stdout
 
     def open_gate(self, gate="main"):
         (self.folder / f"sidekiq-gate-{gate}").touch()

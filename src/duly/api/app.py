@@ -41,6 +41,12 @@ class _Decorator(Protocol):
     def __call__(self, function: Callable[P, R], /) -> Job[P, R, R]: ...
 
 
+class _Source(Protocol):
+    def _feed(
+        self, core: Core, queues: Sequence[str], jobs: dict[str, Definition]
+    ) -> Callable[[], float]: ...
+
+
 class App:
     """A set of jobs, and the store that they wait in.
 
@@ -164,6 +170,30 @@ class App:
         declare.add_pool(self._core.catalog, name, queues, sizing)
         for queue in self._core.catalog.shared[name].queues:
             self._core.place(queue, None)
+
+    def consume(
+        self, source: _Source, *, queues: Sequence[str], jobs: Mapping[str, Job[..., Any, Any]]
+    ) -> None:
+        """Have workers and the autoscaler move these queues of a `Sidekiq` or `Celery` into Duly.
+
+        `jobs` gives the job for each class or task name. Any other is parked until it is listed.
+        """
+        core = self._core
+        if not hasattr(source, "_feed") or isinstance(source, type):
+            raise InvalidJob("consume takes a duly.Sidekiq(url) or a duly.Celery(url) first.")
+        names = list(queues) if isinstance(queues, Iterable) and not isinstance(queues, str) else []
+        if not names or not all(isinstance(it, str) and it and it.isprintable() for it in names):
+            raise InvalidJob(f"queues={queues!r:.60} must list the old queues, like ['mail'].")
+        if not isinstance(jobs, Mapping) or not jobs:
+            raise InvalidJob("jobs= must map old names to jobs, like {'WelcomeJob': welcome}.")
+        for name, job in jobs.items():
+            if not (isinstance(name, str) and isinstance(job, Job) and job._core is core):
+                raise InvalidJob(
+                    f"jobs= maps {name!r:.60} to {job!r:.60}. "
+                    "Map the old name, as text, to a function that this app's @app.job decorates."
+                )
+        definitions = {name: job._definition for name, job in jobs.items()}
+        core.feeds.append(source._feed(core, list(dict.fromkeys(names)), definitions))
 
     def on(self, moment: Moment) -> Callable[[Hook], Hook]:
         """Call a function, plain or async, with an outcome's `Event`, an `Alert`, or nothing."""

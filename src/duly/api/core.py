@@ -1,7 +1,6 @@
 """What an app has declared, and its store: the side of an `App` that the rest of Duly sees."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
@@ -11,7 +10,7 @@ from msgspec.structs import replace
 
 from duly import transports
 from duly.api.extensions import Middleware
-from duly.flow.brokers import Brokers
+from duly.flow.brokers import Brokers, override_of
 from duly.flow.federation import Federation
 from duly.model.definition import Definition
 from duly.model.errors import Error, InvalidJob, suggestion
@@ -29,6 +28,8 @@ class Core:
         self.definitions: dict[str, Definition] = {}  # By name and by alias.
         self.hooks: dict[str, list[Callable[..., Any]]] = defaultdict(list)
         self.middleware: list[Middleware] = []
+        # Each brings jobs in from outside, and returns the seconds until it should be called again.
+        self.feeds: list[Callable[[], float]] = []
         self.foreign = ""  # The other job system whose queues these are, if any.
         self.brokers = Brokers(namespace, self.catalog)
         self._placed: dict[str, str | None] = {}
@@ -53,13 +54,19 @@ class Core:
         if self._placed.get(name) not in (None, url):
             raise InvalidJob(f"Queue {name!r} is given two URLs. Keep one app.queue(...).")
         self._placed[name] = url
-        variable = f"DULY_QUEUE_{re.sub(r'[^A-Z0-9]', '_', name.upper())}_URL"
+        variable = override_of(name)
         given = str(os.environ.get(variable, url or "")).strip()
         try:
             url = given and transports.resolve(given, self.namespace, name)
         except Error as error:
             source = f"${variable}" if variable in os.environ else f"The url= of {name!r}"
             raise InvalidJob(f"{source} can't be used. {error}") from None
+        for other in self.catalog.queues.values() if url else ():
+            if other.url == url and other.name != name and transports.traits(url).one_queue:
+                raise InvalidJob(
+                    f"{other.name!r} and {name!r} are given the same {transports.traits(url).name} "
+                    "queue, so each one's workers would take the other's jobs. Give each its own."
+                )
         queue = replace(self.catalog.queues[name], url="" if url == self.url else url)
         if queue != self.catalog.queues[name]:
             self.catalog.queues[name] = queue

@@ -20,6 +20,7 @@ from duly.worker.logs import log, logger
 from duly.worker.parking import Unparker
 
 _AFTER_FAILURES = 0.05  # A burst of them is looked at together.
+_FIRST_FEED = 2.0
 
 
 class _Chore(Protocol):
@@ -41,8 +42,13 @@ class Keeper:
         chores = self.ticker, self.storms, self.gate, self.turns, self.outbox
         self._due: dict[_Chore, float] = dict.fromkeys(chores, 0)
         self._hurry = threading.Event()
+        self._unstarted = list(core.feeds)
 
     def do_all(self) -> None:
+        # An autoscaler that decides only once must first see what the feeds have for it.
+        patience = time.monotonic() + _FIRST_FEED
+        for caught_up in self._start_feeds():
+            caught_up.wait(patience - time.monotonic())
         for chore in self._due:
             stop = time.monotonic() + timing.HEARTBEAT / 2
             while chore.step() <= 0 and time.monotonic() < stop:
@@ -61,6 +67,7 @@ class Keeper:
         _attempt(self.read_pauses)
         arguments = queues, on_ready
         threading.Thread(target=self._work, args=arguments, name="duly-keeper", daemon=True).start()
+        self._start_feeds()
 
     def freed(self, permits: Collection[str]) -> None:
         self.gate.freed(permits)
@@ -77,6 +84,14 @@ class Keeper:
     def saw_failures(self) -> None:
         self._due[self.storms] = min(self._due[self.storms], time.monotonic() + _AFTER_FAILURES)
         self._hurry.set()
+
+    def _start_feeds(self) -> list[threading.Event]:
+        """Each has a thread, so that a source which is down holds up nothing else."""
+        feeds = [(step, threading.Event()) for step in self._unstarted]
+        self._unstarted = []
+        for feed in feeds:
+            threading.Thread(target=_feed, args=feed, name="duly-feed", daemon=True).start()
+        return [caught_up for _, caught_up in feeds]
 
     def _work(self, queues: Callable[[], Collection[str]], on_ready: Callable[[], None]) -> None:
         unpark_at = pauses_at = 0.0
@@ -96,6 +111,13 @@ class Keeper:
                 _attempt(self.read_pauses)
                 pauses_at = time.monotonic() + timing.HEARTBEAT
             self._hurry.wait(min(unpark_at, pauses_at, *self._due.values()) - time.monotonic())
+
+
+def _feed(step: Callable[[], float], caught_up: threading.Event) -> None:
+    while True:
+        if pause := _attempt(step):
+            caught_up.set()
+            time.sleep(pause)
 
 
 def _log_hold(job: str) -> None:

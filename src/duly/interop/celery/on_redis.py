@@ -15,9 +15,9 @@ from duly.interop.foreign.lists import Lists
 from duly.interop.foreign.system import Line
 from duly.worker import timing
 
-_SEPARATOR = "\x06\x16"
-_OTHER_SEPARATOR = ":"  # The one in Celery's guide to priorities.
-_STEPS = range(1, 10)  # Only 3, 6 and 9, unless the app sets priority_steps.
+SEPARATOR = "\x06\x16"
+OTHER_SEPARATOR = ":"  # The one in Celery's guide to priorities.
+STEPS = range(1, 10)  # Only 3, 6 and 9, unless the app sets priority_steps.
 _NOT_FOR_TASKS = (b"pidbox", b"celeryev")  # Exchanges, with a binding for each worker or caller.
 
 
@@ -49,7 +49,7 @@ class OnRedis:
         self._lists = Lists(url, _due_of)
         self._bindings: list[bytes] = []
         self._searched_at = -math.inf
-        self._separators = {_SEPARATOR}
+        self.separators = {SEPARATOR}
 
     def queues(self) -> Collection[str]:
         with self._lists.asking() as client:
@@ -61,13 +61,13 @@ class OnRedis:
         names = set()
         for binding in (each.decode(errors="replace") for each in found):
             # A routing key, a pattern that is most often empty, and the queue.
-            separator = _SEPARATOR if _SEPARATOR in binding else _OTHER_SEPARATOR
-            self._separators = self._separators | {separator}
+            separator = SEPARATOR if SEPARATOR in binding else OTHER_SEPARATOR
+            self.separators = self.separators | {separator}
             names.add(binding.partition(separator * 2)[2] or binding.rpartition(separator)[2])
         return [name for name in names if name and is_shared(name)]
 
     def read(self, names: list[str], taken: Counter[str], now: float) -> list[Line]:
-        ends = ["", *(f"{separator}{step}" for separator in self._separators for step in _STEPS)]
+        ends = ["", *(f"{separator}{step}" for separator in self.separators for step in STEPS)]
         with self._lists.asking():
             found = self._lists.read([name + end for name in names for end in ends], now)
         return [_together(found[n : n + len(ends)]) for n in range(0, len(found), len(ends))]

@@ -1,4 +1,4 @@
-"""What Sidekiq keeps in Redis, as far as watching it goes."""
+"""What Sidekiq keeps in Redis."""
 
 from contextlib import suppress
 from typing import Annotated, TypeVar
@@ -10,6 +10,8 @@ from duly.model.queues import MAX_CONCURRENCY
 
 T = TypeVar("T")
 Moment = Annotated[float, Meta(ge=0, le=1e14)]
+# Active Job's. Sidekiq 8 writes the second, and still runs the first.
+WRAPPERS = ("ActiveJob::QueueAdapters::SidekiqAdapter::JobWrapper", "Sidekiq::ActiveJob::Wrapper")
 
 
 class Job(Struct):

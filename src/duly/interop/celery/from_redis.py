@@ -1,0 +1,36 @@
+"""Taking Celery's messages out of Redis, from the list of each priority."""
+
+from collections.abc import Sequence
+
+from duly.interop.celery.on_redis import OTHER_SEPARATOR, SEPARATOR, STEPS, OnRedis
+from duly.interop.consuming.hold import Hold
+from duly.interop.consuming.messages import Message
+
+
+class FromRedis:
+    def __init__(self, url: str, namespace: str, queues: Sequence[str]) -> None:
+        self._hold = Hold(url, "celery", namespace)
+        self._bindings = OnRedis(url)
+        self._usual = {queue: [queue, *_lists(queue, SEPARATOR)] for queue in queues}
+        self._other = {queue: _lists(queue, OTHER_SEPARATOR) for queue in queues}
+
+    def take(self) -> Sequence[Message]:
+        lists = self._usual
+        with self._hold.asking() as client:
+            has_others = client.exists(*(key for keys in self._other.values() for key in keys))
+        if has_others:
+            # "mail:3" may be a priority of mail, a queue of its own, or nothing of Celery's.
+            queues = self._bindings.queues()
+            if OTHER_SEPARATOR in self._bindings.separators:
+                lists = {
+                    queue: keys + [key for key in self._other[queue] if key not in queues]
+                    for queue, keys in lists.items()
+                }
+        return self._hold.take(lists)
+
+    def release(self, messages: Sequence[Message]) -> None:
+        self._hold.release()
+
+
+def _lists(queue: str, separator: str) -> list[str]:
+    return [f"{queue}{separator}{step}" for step in STEPS]

@@ -1,0 +1,1 @@
+"""Taking another job system's messages, and making Duly jobs of them."""

@@ -1,0 +1,58 @@
+"""From another system's arguments to a job's payload."""
+
+import inspect
+from collections.abc import Mapping
+from datetime import date, time
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+from duly.interop.consuming.messages import Request
+from duly.model.codec import MAX_BYTES, Misfit
+from duly.model.definition import Definition
+from duly.model.secrets import scrub, secrets_in
+
+_TRAVEL_AS_TEXT = (date, time, Decimal, UUID, bytes)
+
+
+class Packer:
+    def __init__(self, job: Definition) -> None:
+        self.job = job
+        self._signature = inspect.signature(job.function)
+
+    def pack(self, request: Request) -> bytes:
+        """JSON is read as the parameters' annotations say. Raises `Misfit`."""
+        arguments = self._bind(request)
+        payload = msgspec.json.encode(arguments)
+        if len(payload) > MAX_BYTES:
+            raise Misfit(f"they take {len(payload):,} bytes and the limit is {MAX_BYTES:,}")
+        try:
+            received = self.job.signature.values(payload)
+        except Misfit as misfit:
+            raise Misfit(scrub(str(misfit), secrets_in(payload))) from None
+        for name, sent in arguments.items():
+            if kind := _lost_type(sent, received[name]):
+                raise Misfit(f"the {kind} in {name!r} would arrive as a str, unless it's annotated")
+        return payload
+
+    def _bind(self, request: Request) -> Mapping[str, Any]:
+        try:
+            return self._signature.bind(*request.args, **request.kwargs).arguments
+        except TypeError as error:
+            if not request.or_positional:
+                raise Misfit(str(error)) from None
+        return self._bind(Request(request.name, [*request.args, request.kwargs]))
+
+
+def _lost_type(sent: Any, received: Any) -> str | None:
+    if isinstance(sent, _TRAVEL_AS_TEXT) and type(received) is str:
+        return type(sent).__name__
+    if isinstance(sent, dict) and isinstance(received, dict):
+        pairs = [(value, received.get(key)) for key, value in sent.items()]
+    elif isinstance(sent, list | tuple) and isinstance(received, list | tuple):
+        pairs = list(zip(sent, received, strict=False))
+    else:
+        return None
+    return next(filter(None, (_lost_type(*pair) for pair in pairs)), None)

@@ -1,0 +1,70 @@
+"""What is stored for a message: its job, or else the message itself, whole."""
+
+import math
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from duly.flow.entries import Entry, Options, enter
+from duly.interop.consuming.arguments import Packer
+from duly.interop.consuming.messages import Message, Reader, Request, Unusable
+from duly.model.codec import Misfit
+from duly.model.definition import Definition
+from duly.model.errors import InvalidJob
+from duly.model.ids import new_id
+from duly.model.jobs import Trail, storable
+from duly.model.units import LONGEST
+
+NAMELESS = "?"
+_EARLIEST = 1e9  # An older date is a wrong one, and would call for every worker.
+
+
+class Aside(Struct):
+    name: str  # In the old system.
+    reason: str
+    due: float = 0
+    is_unmapped: bool = False  # Nothing is wrong with the message.
+
+
+class Translator:
+    def __init__(self, read: Reader, jobs: Mapping[str, Definition]) -> None:
+        self._read = read
+        self._packers = {name: Packer(job) for name, job in jobs.items()}
+
+    def translate(self, message: Message, now: float) -> Entry | Aside:
+        name, due = NAMELESS, 0.0
+        try:
+            request = self._read(message.data)
+            name, when = request.name, max(message.due or request.due, 0)
+            if not math.isfinite(when) or when > now + LONGEST:
+                return Aside(name, "It is due over 100 years from now.")
+            request.due = due = when
+            if name not in self._packers:
+                reason = f"No job is mapped to {name!r:.200}. Add it to jobs= in app.consume."
+                return Aside(name, reason, due, is_unmapped=True)
+            return _entry(self._packers[name], request, now)
+        except Unusable as unusable:
+            return Aside(unusable.name or name, str(unusable))
+        except (Misfit, InvalidJob) as misfit:
+            reason = (
+                f"Its arguments don't fit {self._packers[name].job.name}: {misfit}. "
+                "Change the job, then retry this dead letter."
+            )
+            return Aside(name, reason, due)
+        except Exception as error:  # Whatever a message holds, it must not stop those behind it.
+            return Aside(name, f"It can't be read: {type(error).__name__}.", due)
+
+
+def _entry(packer: Packer, request: Request, now: float) -> Entry:
+    # The time that it has already waited counts towards its latency.
+    since = max(request.due, request.enqueued)
+    enqueued = since if _EARLIEST < since < now else None
+    options = Options(
+        at=request.due,
+        priority=max(-10, min(request.priority, 10)),
+        expires=None if request.expires is None else request.expires - (enqueued or now),
+    )
+    headers = {f"log.{name}": storable(value, 200) for name, value in request.log.items() if value}
+    entry = enter(new_id(), packer.job, packer.pack(request), options, Trail(headers=headers))
+    entry.insert.enqueued = enqueued
+    return entry

@@ -1,0 +1,63 @@
+"""Taking some queues' jobs out of Sidekiq, those in its schedule and retry sets included."""
+
+import hashlib
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct
+from redis.exceptions import OutOfMemoryError
+
+from duly.interop.consuming.hold import Hold
+from duly.interop.consuming.messages import Message
+from duly.interop.sidekiq import formats
+
+_PAGE = 1000
+_BETWEEN_PAGES = 500  # Milliseconds, for all processes together.
+_JUST_DUE, _SOON = 2, 60
+
+
+class _Queued(Struct):
+    queue: str = "default"
+
+
+class SidekiqQueues:
+    def __init__(self, url: str, namespace: str, queues: Sequence[str]) -> None:
+        self._hold = Hold(url, "sidekiq", namespace)
+        self._lists = {queue: [f"queue:{queue}"] for queue in queues}
+        which = hashlib.blake2b(repr(sorted(queues)).encode(), digest_size=8).hexdigest()
+        self._sweep = f"{self._hold.prefix}:sweep:{which}"
+
+    def take(self) -> Sequence[Message]:
+        with self._hold.asking() as client:
+            try:
+                if client.set(self._sweep, "", nx=True, px=_BETWEEN_PAGES):
+                    found = [self._sweep_page(client, key) for key in ("schedule", "retry")]
+                    if any(found):
+                        client.delete(self._sweep)
+            except OutOfMemoryError:
+                if messages := self._hold.take(self._lists):  # Which makes room.
+                    return messages
+                raise
+        return self._hold.take(self._lists)
+
+    def release(self, messages: Sequence[Message]) -> None:
+        self._hold.release()
+
+    def _sweep_page(self, client: Any, key: str) -> bool:
+        """All queues' jobs are mixed in a set, so it is read through, over and over."""
+        bookmark = f"{self._sweep}:{key}"
+        start = int(client.get(bookmark) or 0)
+        cursor, page = client.zscan(key, start, count=_PAGE)
+        members = [member for member, _ in page]
+        if start or cursor:  # A long set takes minutes, and what is due soon can't wait for that.
+            client.set(bookmark, cursor, ex=3600)
+            now = time.time()
+            members += client.zrangebyscore(key, now - _JUST_DUE, now + _SOON, 0, _PAGE)
+        ours = defaultdict(list)
+        for member in members:
+            if (job := formats.read(member, _Queued)) and job.queue in self._lists:
+                ours[job.queue].append(member)
+        moved = [self._hold.add_from_set(queue, key, its) for queue, its in ours.items()]
+        return any(moved)

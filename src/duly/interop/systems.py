@@ -1,0 +1,117 @@
+"""The other job systems that an app can name. Their drivers load when they are first used."""
+
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+from duly.api.core import Core
+from duly.model.definition import Definition
+from duly.model.errors import InvalidArguments, needs_extra
+from duly.model.units import Duration
+from duly.stores.urls import redact
+
+if TYPE_CHECKING:
+    from duly.interop.consuming.messages import Broker, Reader
+    from duly.interop.sidekiq.pushing import Pusher
+
+_REDIS = ("redis://", "rediss://")
+
+
+class _System:
+    _name: str
+    _schemes: tuple[str, ...]
+
+    def __init__(self, url: str) -> None:
+        self._url, self._shown = url, redact(str(url)).partition("?")[0]
+        if not isinstance(url, str) or not url.startswith(self._schemes) or url.count("://") > 1:
+            raise InvalidArguments(
+                f"duly.{self._name} can't use {self._shown!r}. "
+                f"Give one URL that starts with {' or '.join(self._schemes)}."
+            )
+
+    def __repr__(self) -> str:
+        return f"{self._name}({self._shown!r})"
+
+    def _feed(
+        self, core: Core, queues: Sequence[str], jobs: dict[str, Definition]
+    ) -> Callable[[], float]:
+        from duly.interop.consuming.mover import Mover
+
+        connect = partial(self._broker, core.namespace, queues)
+        return Mover(core, self._name, connect, self._reader(), queues, jobs).step
+
+    def _broker(self, namespace: str, queues: Sequence[str]) -> "Broker":
+        raise NotImplementedError
+
+    def _reader(self) -> "Reader":
+        raise NotImplementedError
+
+
+class Sidekiq(_System):
+    """The Redis that a Sidekiq app uses, for `app.consume` or to enqueue to."""
+
+    _name, _schemes = "Sidekiq", _REDIS
+
+    def enqueue(
+        self,
+        job: str,
+        /,
+        *args: object,
+        queue: str = "default",
+        delay: Duration | None = None,
+        at: datetime | None = None,
+        active_job: bool = False,
+    ) -> str:
+        """Have Sidekiq run the Ruby class `job` with these JSON arguments. Returns the jid."""
+        return self._pusher.push(job, args, queue, delay, at, active_job)
+
+    async def aenqueue(
+        self,
+        job: str,
+        /,
+        *args: object,
+        queue: str = "default",
+        delay: Duration | None = None,
+        at: datetime | None = None,
+        active_job: bool = False,
+    ) -> str:
+        import asyncio
+
+        return await asyncio.to_thread(self._pusher.push, job, args, queue, delay, at, active_job)
+
+    @cached_property
+    def _pusher(self) -> "Pusher":
+        with needs_extra("redis", "Sidekiq"):
+            from duly.interop.sidekiq.pushing import Pusher
+        return Pusher(self._url, self._shown)
+
+    def _broker(self, namespace: str, queues: Sequence[str]) -> "Broker":
+        with needs_extra("redis", "Sidekiq"):
+            from duly.interop.sidekiq.taking import SidekiqQueues
+        return SidekiqQueues(self._url, namespace, queues)
+
+    def _reader(self) -> "Reader":
+        from duly.interop.sidekiq.reading import read
+
+        return read
+
+
+class Celery(_System):
+    """The broker that a Celery app uses, Redis or RabbitMQ, for `app.consume`."""
+
+    _name, _schemes = "Celery", (*_REDIS, "amqp://", "amqps://", "pyamqp://")
+
+    def _broker(self, namespace: str, queues: Sequence[str]) -> "Broker":
+        if self._url.startswith(_REDIS):
+            with needs_extra("redis", "Celery on Redis"):
+                from duly.interop.celery.from_redis import FromRedis
+            return FromRedis(self._url, namespace, queues)
+        with needs_extra("celery", "Celery on RabbitMQ"):
+            from duly.interop.celery.from_rabbit import FromRabbit
+        return FromRabbit(self._url, queues)
+
+    def _reader(self) -> "Reader":
+        from duly.interop.celery.reading import read
+
+        return partial(read, low_first=self._url.startswith(_REDIS))
