@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Most tests spend their time waiting on other processes, so more run at once than there are cores.
 PYTEST := $(BIN)/pytest -n 4
 
-.PHONY: demo test test-all lint bench compiled
+.PHONY: demo test test-all lint docs bench compiled
 
 demo: .venv/.demo
 	$(BIN)/python -m examples.shop.demo
@@ -19,6 +19,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build
 
 bench: .venv-bench/.ready
 	.venv-bench/bin/python -m benchmarks

@@ -3,48 +3,11 @@
 import os
 import re
 import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
-CLEAN = {key: value for key, value in os.environ.items() if not key.startswith("DULY_")}
-
-
-def run(*command, cwd, **environment):
-    done = subprocess.run(
-        command, cwd=cwd, env=CLEAN | environment, capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def blocks(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
-
-
-@pytest.mark.parametrize(
-    "page",
-    [page for page in sorted(ROOT.glob("docs/*.md")) if blocks(page, "python")],
-    ids=lambda page: page.name,
-)
-def test_a_pages_examples_run(page, local):
-    """They run as one module, beside a worker that has imported that module."""
-    (local.folder / "example.py").write_text("\n".join(blocks(page, "python")))
-    settings = {"DULY_APP": "example:app", "DULY_URL": local.url}
-    worker = local.start("worker", **settings)
-    worker.wait_for("worker started")
-    run(sys.executable, "example.py", cwd=local.folder, **settings)
-    assert worker.stop() == 0
-    assert not [line for line in worker.lines() if line["level"] != "info"]
-
-
-def test_every_link_in_the_docs_leads_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+from tests.support.manual import ROOT, blocks, run
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from duly.model.jobs import State
+from duly.model.jobs import Failure, State, Trail
 from duly.observe import fitness
 from duly.stores.changes import Insert, Move
 
@@ -76,8 +76,10 @@ def test_each_mismatch_is_named_with_its_counts_and_its_fix(stocked):
 
 
 def test_what_no_code_could_run_is_not_blamed_on_this_code(local):
+    aside = Trail(failures=[Failure(0, "unreadable", "It is a pickle.")]).dump()
     local.store.apply(
         [
+            Insert("aside", "within_5_seconds", "celery/mail/send", trail=aside),
             Insert("corrupt", "within_5_seconds", "shop.quick", b"\xff"),
             Insert("nameless", "within_5_seconds", "", b"{}"),
         ]

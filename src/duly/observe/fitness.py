@@ -9,7 +9,7 @@ from duly.api.core import Core
 from duly.flow import schedules
 from duly.model.codec import Misfit
 from duly.model.errors import Corrupt, InvalidJob
-from duly.model.jobs import State, StoredJob, storable
+from duly.model.jobs import State, StoredJob, storable, trail_of
 from duly.model.queues import target_of
 from duly.model.routes import split
 from duly.model.secrets import scrub, secrets_in
@@ -52,7 +52,7 @@ def compare(core: Core, on_progress: Callable[[int, int], None]) -> Fitness:
     stats = store.stats()
     total = sum(queue.count(state) for queue in stats.queues.values() for state in STATES)
     for page in _pages(store, stats):
-        for job in page:
+        for job in filter(_is_for_the_code, page):
             queue = split(job.queue)[0]
             for mismatch in _mismatches(core, job.name, queue, job.payload, job.id):
                 note(mismatch, job.state.value)
@@ -76,9 +76,14 @@ def _pages(store: Store, stats: Stats) -> Iterator[list[StoredJob]]:
                     break
 
 
+def _is_for_the_code(job: StoredJob) -> bool:
+    """Not a drill's canary, nor a message that was set aside before any worker saw it."""
+    failures = trail_of(job).failures if job.trail else []
+    is_aside = failures and failures[0].kind == "unreadable" and not failures[0].worker
+    return job.name not in ("", CANARY) and not is_aside
+
+
 def _mismatches(core: Core, name: str, queue: str, payload: bytes, what: str) -> Iterator[Mismatch]:
-    if name in ("", CANARY):  # No code could run the first, and any can run the second.
-        return
     if (definition := core.definitions.get(name)) is None:
         fix = (
             f"If it was renamed, give it aliases=[{name!r}]. If not, keep it until these are gone."

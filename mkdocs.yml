@@ -1,0 +1,22 @@
+site_name: Duly
+site_description: Background jobs for Python that start on time.
+theme:
+  name: readthedocs
+  highlightjs: false # It would be loaded from another host.
+strict: true
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - README.md
+  - Starting: [tutorial.md, django.md, fastapi-and-flask.md]
+  - Moving over: [from-celery.md, from-sidekiq.md, celery.md, sidekiq.md]
+  - Writing jobs: [jobs.md, safe-jobs.md, testing.md, transactions.md, hooks.md]
+  - When they run: [cron.md, unique.md, limits.md, workflows.md, routing.md]
+  - Targets: [planning.md, queues.md, scaling.md, job-logs.md]
+  - Back ends: [stores.md, postgres.md, mysql.md, mongodb.md, redis.md, brokers.md, sqs.md, rabbitmq.md]
+  - Production:
+      [checklist.md, workers.md, deploying.md, kubernetes.md, keda.md, heroku.md, scalingo.md, other-platforms.md]
+  - On call: [operating.md, dashboard.md, alerts.md, monitoring.md]
+  - Reference: [guarantees.md, api.md, commands.md, performance.md, architecture.md, storage.md]
