@@ -9,18 +9,21 @@ from typing import Any
 from duly.stores.memory import MemoryStore
 from duly.stores.protocol import Store
 
-# `manage.py test` imports the project, which may enqueue or schedule, before its runner starts.
-_BY_COMMAND = sys.argv[1:2] == ["test"] and any(
-    PurePath(sys.argv[0]).match(program)
-    for program in ("manage.py", "django-admin", "django/__main__.py")
+# These runners import the project, which may enqueue or schedule, before they set anything up.
+_IN_RUNNER = "pytest_django.plugin" in sys.modules or (
+    sys.argv[1:2] == ["test"]
+    and any(
+        PurePath(sys.argv[0]).match(program)
+        for program in ("manage.py", "django-admin", "django/__main__.py")
+    )
 )
 
 
 def under_test() -> bool:
-    """True from `setup_test_environment` on, which every runner calls, pytest-django too."""
+    """True from `setup_test_environment` on, which every runner calls."""
     # Not `mail.outbox`, the usual sign: the locmem mail back end makes one outside tests too.
     state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
-    return _BY_COMMAND or hasattr(state, "saved_data")
+    return _IN_RUNNER or hasattr(state, "saved_data")
 
 
 class Sandboxed:
