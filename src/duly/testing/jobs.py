@@ -77,7 +77,8 @@ class Jobs:
 
     def enqueued(self, job: Job[..., Any, Any] | None = None) -> list[Enqueued]:
         """The jobs that have yet to run, or to run again, in the order they were enqueued."""
-        workers = [self._worker(_checked(job)._core)] if job else self._workers.values()
+        job = job and _checked(job)
+        workers = [self._worker(job._core)] if job else self._workers.values()
         found = [
             _shown(worker.core, stored)
             for worker in workers
@@ -91,7 +92,8 @@ class Jobs:
     ) -> Enqueued:
         """Exactly one such call must be waiting. An argument may be `unittest.mock.ANY`."""
         __tracebackhide__ = True
-        bound = inspect.signature(_checked(job)._definition.function).bind(*args, **kwargs)
+        job = _checked(job)
+        bound = inspect.signature(job._definition.function).bind(*args, **kwargs)
         bound.apply_defaults()
         same = [it for it in self.enqueued(job) if bound.arguments == it.arguments]
         if len(same) != 1:
@@ -229,7 +231,9 @@ class Jobs:
             )
 
 
-def _checked(job: Job[..., Any, Any]) -> Job[..., Any, Any]:
+def _checked(job: Any) -> Job[..., Any, Any]:
+    if hasattr(job, "get_backend") and hasattr(job.get_backend(), "job_for"):  # A Django task.
+        job = job.get_backend().job_for(job)
     if not isinstance(job, Job):
         raise InvalidArguments(f"{job!r:.60} is not a job. Pass the function that has @app.job.")
     return job

@@ -6,7 +6,6 @@ The supervisor can read it even while a job holds the child's GIL, and it costs 
 import mmap
 import os
 import struct
-import sys
 from typing import NamedTuple
 
 _SLOT = struct.Struct("dQ64s")
@@ -20,7 +19,7 @@ class Entry(NamedTuple):
 
 
 def new_board_file() -> int:
-    if sys.platform == "linux":
+    if hasattr(os, "memfd_create"):  # Not on macOS, nor in conda's builds for Linux.
         return os.memfd_create("duly-board")  # Needs no disk, which may be full or read-only.
     import tempfile
 
