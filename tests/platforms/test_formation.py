@@ -97,7 +97,8 @@ def test_a_pool_goes_from_zero_up_and_back_and_no_busy_worker_is_removed(local, 
     wait_until(lambda: not fake.counts["mail"] and not fake.alive(), "no dyno to be left")
     assert sorted(local.keys("start")) == sorted(local.keys("end")) == [*"abc"]
     assert runner.stop() == 0
-    assert {line["level"] for line in runner.lines()} <= {"debug", "info"}
+    [warning] = [line for line in runner.lines() if line["level"] not in ("debug", "info")]
+    assert "can't see this store" in warning["message"]  # It is SQLite.
     assert {call.status for call in fake.calls} <= {200, 202}
     assert {kind for kind, _ in fake.changes} == {"mail"}
 

@@ -137,6 +137,18 @@ def test_with_only_a_count_a_pool_shrinks_once_it_runs_no_job(monkeypatch):
 
 
 @pytest.mark.usefixtures("_hurried")
+def test_a_worker_that_could_begin_a_job_unseen_gets_time_to_show_itself(monkeypatch):
+    monkeypatch.setattr("duly.scaling.foreman.Foreman.starts_unseen", True)
+    mail = Driven(Hook(theirs := Counted(["booting"])), "mail")
+    mail.round(0)
+    assert (mail.quiet, theirs.asked) == (["booting"], [])
+    hurry(monkeypatch, UNSEEN=0)
+    theirs.scale = lambda pool, count: theirs.asked.append(count)
+    mail.round(0)
+    assert theirs.asked == [0]
+
+
+@pytest.mark.usefixtures("_hurried")
 def test_a_platform_that_moves_a_worker_at_a_time_is_not_taken_for_a_person():
     theirs = Counted()
     theirs.scale = lambda pool, count: None

@@ -177,7 +177,7 @@ class Project:
     def keys(self, event):
         return [entry["key"] for entry in self.events(event)]
 
-    def wait_for(self, event, key=None, count=1, timeout=30):
+    def wait_for(self, event, key=None, count=1, timeout=60):
         what = f"{count} {event!r} of {key or 'any job'}"
         wait_until(lambda: len(self.events(event, key)) >= count, what, timeout)
         return self.events(event, key)

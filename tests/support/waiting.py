@@ -1,7 +1,7 @@
 import time
 
 
-def wait_until(condition, what, timeout=30):
+def wait_until(condition, what, timeout=60):
     """Returns the condition's first true value, or fails saying what it awaited."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):

@@ -185,7 +185,7 @@ def test_latency_is_measured_with_no_worker_and_nothing_is_lost_by_it(away):
 
 def test_a_pool_wakes_from_zero_keeps_its_long_job_and_goes_back(away):
     away.deploy("""
-        app.queue(within="5m", concurrency=1, scaling=duly.Depth(threshold=1, cooldown=0))
+        app.queue(within="5m", concurrency=1, scaling=duly.Depth(threshold=1, cooldown="5s"))
 
         @app.job(within="5m")
         def long(key: str) -> None:

@@ -12,6 +12,9 @@ _QUIET_FOR = 60.0
 
 
 class Foreman:
+    # Whether a worker may begin a job before it is seen. Duly's own need a lease to claim one.
+    starts_unseen = False
+
     def __init__(self, store: Store) -> None:
         self._store = store
 

@@ -45,6 +45,7 @@ class Steward:
         self._busy_since: float | None = None
         self._look_at = self._rest_until = self._started_at = 0.0
         self._warned: set[str] = set()
+        self._leaving_since: dict[str, float] = {}
 
     @property
     def trouble(self) -> str:
@@ -195,7 +196,8 @@ class Steward:
         if self.changed_by_hand:
             return
         names, excess = fleet.names, max(0, len(fleet.names) - wanted)
-        self.leaving = list(names[:excess])
+        self.leaving, now = list(names[:excess]), time.monotonic()
+        self._leaving_since = {name: self._leaving_since.get(name, now) for name in self.leaving}
         self._foreman.direct(self._pool, self.leaving, names[excess:])
         if excess:
             count = len(names) - self._removable(fleet)
@@ -217,9 +219,16 @@ class Steward:
         """How many of those that are leaving, from the first on, hold no job."""
         workers = live_workers(self._store.stats())
         # One that the store doesn't know is booting, unless it is known by another name.
-        in_doubt = any(workers[name].held for name in self._misnamed(fleet, workers))
+        misnamed = self._misnamed(fleet, workers)
         for place, name in enumerate(self.leaving):
-            if not self._foreman.is_done(workers[name]) if name in workers else in_doubt:
+            if name in workers:
+                must_stay = not self._foreman.is_done(workers[name])
+            elif misnamed:
+                must_stay = any(workers[other].held for other in misnamed)
+            else:
+                waited = time.monotonic() - self._leaving_since[name]
+                must_stay = self._foreman.starts_unseen and waited < timing.UNSEEN
+            if must_stay:
                 return place
         return len(self.leaving)
 

@@ -92,14 +92,16 @@ class Jobs:
     ) -> Enqueued:
         """Exactly one such call must be waiting. An argument may be `unittest.mock.ANY`."""
         __tracebackhide__ = True
-        job = _checked(job)
-        bound = inspect.signature(job._definition.function).bind(*args, **kwargs)
+        definition = _checked(job)._definition
+        bound = inspect.signature(definition.function).bind(*args, **kwargs)
         bound.apply_defaults()
         same = [it for it in self.enqueued(job) if bound.arguments == it.arguments]
         if len(same) != 1:
             times = f"was enqueued {len(same)} times" if same else "was not enqueued"
             listing = _listing(self.enqueued(job) or self.enqueued())
-            raise AssertionError(f"{_spelt(job.name, bound.arguments)} {times}. Waiting:{listing}")
+            raise AssertionError(
+                f"{_spelt(definition.name, bound.arguments)} {times}. Waiting:{listing}"
+            )
         return same[0]
 
     def start_cron(self, what: App | Job[..., Any, Any]) -> None:

@@ -10,6 +10,7 @@ EXIT = 5.0  # What a worker needs after its grace, to stop its jobs and hand the
 PLATFORM_POLL = 4.0  # Between looks at a platform's API. Scalingo allows one call a second.
 PLATFORM_TIMEOUT = 10.0  # For one call to it.
 PLATFORM_HUNG = 60.0  # For all the calls that one pool needs in a round.
+UNSEEN = 60.0  # How long another system's booting worker has to show whether it began a job.
 ADVICE = 5.0  # Between decisions for an autoscaler that is not Duly's.
 CAUTIONS = 60.0  # Between looks at the health of the store's server.
 HOUSEKEEPING = 5.0

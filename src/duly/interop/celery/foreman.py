@@ -15,6 +15,8 @@ from duly.stores.protocol import Store
 
 
 class CeleryForeman(Foreman):
+    starts_unseen = True
+
     def __init__(self, store: Store, crew: Crew) -> None:
         super().__init__(store)
         self._crew = crew

@@ -25,6 +25,8 @@ _TOLD_KEPT = 3600
 class SidekiqForeman(Foreman):
     """Sidekiq can't come back from quiet. One that is wanted again is stopped, and so restarted."""
 
+    starts_unseen = True
+
     def __init__(self, store: Store, lists: Lists, roll: Roll) -> None:
         super().__init__(store)
         self._lists = lists
