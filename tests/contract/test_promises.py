@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from duly.model.errors import LeaseLost
+from duly.model.errors import LeaseLost, Unavailable
 from duly.model.jobs import State
 from duly.stores.changes import CountDown, Drop, Insert, Move, Put, Release, Remove, Revoke
 from duly.stores.protocol import PAUSED, Lease, Wanted
@@ -204,9 +204,13 @@ def test_racing_owners_never_claim_the_same_job(store):
 
     def drain(name):
         claimant, claimed = Claimant(store, name), []
-        while batch := claimant.claim(3):
-            claimed += batch
-        return claimed
+        while True:
+            try:
+                if not (batch := claimant.claim(3)):
+                    return claimed
+                claimed += batch
+            except Unavailable:  # One that keeps losing asks again, as a worker does.
+                claimant.turn -= 1
 
     with ThreadPoolExecutor(6) as threads:
         claims = [job_id for batch in threads.map(drain, "abcdef") for job_id in batch]

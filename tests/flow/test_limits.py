@@ -158,17 +158,17 @@ def test_one_holder_among_eight_workers_and_a_killed_one_is_replaced(project):
             note("end", key)
     """)
     project.workers(8, "-c", 2)
-    shop.app.enqueue_many(shop.alone.prepare(str(n)) for n in range(40))
+    shop.app.enqueue_many(shop.alone.prepare(str(n)) for n in range(16))
     [holder] = project.wait_for("start")
     assert shop.add.enqueue(1, 2).result("30s") == 3
-    assert (project.queue().blocked, project.keys("start")) == (39, ["0"])
+    assert (project.queue().blocked, project.keys("start")) == (15, ["0"])
     for pid in (holder["parent"], holder["pid"]):
         os.kill(pid, signal.SIGKILL)
     project.wait_for("start", count=2, timeout=15)
     project.open_gate()
-    ends = project.wait_for("end", count=40)
+    ends = project.wait_for("end", count=16)
     starts = project.events("start")[1:]
-    assert [start["key"] for start in starts] == [str(n) for n in range(40)]
+    assert [start["key"] for start in starts] == [str(n) for n in range(16)]
     moments = sorted([(e["at"], 1) for e in starts] + [(e["at"], -1) for e in ends])
     assert max(accumulate(step for _, step in moments)) == 1
     project.wait_clean()

@@ -1,6 +1,7 @@
 """Throw-away MongoDB replica sets on loopback."""
 
 import contextlib
+import os
 import shutil
 import signal
 
@@ -29,6 +30,12 @@ class Mongod(Database):
     @property
     def url(self):
         return f"mongodb://{self.address}/shop"
+
+    def started(self):
+        # It yields its core so often that among other tests' workers, 0.1 s of work takes it 7 s.
+        # In this class, where the system allows it, it yields only to its own kind.
+        with contextlib.suppress(AttributeError, OSError):
+            os.sched_setscheduler(self._process.pid, os.SCHED_RR, os.sched_param(1))
 
     def connect(self, **options):
         return pymongo.MongoClient(self.address, directConnection=True, timeoutMS=30_000, **options)

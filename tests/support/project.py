@@ -191,6 +191,8 @@ class Project:
         assert leftovers(self.store) == []
 
     def workers(self, count, *arguments):
+        if count > 5:  # A crowd on hurried timers takes more CPU, idle, than a small machine has.
+            self.set_timing(LEASE=5, HEARTBEAT=0.8, HOUSEKEEPING=2, STATISTICS=1, ALERT_CHECK=1)
         started = [self.start("worker", *arguments) for _ in range(count)]
         for worker in started:
             worker.wait_for("worker started")

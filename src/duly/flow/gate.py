@@ -26,6 +26,7 @@ from duly.stores.changes import Drop, Group, Move, Put
 from duly.stores.protocol import PAUSED, Store
 
 _POLL, _POLL_WITHOUT_LIMITS = 0.1, 2.0
+_SLOWEST_POLL = 1.0
 _LOOK_AGAIN = 0.4  # At a full limit, in case another process freed a permit and then left.
 _LOOKS_A_SECOND = 100
 _AFTER_LOSING = 0.02
@@ -60,9 +61,11 @@ class Gate:
             self._full_until.pop(self._freed.popleft(), None)
         joined = self._take_in_steps()
         known, self._heads = self._heads, self._store.lanes(LIMITED)
+        # Every process polls, so together they must not be what keeps a slow store slow.
+        poll = max(self._poll, min(10 * (time.monotonic() - started), _SLOWEST_POLL))
         if not self._heads:
             self._full_until, self._turns = {}, {}
-            return 0 if joined else self._poll
+            return 0 if joined else poll
         now = self._store.now()
         self._full_until = {key: at for key, at in self._full_until.items() if at > now}
         lanes = self._open_lanes(known, now)
@@ -74,8 +77,8 @@ class Gate:
         if lanes or joined:
             return 0
         moments = [at for at in (*self._full_until.values(), *self._heads.values()) if at > now]
-        until = min(moments, default=now + self._poll) - now - (time.monotonic() - started)
-        return max(min(until, self._poll), 2 * listed)
+        until = min(moments, default=now + poll) - now - (time.monotonic() - started)
+        return max(min(until, poll), 2 * listed)
 
     def upcoming(self, now: float) -> list[tuple[str, float]]:
         """The queue and due time of each lane's first job, if that is still to come."""
