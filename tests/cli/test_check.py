@@ -7,6 +7,7 @@ import pytest
 from duly.model.jobs import Failure, State, Trail
 from duly.observe import fitness
 from duly.stores.changes import Insert, Move
+from duly.stores.urls import redact
 
 OLD = """
     app.queue("reports", within="1h")
@@ -72,7 +73,8 @@ def test_each_mismatch_is_named_with_its_counts_and_its_fix(stocked):
     assert stocked.store.stats().queues == before
 
     stocked.deploy(CAREFUL)
-    assert stocked.cli("check").stdout == "Checked 1,504 jobs, and found no problems.\n"
+    store = redact(stocked.app._core.url)
+    assert stocked.cli("check").stdout == f"Checked 1,504 jobs in {store}, and found no problems.\n"
 
 
 def test_what_no_code_could_run_is_not_blamed_on_this_code(local):
@@ -85,6 +87,11 @@ def test_what_no_code_could_run_is_not_blamed_on_this_code(local):
         ]
     )
     assert local.json("check")["problems"] == []
+    assert "Set aside: 1 message" in local.cli("check").stdout
+
+
+def test_an_empty_store_may_be_the_wrong_one(local):
+    assert "check DULY_URL" in local.cli("check").stdout
 
 
 def test_a_queue_that_fills_faster_than_it_is_read_does_not_hold_the_check(local):

@@ -25,6 +25,10 @@ def test_each_commands_help_ends_with_an_example_that_parses(name):
     commands()[name].make_context(name, shlex.split(example)[1 + len(name.split()) :])
 
 
+def test_the_list_of_commands_cuts_no_summary_short():
+    assert "...\n" not in CliRunner().invoke(cli, ["--help"]).output.partition("Commands:")[2]
+
+
 def test_the_reference_is_what_the_help_says():
     assert PAGE.read_text() == reference(), "Run python -m tests.support.cli_reference"
 

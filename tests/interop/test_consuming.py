@@ -20,6 +20,8 @@ from tests.support.proxy import Proxy
 from tests.support.servers import PASSWORD
 from tests.support.waiting import wait_until
 
+RULES = {"Unique": {"unique": True}, "Fleeting": {"expires": "10m"}}
+
 
 class Killed(BaseException):
     pass
@@ -36,7 +38,7 @@ class Release:
     def __init__(self, url, namespace, source, **functions):
         self.app = duly.App(url, namespace=namespace)
         jobs = {
-            name: self.app.job(within="5m", name=name.lower(), unique=name == "Unique")(function)
+            name: self.app.job(within="5m", name=name.lower(), **RULES.get(name, {}))(function)
             for name, function in functions.items()
         }
         self.app.consume(source, queues=["mail"], jobs=jobs)
@@ -187,6 +189,21 @@ def test_a_full_redis_can_be_emptied(release, old):
     old.lpush("queue:mail", job(1))
     old.config_set("maxmemory", 1)
     assert arguments(release().drain()) == [{"user_id": 1}]
+
+
+def test_a_jobs_own_expiry_runs_from_when_its_message_is_due(release, old):
+    old.zadd("schedule", {job(1, name="Fleeting"): time.time() + 3600})
+    process = release(Fleeting=welcome)
+    [moved] = wait_until(process.drain, "the job to move")
+    assert moved.enqueued + trail_of(moved).expires == pytest.approx(moved.due + 600, abs=5)
+
+
+def test_a_message_that_gives_way_to_an_equal_job_is_logged(release, old, monkeypatch):
+    lines = []
+    monkeypatch.setattr(mover, "log", lambda level, message, **fields: lines.append(fields))
+    old.lpush("queue:mail", job(1, name="Unique", jid="first"), job(1, name="Unique", jid="second"))
+    [kept] = release(Unique=welcome).drain()
+    assert lines == [{"job": "unique", "id": kept.id, "jid": "second"}]
 
 
 def test_in_a_long_schedule_only_our_jobs_move_and_the_soonest_first(release, old):

@@ -329,7 +329,7 @@ def test_djangos_tests_drain_jobs_and_never_reach_the_real_store(site_on, store,
             find.enqueue("at import")
         """,
     )
-    assert "Ran 6 tests" in site.manage("test", *flags, AT_IMPORT="1").stderr
+    assert "Ran 8 tests" in site.manage("test", *flags, AT_IMPORT="1").stderr
     assert site.ready() == 0
 
 

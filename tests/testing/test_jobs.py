@@ -13,6 +13,7 @@ from decimal import Decimal
 from unittest.mock import ANY
 
 import pytest
+from starlette.testclient import TestClient
 
 import duly
 from duly.testing import Jobs
@@ -286,6 +287,41 @@ def test_a_delay_ends_only_when_the_clock_is_moved(jobs, note, ran):
     jobs.advance("2s")
     jobs.drain()
     assert (sorted(ran), jobs.enqueued()) == (["at", "delay"], [])
+
+
+def test_a_time_from_either_clock_is_that_far_ahead_once_it_has_moved(jobs, note, ran):
+    jobs.advance("1d")
+    exact = jobs.now + timedelta(hours=1, milliseconds=500)
+    note.with_options(at=exact).enqueue("ours")
+    note.with_options(at=datetime.now(UTC) + timedelta(hours=1)).enqueue("real")
+    for now in jobs.now, datetime.now(UTC):
+        note.with_options(delay="10m", expires=now + timedelta(minutes=5)).enqueue("expired")
+        note.with_options(delay="10m", expires=now + timedelta(minutes=15)).enqueue("in time")
+    assert jobs.assert_enqueued(note, "ours").due == exact
+    jobs.drain(over="59m")
+    assert ran == ["in time"] * 2
+    jobs.drain(over="61s")
+    assert ran[2:] == ["real", "ours"]
+
+
+def test_waiting_for_a_result_says_to_drain(jobs, note):
+    with pytest.raises(duly.Timeout, match=r"jobs\.drain"):
+        note.enqueue().result()
+
+
+def test_the_dashboard_works_on_a_tests_store(jobs, app, note):
+    note.enqueue()
+    client = TestClient(duly.dashboard(app, auth=lambda request: True))
+    assert "within_5_minutes" in client.get("/").text
+    assert client.get("/workers").status_code == 200
+
+
+def test_what_cant_be_compared_is_refused_and_what_is_lazy_is_read(jobs, note, ran):
+    with pytest.raises(duly.InvalidArguments, match="equal only to itself"):
+        jobs.assert_idempotent(note.prepare(), lambda: [object()])
+    jobs.assert_idempotent(note.prepare(), lambda: iter(set(ran)))
+    with pytest.raises(AssertionError, match="not idempotent"):
+        jobs.assert_idempotent(note.prepare(), lambda: iter(ran))
 
 
 def test_the_clock_never_goes_back(jobs):

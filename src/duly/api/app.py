@@ -189,7 +189,7 @@ class App:
         for name, job in jobs.items():
             if not (isinstance(name, str) and isinstance(job, Job) and job._core is core):
                 raise InvalidJob(
-                    f"jobs= maps {name!r:.60} to {job!r:.60}. "
+                    f"jobs= maps {name!r:.60} to a {type(job).__name__}. "
                     "Map the old name, as text, to a function that this app's @app.job decorates."
                 )
         definitions = {name: job._definition for name, job in jobs.items()}

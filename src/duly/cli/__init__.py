@@ -27,6 +27,7 @@ from duly.model.errors import Error, InvalidArguments, InvalidJob
 cli = typer.Typer(
     name="duly",
     help="Background jobs that start on time.",
+    epilog="\b\nExample:\n  duly run --app tasks:app",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

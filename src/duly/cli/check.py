@@ -31,6 +31,13 @@ def check(app: AppFlag = None, json: JsonFlag = False) -> None:
         say("")
     if fitness.unchecked:
         say(f"Not checked: jobs that are on the brokers of {', '.join(fitness.unchecked)}.")
+    if fitness.set_aside:
+        say(
+            f"Set aside: {plural(fitness.set_aside, 'message')} from Sidekiq or Celery. "
+            "`duly jobs list --state blocked` and `duly dead list` show them."
+        )
     found = plural(len(fitness.problems), "problem") if fitness.problems else "no problems"
-    say(f"Checked {plural(fitness.checked, 'job')}, and found {found}.")
+    say(f"Checked {plural(fitness.checked, 'job')} in {fitness.store}, and found {found}.")
+    if not fitness.checked:
+        say("If you expected jobs there, check DULY_URL.")
     raise typer.Exit(bool(fitness.problems))

@@ -16,7 +16,7 @@ NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The schedule'
 
 @group.callback(invoke_without_command=True)
 def cron(context: typer.Context, app: AppFlag = None, json: JsonFlag = False) -> None:
-    """List schedules with their last and next runs, or run or disable one."""
+    """List schedules, or run or disable one."""
     if context.invoked_subcommand is None:
         list_schedules(app, json)
 

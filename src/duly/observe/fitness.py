@@ -14,6 +14,7 @@ from duly.model.queues import target_of
 from duly.model.routes import split
 from duly.model.secrets import scrub, secrets_in
 from duly.stores.protocol import Stats, Store
+from duly.stores.urls import redact
 from duly.worker.verdicts import CANARY
 
 # In the order that jobs move, so one that moves during the walk is met again, and not missed.
@@ -33,14 +34,16 @@ class Mismatch(Struct):
 
 
 class Fitness(Struct):
+    store: str
     checked: int = 0
+    set_aside: int = 0  # Of those, other systems' messages that never became jobs.
     problems: list[Mismatch] = []
     unchecked: list[str] = []  # Queues whose brokers can't list their jobs.
 
 
 def compare(core: Core, on_progress: Callable[[int, int], None]) -> Fitness:
     """It only reads."""
-    store, fitness = core.home, Fitness(unchecked=core.brokers.queues)
+    store, fitness = core.home, Fitness(redact(core.url), unchecked=core.brokers.queues)
     found: dict[tuple[str, ...], Mismatch] = {}
 
     def note(mismatch: Mismatch, state: str) -> None:
@@ -52,10 +55,14 @@ def compare(core: Core, on_progress: Callable[[int, int], None]) -> Fitness:
     stats = store.stats()
     total = sum(queue.count(state) for queue in stats.queues.values() for state in STATES)
     for page in _pages(store, stats):
-        for job in filter(_is_for_the_code, page):
-            queue = split(job.queue)[0]
-            for mismatch in _mismatches(core, job.name, queue, job.payload, job.id):
-                note(mismatch, job.state.value)
+        for job in page:
+            if _was_set_aside(job):
+                fitness.set_aside += 1
+            elif job.name not in ("", CANARY):
+                for mismatch in _mismatches(
+                    core, job.name, split(job.queue)[0], job.payload, job.id
+                ):
+                    note(mismatch, job.state.value)
         fitness.checked += len(page)
         on_progress(fitness.checked, total)
     for schedule in schedules.load(store, {}).values():
@@ -76,17 +83,17 @@ def _pages(store: Store, stats: Stats) -> Iterator[list[StoredJob]]:
                     break
 
 
-def _is_for_the_code(job: StoredJob) -> bool:
-    """Not a drill's canary, nor a message that was set aside before any worker saw it."""
+def _was_set_aside(job: StoredJob) -> bool:
+    """Before any worker saw it."""
     failures = trail_of(job).failures if job.trail else []
-    is_aside = failures and failures[0].kind == "unreadable" and not failures[0].worker
-    return job.name not in ("", CANARY) and not is_aside
+    return bool(failures) and failures[0].kind == "unreadable" and not failures[0].worker
 
 
 def _mismatches(core: Core, name: str, queue: str, payload: bytes, what: str) -> Iterator[Mismatch]:
     if (definition := core.definitions.get(name)) is None:
         fix = (
-            f"If it was renamed, give it aliases=[{name!r}]. If not, keep it until these are gone."
+            f"If it is an @app.job that was renamed, give it aliases=[{name!r}]. "
+            "Otherwise keep one of that name until these are gone."
         )
         yield Mismatch("unknown_job", name, queue, "The code has no job of that name.", fix, what)
     else:

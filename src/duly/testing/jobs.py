@@ -1,28 +1,30 @@
 """What a test sees of its jobs, and does with them."""
 
 import asyncio
-import copy
 import inspect
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
+from types import SimpleNamespace
 from typing import Any, ParamSpec, Self, TypeVar
 from unittest.mock import patch
 
 from duly.api.app import App
 from duly.api.core import Core
 from duly.api.extensions import Event
-from duly.api.job import Job
+from duly.api.handle import Handle
+from duly.api.job import Job, _moment
 from duly.api.sending import Call
-from duly.model.errors import Error, InvalidArguments, JobFailed
+from duly.model.errors import Error, InvalidArguments, JobFailed, Timeout
 from duly.model.ids import new_id
 from duly.model.jobs import State, StoredJob, Trail
 from duly.model.routes import process_address, split
 from duly.model.units import Duration, seconds
 from duly.testing.calling import Steps, afollow, follow
-from duly.testing.store import StillClock
+from duly.testing.clock import StillClock, moment
+from duly.testing.snapshot import snapshot
 from duly.testing.worker import OWNER, InlineWorker
 from duly.worker.reporting import event_of
 from duly.worker.slots import Task
@@ -63,6 +65,9 @@ class Jobs:
             patch.object(Core, "store", store),
             patch("duly.api.sending.goes_by_broker", lambda *_: False),
             patch("duly.api.job.audience", lambda *_: [process_address(OWNER)]),
+            patch("duly.api.job._moment", self._read_moment),
+            patch("duly.flow.entries.time", SimpleNamespace(time=self._clock)),
+            patch.object(Handle, "_pause", _refuse_to_wait),
         ):
             self._stack.enter_context(change)
         self._stack.callback(self._runner.close)
@@ -73,7 +78,7 @@ class Jobs:
 
     @property
     def now(self) -> datetime:
-        return datetime.fromtimestamp(self._clock(), UTC)
+        return moment(self._clock())
 
     def enqueued(self, job: Job[..., Any, Any] | None = None) -> list[Enqueued]:
         """The jobs that have yet to run, or to run again, in the order they were enqueued."""
@@ -160,6 +165,9 @@ class Jobs:
         for worker in [*self._workers.values()]:
             yield from worker.stop()
 
+    def _read_moment(self, at: datetime, what: str) -> float:
+        return max(_moment(at, what) + self._clock.lead_over(at), 0)
+
     def _moment(self, time: Duration | datetime) -> float:
         if not isinstance(time, datetime):
             return round(self._clock() + seconds(time, "time"), 3)
@@ -170,19 +178,19 @@ class Jobs:
             )
         return round(time.timestamp(), 3)
 
-    def _move_to(self, moment: float) -> None:
-        self._clock.now = moment
+    def _move_to(self, at: float) -> None:
+        self._clock.now = at
         for worker in [*self._workers.values()]:
             worker.catch_up()
 
     def _drain(self, until: float) -> Steps[list[Event]]:
         __tracebackhide__ = True
         verdicts: list[Verdict] = []
-        moment = self._clock()
-        while moment <= until:
-            self._move_to(moment)
+        at = self._clock()
+        while at <= until:
+            self._move_to(at)
             verdicts += yield from self._run_what_is_due()
-            moment = min((it.next_moment() for it in self._workers.values()), default=math.inf)
+            at = min((it.next_moment() for it in self._workers.values()), default=math.inf)
         self._move_to(until)
         ran = [it for it in verdicts if it.kind in ("done", "retry", "dead")]
         last = {verdict.job.id: verdict for verdict in ran}.values()
@@ -206,7 +214,10 @@ class Jobs:
     def _run_twice(self, call: Call, observe: Callable[[], object]) -> Steps[None]:
         __tracebackhide__ = True
         if not isinstance(call, Call):
-            raise InvalidArguments(f"{call!r:.60} is not a call. Make one with job.prepare(...).")
+            raise InvalidArguments(
+                f"A {type(call).__name__} is not a call. "
+                "Make one with job.prepare(...), from a function that has @app.job."
+            )
         job, worker, now = call._definition, self._worker(call._core), self._clock()
         stored = StoredJob(
             new_id(), 1, State.RUNNING, job.queue, job.name, call._payload, now, now, now
@@ -219,7 +230,8 @@ class Jobs:
             if task.error:
                 task.error.add_note(f"Raised by the {run} run of {job.name}.")
                 raise task.error
-            seen.append(copy.deepcopy((yield observe)))
+            observed = yield observe
+            seen.append(snapshot(observed))
             waiting.append({it.id: it for it in self.enqueued()})
         if seen[0] != seen[1]:
             raise AssertionError(
@@ -233,6 +245,13 @@ class Jobs:
             )
 
 
+def _refuse_to_wait(handle: Handle[Any], wait: object, job: StoredJob) -> float:
+    raise Timeout(
+        f"{job.name} is still {job.state}, and in a test nothing runs by itself. "
+        "Call jobs.drain() first, with over= if time must pass."
+    )
+
+
 def _checked(job: Any) -> Job[..., Any, Any]:
     if hasattr(job, "get_backend") and hasattr(job.get_backend(), "job_for"):  # A Django task.
         job = job.get_backend().job_for(job)
@@ -243,7 +262,7 @@ def _checked(job: Any) -> Job[..., Any, Any]:
 
 def _shown(core: Core, job: StoredJob) -> Enqueued:
     arguments = dict(core.definition(job.name).signature.values(job.payload))
-    due = datetime.fromtimestamp(job.due, UTC)
+    due = moment(job.due)
     return Enqueued(job.id, job.name, split(job.queue)[0], arguments, job.state, due, job.priority)
 
 

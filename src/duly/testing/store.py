@@ -1,45 +1,18 @@
-"""One test's store, and its clock."""
+"""One test's store."""
 
-import math
-import time
 from collections.abc import Sequence
 
 from duly.stores.borrowed import Script
-from duly.stores.changes import Group, Insert, Put
+from duly.stores.changes import Insert, Put
 from duly.stores.enlistment import Enlistment, Glimpse
-from duly.stores.protocol import Store, to_milliseconds
+from duly.stores.protocol import Clock, Store, to_milliseconds
 from duly.stores.sqlite.database import IN_MEMORY
 from duly.stores.sqlite.store import SqliteStore
 
 
-class StillClock:
-    """Moves only when told to, so that a slow machine can't change what a test sees."""
-
-    def __init__(self) -> None:
-        self.now = self._began = float(math.floor(time.time()))
-
-    def __call__(self) -> float:
-        return self.now
-
-    def translate(self, moment: float) -> float:
-        """`datetime.now()` plus an hour is an hour from here, though the real clock has run on.
-
-        A moment with no fraction of a second was written out, or came from this clock.
-        """
-        return moment - max(time.time() - self._began, 0) if moment % 1 else moment
-
-
 class ScratchStore(SqliteStore):
-    def __init__(self, clock: StillClock) -> None:
+    def __init__(self, clock: Clock) -> None:
         super().__init__(IN_MEMORY, "test", clock)
-        self._translate = clock.translate
-
-    def apply_each(self, groups: Sequence[Group]) -> list[bool]:
-        for group in groups:
-            for change in group:
-                if isinstance(change, Insert):
-                    change.at = self._translate(change.at)
-        return super().apply_each(groups)
 
     def enlist(self, database: str) -> Enlistment:
         return _AtOnce(self)

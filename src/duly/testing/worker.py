@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import math
+import os
 from collections.abc import Awaitable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -11,10 +12,12 @@ from typing import Any
 
 from duly.api.core import Core
 from duly.api.extensions import Event
+from duly.flow.fleet import Worker
 from duly.flow.gate import Gate
 from duly.flow.groups import Turns
 from duly.flow.lanes import PERMIT
 from duly.flow.permits import mark_used
+from duly.flow.records import dump
 from duly.flow.storms import Storms
 from duly.flow.ticking import Ticker
 from duly.model.jobs import State, StoredJob, trail_of
@@ -22,7 +25,8 @@ from duly.model.routes import split
 from duly.model.units import LONGEST
 from duly.stores.protocol import Lease, Wanted
 from duly.testing.calling import Steps, WrongDriver
-from duly.testing.store import ScratchStore, StillClock
+from duly.testing.clock import StillClock
+from duly.testing.store import ScratchStore
 from duly.worker.reporting import event_of
 from duly.worker.slots import Task, around
 from duly.worker.verdicts import Verdict, admit, judge
@@ -43,7 +47,8 @@ class InlineWorker:
         self._crons: set[str] = set()
         self._ticker = Ticker(self.store, {})
         self._started = False
-        self.store.heartbeat([Lease(OWNER, LONGEST, new=True)])
+        info = dump(Worker(OWNER, "localhost", os.getpid(), [*core.catalog.queues], slots=1))
+        self.store.heartbeat([Lease(OWNER, LONGEST, info, new=True)])
 
     def start_cron(self, names: set[str]) -> None:
         self._crons |= names

@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+from duly.api.context import log_fields
 from duly.api.core import Core
 from duly.flow.entries import ONCE, Entry
 from duly.flow.keys import store_entries
@@ -16,6 +17,7 @@ from duly.interop.consuming.shelf import Shelf, dead_again
 from duly.interop.consuming.translation import Aside, Translator
 from duly.model.definition import Definition
 from duly.model.errors import Error
+from duly.model.jobs import read_trail
 from duly.stores.changes import Group, Put, Remove
 from duly.worker import timing
 from duly.worker.logs import log
@@ -79,11 +81,19 @@ class Mover:
             parts = self._shelf.entries(message, made, now) if isinstance(made, Aside) else [made]
             entries += [self._with_receipt(it, message, n) for n, it in enumerate(parts)]
         for portion in _portions(entries):
-            store_entries(self._core.store, portion, ())
+            self._enqueue(portion)
         if asides:
             self._shelf.bury()
             self._shelf.announce(asides)
         return entries
+
+    def _enqueue(self, entries: Sequence[Entry]) -> None:
+        store_entries(self._core.store, entries, ())
+        for entry in entries:
+            if entry.unique and entry.id != entry.insert.id:  # Its sender can't be told.
+                old_id = log_fields(read_trail(entry.insert.trail).headers)
+                fields = {"job": entry.insert.name, "id": entry.id, **old_id}
+                log(logging.INFO, "message gave way to an equal job", **fields)
 
     def _revive(self) -> bool:
         """Gives parked messages another try, and says whether there were any."""
@@ -100,7 +110,7 @@ class Mover:
                     entries.append(self._with_receipt(made, message))
                     changes.append([Remove(job.id, job.version)])
             if entries:
-                store_entries(self._core.store, entries, ())
+                self._enqueue(entries)
                 log(logging.INFO, "jobs unparked", job=entries[0].insert.name, count=len(entries))
             if changes:
                 self._core.store.apply_each(changes)

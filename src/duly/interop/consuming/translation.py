@@ -59,10 +59,15 @@ def _entry(packer: Packer, request: Request, now: float) -> Entry:
     # The time that it has already waited counts towards its latency.
     since = max(request.due, request.enqueued)
     enqueued = since if _EARLIEST < since < now else None
+    start, expires = enqueued or now, packer.job.expires
+    if request.expires is not None:
+        expires = request.expires - start
+    elif expires:  # The job's own must not run out while the message waits for its time.
+        expires += max(request.due - start, 0)
     options = Options(
         at=request.due,
         priority=max(-10, min(request.priority, 10)),
-        expires=None if request.expires is None else request.expires - (enqueued or now),
+        expires=expires,
     )
     headers = {f"log.{name}": storable(value, 200) for name, value in request.log.items() if value}
     entry = enter(new_id(), packer.job, packer.pack(request), options, Trail(headers=headers))

@@ -33,10 +33,12 @@ def plain_json(value: Any) -> Any:
 
 
 def function_for(task: Any, retry: Retry, sender: type) -> Callable[..., Any]:
-    own = inspect.signature(task.func)
+    own = inspect.signature(task.func, follow_wrapped=False)  # A decorator may supply arguments.
     # Django pays no heed to annotations, so a task's need not be true, or importable.
     parameters = [each.replace(annotation=each.empty) for each in own.parameters.values()]
-    signature = inspect.Signature(parameters[task.takes_context :])
+    if task.takes_context and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
+        del parameters[0]
+    signature = inspect.Signature(parameters)
 
     def plain(*args: Any, **kwargs: Any) -> Any:
         attempt = Attempt(task, signature, retry, sender)

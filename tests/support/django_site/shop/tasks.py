@@ -1,3 +1,4 @@
+import functools
 import json
 from pathlib import Path
 
@@ -40,6 +41,20 @@ def fail():
 @task(queue_name="big")
 def export():
     return object()
+
+
+def with_a_client(function):
+    @functools.wraps(function)
+    def supplied(*args, **kwargs):
+        return function(*args, client="client", **kwargs)
+
+    return supplied
+
+
+@task(takes_context=True)
+@with_a_client
+def decorated(context, name, client):
+    return [context.attempt, name, client]
 
 
 def heard(signal, task_result, **_):

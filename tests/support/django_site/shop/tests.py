@@ -5,11 +5,19 @@ import contextlib
 from django.contrib.auth.models import Group
 from django.core.management import CommandError, call_command
 from django.db import connection, transaction
+from django.db.models import Value
+from django.db.models.functions import Concat
 from django.test import SimpleTestCase, TestCase, TransactionTestCase
 
+from duly.interop.django import app
 from duly.testing import Jobs
 from shop.jobs import afind, find
-from shop.tasks import count, echo
+from shop.tasks import count, decorated, echo
+
+
+@app.job(within="5s")
+def lengthen() -> None:
+    Group.objects.update(name=Concat("name", Value("x")))
 
 
 class WithNoTools(TestCase):
@@ -41,6 +49,22 @@ class Draining(TestCase):
                 result.refresh()
             assert [result.return_value for result in results] == [[1, None, [], {}], 1]
         assert Group.objects.count() == 1
+
+    def test_a_decorator_may_supply_a_tasks_argument(self):
+        with Jobs() as jobs:
+            result = decorated.enqueue("a")
+            jobs.drain()
+            result.refresh()
+            assert (result.args, result.return_value) == (["a"], [1, "a", "client"])
+
+    def test_rows_are_compared_by_what_they_hold(self):
+        Group.objects.create(name="a")
+        rows = Group.objects
+        for observe in rows.get, rows.all, rows.values_list, lambda: {"rows": list(rows.all())}:
+            with Jobs() as jobs:
+                jobs.assert_idempotent(find.prepare("a"), observe)
+                with self.assertRaisesMessage(AssertionError, "not idempotent"):
+                    jobs.assert_idempotent(lengthen.prepare(), observe)
 
     async def test_an_async_test_drains_too(self):
         await Group.objects.acreate(name="a")
