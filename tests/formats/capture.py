@@ -76,7 +76,7 @@ def main(stack):
     for name, store in ({"sqlite": Sqlite(scratch / "duly.db")} | stores).items():
         (folder := scratch / name).mkdir()
         contents[name] = fill(Project(folder, store.url, NAMESPACE))
-        text = re.sub(r"(\\?/[\w.-]+)+(?<=/shop\.py)", "shop.py", store.dump())
+        text = re.sub(r"(\\*/[\w.-]+)+(?<=/shop\.py)", "shop.py", store.dump())
         (target / store.file).write_text(text + "\n")
     (target / "contents.json").write_text(json.dumps(contents, indent=2) + "\n")
 
