@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Most tests spend their time waiting on other processes, so more run at once than there are cores.
 PYTEST := $(BIN)/pytest -n 4
 
-.PHONY: demo test test-all lint docs bench compiled
+.PHONY: demo test test-all lint docs bench chaos soak compiled
 
 demo: .venv/.demo
 	$(BIN)/python -m examples.shop.demo
@@ -25,6 +25,12 @@ docs: .venv/.dev
 
 bench: .venv-bench/.ready
 	.venv-bench/bin/python -m benchmarks
+
+chaos: compiled
+	$(BIN)/python -m tests.chaos
+
+soak: compiled
+	$(BIN)/python -m tests.chaos --soak 30
 
 # Tests start thousands of processes, which may not be allowed to cache their own bytecode.
 compiled: .venv/.dev

@@ -8,6 +8,7 @@ _KEPT = (
     "target/",
     "store-id",
     "schedules",
+    "schedule-off/",
     "cron/",
     "once/",
     "storm/",

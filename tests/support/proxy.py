@@ -1,4 +1,4 @@
-"""A loopback proxy that can lose replies and cut connections."""
+"""A loopback proxy that can lose replies, and cut or stall connections."""
 
 import contextlib
 import socket
@@ -15,6 +15,9 @@ class Proxy:
         self._times = 0
         self._before_cutting = None
         self.lost = 0
+        self._refusing = self._dropping = False
+        self._flowing = threading.Event()
+        self._flowing.set()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def lose_reply_to(self, marker, times=1, before_cutting=lambda: None):
@@ -28,27 +31,51 @@ class Proxy:
         while self._sockets:
             hang_up(self._sockets.pop())
 
+    def refuse(self):
+        self._refusing = True
+        self.cut()
+
+    def stall(self):
+        """Holds every byte, as a partition does, and delivers it late."""
+        self._flowing.clear()
+
+    def drop_replies(self):
+        """The server acts on every request, and the connection breaks in place of its answer."""
+        self._dropping = True
+
+    def mend(self):
+        self._refusing = self._dropping = False
+        self._flowing.set()
+
     def close(self):
         hang_up(self._listener)
+        self.mend()
         self.cut()
 
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
-                client, _ = self._listener.accept()
-                server = socket.create_connection(self._target)
-                self._sockets += [client, server]
-                doomed = threading.Event()
-                for pump in (self._requests, self._replies):
-                    threading.Thread(
-                        target=pump, args=(client, server, doomed), daemon=True
-                    ).start()
+                self._join(self._listener.accept()[0])
+
+    def _join(self, client):
+        server = socket.socket()
+        if self._refusing or server.connect_ex(self._target):
+            hang_up(client), hang_up(server)
+            return
+        self._sockets += [client, server]
+        for end in client, server:
+            with contextlib.suppress(OSError):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        doomed = threading.Event()
+        for pump in (self._requests, self._replies):
+            threading.Thread(target=pump, args=(client, server, doomed), daemon=True).start()
 
     def _requests(self, client, server, doomed):
         with contextlib.suppress(OSError):
             while data := client.recv(65536):
                 if self._marker and self._marker in data and self.lost < self._times:
                     doomed.set()
+                self._flowing.wait()
                 server.sendall(data)
         hang_up(server)
 
@@ -63,6 +90,9 @@ class Proxy:
                     self.lost += 1
                     self._before_cutting()
                     break
+                if self._dropping:
+                    break
+                self._flowing.wait()
                 client.sendall(data)
         hang_up(client)
 

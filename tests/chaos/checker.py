@@ -1,0 +1,153 @@
+"""Holds a ledger to the guarantees. Each check yields a sentence for every breach."""
+
+import itertools
+from collections import Counter, defaultdict
+
+from tests.chaos.terms import (
+    AT_ONCE,
+    ATTEMPTS,
+    DELAY,
+    MARGIN,
+    PARTS,
+    PER_PERIOD,
+    PERIOD,
+    SLOTS,
+)
+
+BROKER_BATCH = 10
+
+
+def grouped(items, key):
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def touches(fault, span):
+    is_victim = fault.is_on_a_server or fault.node == span.node or {*fault.pids} & {*span.pids}
+    last_seen = span.end or span.start + MARGIN
+    return is_victim and span.start - MARGIN <= fault.end and fault.start <= last_seen + MARGIN
+
+
+def name_of(span):
+    """Equal unique jobs share a key, so only their ids tell them apart."""
+    return span.id if span.kind == "unique" else span.key
+
+
+class Checker:
+    def __init__(self, ledger, has_broker=False):
+        self._ledger, self._has_broker = ledger, has_broker
+        self._runs, self._calls = ledger.runs, ledger.calls
+        self._runs_of = grouped(self._runs, name_of)
+
+    def breaches(self):
+        checks = {
+            "lost": self.lost,
+            "phantom": self._phantoms,
+            "repeated": self._repeats,
+            "early": self._early,
+            "unique": self._twins,
+            "concurrency": self._crowds,
+            "rate": self._rushes,
+            "join": self._joins,
+            "tick": self._ticks,
+        }
+        return [f"{name}: {breach}" for name, check in checks.items() for breach in check()]
+
+    def figures(self):
+        attempts = {(name_of(run), run.attempt) for run in self._runs}
+        return {
+            "faults": len(self._ledger.faults),
+            "accepted": sum(call.outcome == "accepted" for call in self._calls),
+            "runs": len(self._runs),
+            "runs near no fault": len(self._unharmed(self._runs)),
+            "repeats": len(self._runs) - len(attempts),
+        }
+
+    def lost(self):
+        for call in self._calls:
+            if call.outcome == "accepted" and not self._finished(name_of(call)):
+                yield f"{call} never finished"
+        # A call that was in doubt may have stored nothing, but not half of something.
+        for name, [run, *_] in self._runs_of.items():
+            if not self._finished(name.partition("/")[0]):
+                yield f"{run} began what was never finished"
+
+    def _finished(self, name):
+        ended = (run for run in self._runs_of.get(name, ()) if run.end)
+        return any(run.outcome != "failed" or run.attempt == ATTEMPTS for run in ended)
+
+    def _harms(self, span):
+        return [fault for fault in self._ledger.faults if touches(fault, span)]
+
+    def _unharmed(self, runs, kind=None):
+        return [run for run in runs if kind in (None, run.kind) and not self._harms(run)]
+
+    def _phantoms(self):
+        for call in self._calls:
+            if call.outcome == "refused" and name_of(call) in self._runs_of:
+                yield f"{call} ran all the same"
+
+    def _repeats(self):
+        # A broker can't tell a message from its twin, which is sent when a confirm is lost.
+        resent = {call.key for call in self._calls if self._has_broker and self._harms(call)}
+        charged = Counter()
+        for (name, _), runs in grouped(self._runs, lambda r: (name_of(r), r.attempt)).items():
+            if len(runs) == 1 or name in resent:
+                continue
+            if len(self._unharmed(runs)) > 1:
+                yield f"no fault explains {runs}"
+            elif len(faults := {id(f) for run in runs for f in self._harms(run)}) == 1:
+                charged.update(faults)
+        held = SLOTS + BROKER_BATCH * self._has_broker
+        for fault in self._ledger.faults:
+            workers = 2 if fault.node.startswith("autoscaler") else 1
+            if not fault.is_on_a_server and charged[id(fault)] > workers * held:
+                yield f"{charged[id(fault)]} jobs for {fault}, which is more than it held"
+
+    def _early(self):
+        for call in self._calls:
+            for run in self._runs_of.get(call.key, ()) if call.kind == "delayed" else ():
+                if run.start < call.start + DELAY - 0.002:  # Stores keep whole milliseconds.
+                    yield f"{run} was not yet due"
+
+    def _twins(self):
+        accepted = [c for c in self._calls if c.kind == "unique" and c.outcome == "accepted"]
+        for calls in grouped(accepted, lambda call: call.key).values():
+            for earlier, later in itertools.pairwise(calls):
+                runs = self._runs_of.get(earlier.id, ())
+                is_over = any((run.end or run.start) <= later.end for run in runs)
+                if runs and later.id != earlier.id and not is_over:
+                    yield f"{later} made a job while {earlier.id} was unfinished"
+
+    def _crowds(self):
+        runs = [run for run in self._unharmed(self._runs, "narrow") if run.end]
+        steps = sorted([*((run.start, 1) for run in runs), *((run.end, -1) for run in runs)])
+        running = itertools.accumulate(step for _, step in steps)
+        for (at, _), count in zip(steps, running, strict=True):
+            if count > AT_ONCE:
+                yield f"{count} ran at once at {at}"
+
+    def _rushes(self):
+        starts = sorted(run.start for run in self._unharmed(self._runs, "paced"))
+        for first, extra in zip(starts, starts[PER_PERIOD:], strict=False):
+            if extra - first < PERIOD - MARGIN / 2:
+                yield f"{PER_PERIOD + 1} started within {extra - first:.2f} s of {first}"
+
+    def _joins(self):
+        for run in self._runs:
+            if run.kind == "join" and run.end:
+                parts = [f"{run.key}/{number}" for number in range(PARTS)]
+                ends = ([r.end for r in self._runs_of.get(part, ()) if r.end] for part in parts)
+                if run.outcome != parts or not all(e and min(e) <= run.start for e in ends):
+                    yield f"{run} did not follow from its parts"
+        for key, runs in self._runs_of.items():
+            if runs[0].kind == "join" and len({run.id for run in runs}) > 1:
+                yield f"{key} fired twice"
+
+    def _ticks(self):
+        ids = {run.id for run in self._runs if run.kind == "tick"}
+        for due, jobs in grouped(ids, self._ledger.ticks.get).items():
+            if len(jobs) > 1:
+                yield f"{due} made the jobs {jobs}"

@@ -1,0 +1,72 @@
+"""The workload with no faults, on several back ends at once, watched for anything that grows."""
+
+import statistics
+import time
+from contextlib import ExitStack, suppress
+
+import psutil
+
+from duly.model.jobs import STORED
+from tests.chaos.backends import BROKERS
+from tests.chaos.checker import Checker
+from tests.chaos.fleet import AUTOSCALER, WORKER, Fleet
+from tests.support.waiting import wait_until
+
+CALLS_A_SECOND = 10
+SAMPLES = 90
+# How much each may grow from the run's second third to its last. The first is for warming up.
+ALLOWED = {"MB": 2, "descriptors": 5, "jobs stored": 50, "records": 50}
+# These are kept for days on purpose, and a run of minutes can't see them level off.
+_BY_THE_CLOCK = "history", "autoscaler/", "alert"
+
+
+def soak(folders, seed, seconds):
+    """Yields each back end's name, breaches and figures."""
+    with ExitStack() as stack:
+        fleets = {name: Fleet(name, folder, faulty=False) for name, folder in folders.items()}
+        for fleet in fleets.values():
+            stack.enter_context(fleet)
+        for fleet in fleets.values():
+            fleet.add("worker", 1, lambda _: WORKER)
+            fleet.add("autoscaler", 1, lambda _: AUTOSCALER)
+            fleet.add_producer(seed, CALLS_A_SECOND)
+        samples, started = {name: [] for name in fleets}, time.monotonic()
+        for number in range(1, SAMPLES + 1):
+            time.sleep(max(0, started + seconds * number / SAMPLES - time.monotonic()))
+            for name, fleet in fleets.items():
+                samples[name].append(_sample(fleet))
+        for fleet in fleets.values():
+            fleet.nodes[-1].process.kill()
+            fleet.cli("cron", "disable", "tests.chaos.workload.tick")
+        for name, fleet in fleets.items():
+            yield name, *_reckon(fleet, name in BROKERS, samples[name])
+
+
+def _sample(fleet):
+    worker, autoscaler, producer = (node.family() for node in fleet.nodes)
+    processes = [*worker, autoscaler[0], producer[0]]  # A scaled pool's come and go.
+    store, vitals = fleet.store, fleet.store.vitals()
+    queues = store.stats().queues.values()
+    return {
+        "MB": sum(process.memory_info().rss for process in processes) / 2**20,
+        "descriptors": sum(process.num_fds() for process in processes),
+        "jobs stored": sum(queue.count(state) for queue in queues for state in STORED),
+        "records": sum(not key.startswith(_BY_THE_CLOCK) for key in store.all_records("")),
+        "store MB": (vitals.disk or vitals.memory or 0) / 2**20,
+    }
+
+
+def _reckon(fleet, has_broker, samples):
+    def checker():
+        return Checker(fleet.ledger.refresh(), has_broker)
+
+    with suppress(AssertionError, psutil.NoSuchProcess):
+        wait_until(lambda: not any(checker().lost()), "the work to end")
+    breaches, figures = checker().breaches(), {"runs": checker().figures()["runs"]}
+    thirds = samples[SAMPLES // 3 : -SAMPLES // 3], samples[-SAMPLES // 3 :]
+    for measure in samples[0]:
+        before, after = (statistics.median(s[measure] for s in third) for third in thirds)
+        figures[measure] = f"{before:.1f} then {after:.1f}"
+        if after - before > ALLOWED.get(measure, after):
+            breaches.append(f"growth: {measure} went from {before:.1f} to {after:.1f}")
+    return breaches, figures

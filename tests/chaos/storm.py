@@ -1,0 +1,133 @@
+"""One seeded run: a workload, faults on top of it, calm, and then the reckoning."""
+
+import random
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from duly.flow.control import find, retry_dead
+from duly.model.jobs import ENDED, State, trail_of
+from tests.chaos import faults
+from tests.chaos.backends import BROKERS
+from tests.chaos.checker import Checker
+from tests.chaos.fleet import AUTOSCALER, WORKER, Fleet
+from tests.chaos.ledger import Fault
+from tests.chaos.terms import ATTEMPTS, KINDS, LEASE, PER_PERIOD
+from tests.support.leftovers import leftovers
+from tests.support.waiting import wait_until
+
+CALLS_A_SECOND = 15
+# Some end before anyone notices, and some outlast a lease.
+LENGTHS = 0.2, 0.5, 1, 2, LEASE + 2
+BETWEEN_FAULTS = 1.2
+
+
+def storm(backend, folder, seed, count, build=None, patience=120):
+    """Returns the breaches, and figures on what was tried."""
+    with Fleet(backend, folder, build=build) as fleet:
+        workers = fleet.add("worker", 3, lambda _: WORKER)
+        autoscalers = fleet.add("autoscaler", 2, lambda _: AUTOSCALER)
+        producer = fleet.add_producer(seed, CALLS_A_SECOND, "--with-dead-letters")
+        wait_until(lambda: _is_in_full_swing(fleet.ledger.refresh()), "every kind of job", 120)
+
+        links = faults.LINK if fleet.services else {}
+        targets = {node.name: (node, faults.WORKER | links, 6) for node in workers}
+        targets |= {node.name: (node, faults.PROCESS | links, 2) for node in autoscalers}
+        targets[producer.name] = producer, faults.PROCESS | links, 3
+        for number, service in enumerate(fleet.services):
+            targets[f"server-{number}"] = service, faults.SERVER, 2 / len(fleet.services)
+        _inflict(fleet, targets, _schedule(targets, seed, count))
+
+        producer.process.kill()
+        has_broker = backend in BROKERS
+        revived = _calm(fleet, [*workers, *autoscalers], has_broker, patience)
+        leaks = [*_stop(fleet), *_unfinished(fleet), *leftovers(fleet.store)]
+        checker = Checker(fleet.ledger.refresh(), has_broker)
+        breaches = [*checker.breaches(), *(f"leak: {leak}" for leak in leaks)]
+        raised = [node.log for node in fleet.nodes if "\nTraceback" in "\n" + node.log.read_text()]
+        breaches += [f"traceback: see {log}" for log in raised]
+        return breaches, checker.figures() | {"dead of crashes": revived}
+
+
+def _is_in_full_swing(ledger):
+    runs = Counter(run.kind for run in ledger.runs if run.end)
+    return len(runs) == KINDS and min(runs.values()) > PER_PERIOD
+
+
+def _schedule(targets, seed, count):
+    dice, weights = random.Random(seed), [weight for _, _, weight in targets.values()]
+    for name in dice.choices([*targets], weights, k=count):
+        kind = dice.choice([*targets[name][1]])
+        length = 0.2 if kind.startswith("kill") else dice.choice(LENGTHS)
+        yield dice.uniform(0, 2 * BETWEEN_FAULTS), name, kind, length
+
+
+def _inflict(fleet, targets, schedule):
+    """Faults overlap, but a target has one at a time."""
+
+    def suffer(name, kind, length):
+        target, kinds, _ = targets[name]
+        record = Fault(f"{kind} {name}", time.time(), 0)
+        with kinds[kind](target, record):
+            time.sleep(length)
+        record.end = time.time()
+        fleet.ledger.faults.append(record)
+        with (fleet.folder / "faults.log").open("a") as log:
+            print(record, file=log)
+
+    under_way = {}
+    with ThreadPoolExecutor(len(targets)) as threads:
+        for pause, name, kind, length in schedule:
+            for node in fleet.nodes:
+                node.revive()
+            time.sleep(pause)
+            if name in under_way:
+                under_way[name].result()
+            if (target := targets[name][0]) in fleet.nodes:
+                target.revive()
+            under_way[name] = threads.submit(suffer, name, kind, length)
+        for fault in under_way.values():
+            fault.result()
+
+
+def _calm(fleet, nodes, has_broker, patience):
+    """Waits for the work to end. Returns how many jobs an operator had to retry."""
+    fleet.cli("cron", "disable", "tests.chaos.workload.tick")
+    revived = 0
+
+    def is_over():
+        nonlocal revived
+        for node in nodes:
+            node.revive()
+        # By the guarantees, a job that was in three crashes is dead.
+        dead = find(fleet.store, [State.DEAD])
+        revived += retry_dead(fleet.store, [job for job in dead if trail_of(job).crashes >= 3])
+        time.sleep(0.5)
+        if any(Checker(fleet.ledger.refresh(), has_broker).lost()):
+            return False
+        return not any(_unfinished(fleet)) and not leftovers(fleet.store)
+
+    with suppress(AssertionError):  # The checks say what is missing.
+        wait_until(is_over, "the work to end", patience)
+    return revived
+
+
+def _stop(fleet):
+    for node in fleet.nodes:
+        node.family()
+        node.process.terminate()
+    with suppress(AssertionError):
+        wait_until(lambda: not fleet.strays(), "every process to end")
+    return fleet.strays()
+
+
+def _unfinished(fleet):
+    for job in find(fleet.store, [state for state in State if state not in ENDED]):
+        yield job
+    for job in find(fleet.store, [State.DEAD]):
+        if not job.name.endswith("failing") or trail_of(job).attempts != ATTEMPTS:
+            yield job
+    for row in fleet.cli("status", "--json")["queues"]:
+        if row["ready"] or row["running"]:
+            yield row

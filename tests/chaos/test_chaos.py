@@ -1,0 +1,83 @@
+"""A short seeded run on each back end, and proof that a run can fail."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import duly
+from tests.chaos.backends import BACKENDS
+from tests.chaos.storm import storm
+
+pytestmark = pytest.mark.timeout(400)
+
+# What to change in which file, and the checks that must then fail.
+BREAKS = {
+    "drops a dead worker's jobs": (
+        "worker/recovery.py",
+        "[Move(job.id, job.version, State.READY, trail=changed),",
+        "[Move(job.id, job.version, State.DONE, keep=1),",
+        {"lost"},
+    ),
+    "forgets that some jobs are done": (
+        "worker/verdicts.py",
+        "[Remove(job.id, job.version)]",
+        "[Move(job.id, job.version, State.READY)] if job.version == 2 and hash(job.id) % 9 == 0"
+        " else [Remove(job.id, job.version)]",
+        {"repeated"},
+    ),
+    "has too many permits": (
+        "flow/permits.py",
+        "self._within(limit.count)",
+        "self._within(limit.count * 3)",
+        {"concurrency", "rate"},
+    ),
+    "makes a tick without claiming it": (
+        "flow/ticking.py",
+        "since = max(ticks.seen, (",
+        "since = max(ticks.seen - 1, (",
+        {"tick"},
+    ),
+    "opens a join too soon": (
+        "api/workflow.py",
+        "insert.lane = lane or insert.lane",
+        "pass",
+        {"join"},
+    ),
+    "ignores uniqueness and delays": (
+        "flow/entries.py",
+        "    if not (trail or has_rules or expires is not None):",
+        "    insert.delay = 0\n    if job.unique or not (trail or has_rules):",
+        {"unique", "early"},
+    ),
+    "leaves a record behind": (
+        "api/workflow.py",
+        "        return Parcel(",
+        "        records.append(sending.Put(f'join/{self.id}/spare', '1'))\n        return Parcel(",
+        {"leak"},
+    ),
+}
+
+
+def quick_only(names, *quick):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+
+
+@pytest.mark.parametrize("backend", quick_only(BACKENDS, "sqlite", "redis"))
+def test_the_guarantees_hold_through_faults(backend, tmp_path):
+    breaches, figures = storm(backend, tmp_path, seed=backend, count=15)
+    assert breaches == []
+    assert figures["faults"] == 15
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", BREAKS)
+def test_a_broken_build_is_caught(fault, tmp_path):
+    file, sound, broken, expected = BREAKS[fault]
+    copy = shutil.copytree(Path(duly.__file__).parent, tmp_path / "build" / "duly")
+    source = (copy / file).read_text()
+    assert source.count(sound) == 1, "The code has moved on. Break it in another way."
+    (copy / file).write_text(source.replace(sound, broken))
+    count = 15 if "lost" in expected else 0
+    breaches, _ = storm("redis", tmp_path, "broken", count, copy.parent, patience=15)
+    assert expected <= {breach.partition(":")[0] for breach in breaches}
