@@ -5,15 +5,18 @@ import sys
 from benchmarks import (
     backlog,
     brokers,
+    capacity,
     controls,
     counting,
     drain,
     enqueue,
+    footprint,
     growth,
     idle,
     pages,
     recovery,
     snapshot,
+    workloads,
 )
 from benchmarks.rig import STORES, Rig
 
@@ -21,9 +24,12 @@ PARTS = {
     part.__name__.rpartition(".")[2]: part
     for part in (
         drain,
+        workloads,
         brokers,
         enqueue,
         idle,
+        footprint,
+        capacity,
         recovery,
         backlog,
         growth,

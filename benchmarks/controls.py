@@ -3,10 +3,12 @@
 import sys
 from functools import partial
 
-from benchmarks.rig import compare, wait_until
+from benchmarks.rig import compare
+from benchmarks.systems import rate_in_ledger
 
 APP = "benchmarks.contenders.with_controls:app"
 CASES = {
+    "plain": ("fill('plain')", 10_000),
     "fair, 10 tenants": ("fill('fair', 10)", 10_000),
     "fair, 10,000 tenants": ("fill('fair', 10_000)", 10_000),
     "fan-in of 1,000": ("fan_in()", 1000),
@@ -15,7 +17,6 @@ CASES = {
     "concurrency of 100": ("fill('limited')", 3000),
     "one each of 1,000 keys": ("fill('keyed', 1000)", 3000),
     "rate of 100 a second": ("fill('metered')", 301),
-    "plain": ("fill('plain')", 10_000),
 }
 
 
@@ -23,9 +24,7 @@ def rate(rig, store, statement, jobs):
     rig.fresh(store, jobs)
     rig.call("with_controls", statement)
     with rig.running(sys.executable, "-m", "duly", "worker", "--app", APP, "-c", "16"):
-        wait_until(lambda: "all" in dict(rig.ledger()), f"every job of {statement}")
-    times = dict(rig.ledger())
-    return jobs / (float(times["all"]) - float(times["first"]))
+        return rate_in_ledger(rig, statement)
 
 
 def measure(rig):

@@ -31,5 +31,5 @@ def counting():
 
 
 def measure(rig):
-    shares = [counting() * drain.rate(rig, "Redis", "duly", rig.duly_worker) for _ in range(5)]
+    shares = [counting() * drain.rate(rig, "Redis", "duly") for _ in range(5)]
     print(f"  {statistics.median(shares):.1%} ({min(shares):.1%} to {max(shares):.1%})")

@@ -1,4 +1,4 @@
-"""Single enqueues on PostgreSQL, each synced to disk: median of 5 interleaved runs."""
+"""Enqueueing, which on PostgreSQL is synced to disk each time: median of 5 interleaved runs."""
 
 import multiprocessing
 import time
@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from functools import partial
 
 import duly
+from benchmarks import systems
 from benchmarks.rig import compare
 from duly.stores.postgres.hints import Notifier
 
@@ -14,11 +15,10 @@ CLIENTS = 64
 ROUNDS = 5
 
 
-def alone(rig, contender):
-    rig.fresh("PostgreSQL", JOBS)
-    rig.call(f"with_{contender}", "enqueue_singly()")
-    times = dict(rig.ledger())
-    return JOBS / (float(times["all"]) - float(times["first"]))
+def alone(rig, store, statement, jobs, system):
+    rig.fresh(store, jobs)
+    systems.call(rig, system, statement)
+    return systems.rate_in_ledger(rig, system)
 
 
 def client(url, notifying, line):
@@ -51,8 +51,15 @@ def crowd(rig, notifying):
 
 
 def measure(rig):
-    compare(
-        "One client", ROUNDS, {name: partial(alone, rig, name) for name in ("duly", "pgqueuer")}
-    )
-    runs = {"duly": partial(crowd, rig, True), "duly, never notifying": partial(crowd, rig, False)}
-    compare(f"{CLIENTS} clients at once", ROUNDS, runs)
+    for store, statement, jobs, peer in (
+        ("Redis", "enqueue_singly()", 10_000, "dramatiq"),
+        ("Redis", "enqueue_in_bulk()", 100_000, "sidekiq"),
+        ("PostgreSQL", "enqueue_singly()", JOBS, "pgqueuer"),
+    ):
+        if store in rig.stores:
+            run = partial(alone, rig, store, statement, jobs)
+            runs = {name: partial(run, name) for name in ("duly", peer)}
+            compare(f"{store}, one client, {statement}", ROUNDS, runs)
+    if "PostgreSQL" in rig.stores:
+        runs = {"duly": partial(crowd, rig, True), "never notifying": partial(crowd, rig, False)}
+        compare(f"PostgreSQL, {CLIENTS} clients at once", ROUNDS, runs)

@@ -43,17 +43,20 @@ def _python(contender, statement):
     return [sys.executable, "-c", f"from benchmarks.contenders.{contender} import *; {statement}"]
 
 
-def compare(heading, rounds, runs):
-    """Interleaves the runs, and prints each one's rate beside the last one's."""
-    rates = {name: [] for name in runs}
+def compare(heading, rounds, runs, unit="jobs/s"):
+    """Interleaves the runs, and prints each one's median, and the first one's as a multiple."""
+    figures = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
-            rates[name].append(run())
-    base = statistics.median(rates[name])
+            figures[name].append(run())
+    first = statistics.median(next(iter(figures.values())))
+    digits = ",.0f" if first > 100 else ".2f"
     print(f"  {heading}")
-    for name, found in rates.items():
-        median, spread = statistics.median(found), f"{min(found):,.0f} to {max(found):,.0f}"
-        print(f"    {name:28}{median:8,.0f} jobs/s ({spread}), {median / base:.2f}x", flush=True)
+    for name, found in figures.items():
+        median = statistics.median(found)
+        spread = f"{min(found):{digits}} to {max(found):{digits}}"
+        line = f"{name:28}{median:8{digits}} {unit} ({spread}), the first is {first / median:.2f}x"
+        print(f"    {line}", flush=True)
 
 
 class Rig(ExitStack):
@@ -64,13 +67,14 @@ class Rig(ExitStack):
         program = shutil.which("redis-server") or shutil.which("valkey-server")
         options = "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", self.folder
         self.environment, self.databases = dict(os.environ), {}
-        self.enter_context(self.running(program, *options))
+        self._redis_server = self.enter_context(self.running(program, *options))
         wait_until(lambda: "Ready to accept" in (self.folder / "log").read_text(), "Redis")
         self.redis_url = f"redis://127.0.0.1:{port}/0"
         return self
 
-    def fresh(self, store, jobs=0):
+    def fresh(self, store, jobs=0, work="no-op"):
         """Empties the stores, and points the contenders at one."""
+        self.jobs = jobs
         self.redis = redis.Redis.from_url(self.redis_url)
         self.redis.flushall()
         for path in [*self.folder.glob("jobs.db*"), *self.folder.glob("ledger")]:
@@ -79,6 +83,7 @@ class Rig(ExitStack):
         self.environment |= {
             "BENCH_URL": self._new_database(store) if store in _DATABASES else self.url,
             "BENCH_JOBS": str(jobs),
+            "BENCH_WORK": work,
             "BENCH_LEDGER": str(self.folder / "ledger"),
         }
 
@@ -98,7 +103,21 @@ class Rig(ExitStack):
         return [line.split() for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
     def call(self, contender, statement):
-        subprocess.run(_python(contender, statement), env=self.environment, check=True)
+        self.run(*_python(contender, statement))
+
+    def run(self, *command):
+        subprocess.run(command, env=self.environment, check=True)
+
+    def server_cpu(self, store):
+        """Seconds so far, with those of its processes that have ended. SQLite has no server."""
+        if store == "SQLite":
+            return 0
+        server = self._redis_server if store == "Redis" else self.databases[store]._process
+        total = 0
+        for member in family(server):
+            with suppress(psutil.NoSuchProcess):
+                total += sum(member.cpu_times()[:4])
+        return total
 
     def calling(self, contender, statement):
         return self.running(*_python(contender, statement))

@@ -1,12 +1,15 @@
-"""The same job, written for each system."""
+"""The same jobs, written for each system."""
 
 import itertools
 import os
+import random
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
 URL, JOBS = os.environ["BENCH_URL"], int(os.environ["BENCH_JOBS"])
+WORK = os.environ["BENCH_WORK"]  # "no-op", "1 ms" or "async".
+PAUSE = 0.001 if WORK == "1 ms" else 0
 _calls = itertools.count(1)
 _seen = set()
 
@@ -23,10 +26,24 @@ def timed():
     note("all", time.time())
 
 
-def count(number):
+def count(number, pause=PAUSE):
     """Next to nothing, but it notes when the first job ran and when every one of them had."""
     if next(_calls) == 1:
         note("first", time.time())
+    if pause:
+        time.sleep(pause)
     _seen.add(number)
     if len(_seen) == JOBS:
         note("all", time.time())
+
+
+def one_by_one(enqueue):
+    enqueue(0)  # It connects.
+    with timed():
+        for number in range(JOBS):
+            enqueue(number)
+
+
+def lull():
+    """Uneven, so as not to fall in step with a poll."""
+    return random.uniform(0.03, 0.08)

@@ -19,7 +19,7 @@ def noop(number):
     os.write(_opened[pid], b".")
     if number == 0:
         note("first", time.time())
-    if number > JOBS - 2000 and os.fstat(_opened[pid]).st_size >= JOBS:
+    if number >= JOBS - 2000 and os.fstat(_opened[pid]).st_size >= JOBS:
         note("all", time.time())
 
 

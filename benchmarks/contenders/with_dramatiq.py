@@ -1,17 +1,32 @@
 import dramatiq
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
 from dramatiq.brokers.redis import RedisBroker
+from dramatiq.middleware import AsyncIO
 
-from benchmarks.contenders import JOBS, URL, count
+from benchmarks.contenders import JOBS, URL, WORK, count, one_by_one
 
 dramatiq.set_broker(RabbitmqBroker(url=URL) if URL.startswith("amqp") else RedisBroker(url=URL))
 
+if WORK == "async":
+    dramatiq.get_broker().add_middleware(AsyncIO())
 
-@dramatiq.actor
-def noop(number):
-    count(number)
+    @dramatiq.actor
+    async def noop(number):
+        count(number)
+else:
+
+    @dramatiq.actor
+    def noop(number):
+        count(number)
 
 
 def fill():
     for number in range(JOBS):
         noop.send(number)
+
+
+stream = fill
+
+
+def enqueue_singly():
+    one_by_one(noop.send)

@@ -1,17 +1,23 @@
 import itertools
 import os
-import random
 import time
 
 import duly
-from benchmarks.contenders import JOBS, URL, count, note, timed
+from benchmarks.contenders import JOBS, URL, WORK, count, lull, note, one_by_one, timed
 
 app = duly.App(URL)
 
 
-@app.job(within="5s")
-def noop(number: int) -> None:
-    count(number)
+if WORK == "async":
+
+    @app.job(within="5s", name="Noop")
+    async def noop(number: int) -> None:
+        count(number)
+else:
+    # Named as Sidekiq's is, since each stored job holds its name.
+    @app.job(within="5s", name="Noop")
+    def noop(number: int) -> None:
+        count(number)
 
 
 @app.job(within="5s")
@@ -25,15 +31,23 @@ def hang() -> None:
     time.sleep(3600)
 
 
-def fill():
-    app.enqueue_many(noop.prepare(number) for number in range(JOBS))
+def fill(jobs=JOBS):
+    app.enqueue_many(noop.prepare(number) for number in range(jobs))
+
+
+def stream():
+    for number in range(JOBS):
+        noop.enqueue(number)
 
 
 def enqueue_singly():
+    one_by_one(noop.enqueue)
+
+
+def enqueue_in_bulk():
     noop.enqueue(0)
     with timed():
-        for number in range(JOBS):
-            noop.enqueue(number)
+        fill()
 
 
 def book():
@@ -41,9 +55,9 @@ def book():
     app.enqueue_many(later.prepare(number) for number in range(JOBS))
 
 
-def send_pings(times):
+def send_pings(times, pause=None):
     for _ in range(times):
-        time.sleep(random.uniform(0.03, 0.08))  # Unevenly, so as not to fall in step with a poll.
+        time.sleep(pause or lull())
         ping.enqueue(time.time())
 
 

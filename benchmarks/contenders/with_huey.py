@@ -1,8 +1,11 @@
-from huey import SqliteHuey
+from huey import RedisHuey, SqliteHuey
 
 from benchmarks.contenders import JOBS, URL, count
 
-huey = SqliteHuey(filename=URL.removeprefix("sqlite:///"), results=False)
+if URL.startswith("redis"):
+    huey = RedisHuey(url=URL, results=False)
+else:
+    huey = SqliteHuey(filename=URL.removeprefix("sqlite:///"), results=False)
 
 
 @huey.task()
@@ -13,3 +16,6 @@ def noop(number):
 def fill():
     for number in range(JOBS):
         noop(number)
+
+
+stream = fill
