@@ -2,12 +2,13 @@ import uuid
 
 import pytest
 
-from duly.stores.memory import MemoryStore, MovableClock
+from duly.stores.memory import MemoryStore
 from duly.stores.mongodb.store import MongoStore
 from duly.stores.mysql.store import MysqlStore
 from duly.stores.postgres.store import PostgresStore
 from duly.stores.redis.store import RedisStore
 from duly.stores.sqlite.store import SqliteStore
+from tests.support.clock import MovableClock
 from tests.support.databases import MysqlServer, PostgresServer
 from tests.support.desk import Desk
 from tests.support.mongo import MongoServer

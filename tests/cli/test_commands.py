@@ -90,6 +90,8 @@ def test_migrate_can_be_repeated_and_keeps_jobs(project):
         ("worker -c 0", "--concurrency"),
         ("worker -C missing.yml", "can't be read"),
         ("pause within_5_secnds", "Did you mean"),
+        ("cron --app shop:app disable nightly", "after `disable`"),
+        ("jobs list --state unknown", "No stored job is unknown"),
         ("enqueue shop.ad", "Did you mean 'shop.add'?"),
         ("enqueue shop.add 1", "missing a required argument"),
         ("enqueue shop.add 1 two", "'two' does not fit parameter 'b'"),

@@ -19,3 +19,8 @@ def test_racing_folds_count_every_entry_once(project):
 
     minutes = history.read(store, "q", since=61)
     assert [(m.start, m.total().done, m.depth) for m in minutes] == [(60, 80, 3), (120, 80, 3)]
+
+
+def test_another_systems_queue_keeps_the_slash_in_its_name(store):
+    store.apply([history.entry([Minute("a/b", 0)])]), history.fold(store)
+    assert history.queues(store) == ["a/b"]

@@ -55,6 +55,29 @@ def test_a_key_may_be_some_of_the_arguments_and_holds_within_a_batch(desk):
     assert desk.drain() == [0, 1]
 
 
+def test_a_workflows_step_may_stand_for_a_job_in_a_batch(desk):
+    job, flow = desk.job(unique=True), desk.app.workflow()
+    step = flow.add(job.prepare(1))
+    flow.start()
+    handles = desk.app.enqueue_many(job.prepare(n) for n in range(3))
+    assert list(handles) == [job.enqueue(0), step, job.enqueue(2)]
+
+
+def test_all_calls_are_equal_only_if_that_is_spelt_out(desk):
+    with pytest.raises(duly.InvalidJob, match="names no argument"):
+        desk.job(unique=())
+    job = desk.job(unique=duly.Unique(key=()))
+    assert job.enqueue(1) == job.enqueue(2)
+
+
+def test_a_dead_letter_that_has_expired_is_not_run_late(desk):
+    handle = desk.job(expires="1m").enqueue("offer")
+    desk.run(error=duly.Abort())
+    desk.clock.advance(61)
+    assert control.retry_dead(desk.store, [desk.store.job(handle.id)]) == 1
+    assert (desk.run(), handle.state()) == ([], "cancelled")
+
+
 @pytest.mark.parametrize("end", ["done", "dead", "cancelled", "expired"])
 def test_the_key_is_free_as_soon_as_the_job_ends(desk, end):
     job = desk.job(unique=True, expires="1m", keep="1h")

@@ -124,9 +124,10 @@ def test_cancelling_frees_a_permit_but_not_before_the_run_stops(desk):
     assert (desk.run(after=1), desk.leftovers()) == ([2], [])
 
 
-def test_a_paused_queue_takes_no_shared_permit(desk):
+@pytest.mark.parametrize("to", [None, "tag:eu"])
+def test_a_paused_queue_takes_no_shared_permit(desk, to):
     bank = Concurrency(1, name="bank")
-    desk.job(limits=[bank]).enqueue("paused")
+    desk.job(limits=[bank]).with_options(to=to).enqueue("paused")
     control.pause(desk.store, "within_5_seconds")
     desk.keep_house(1)
     desk.job(name="refund", within="5m", limits=[bank]).enqueue("refund")

@@ -9,8 +9,9 @@ from duly.flow.moving.mover import move_jobs
 from duly.model.jobs import STORED, State
 from duly.stores import open_store
 from duly.stores.changes import Insert, Move
-from duly.stores.memory import MemoryStore, MovableClock
+from duly.stores.memory import MemoryStore
 from duly.stores.protocol import PAUSED, Lease, Wanted
+from tests.support.clock import MovableClock
 from tests.support.desk import Desk
 from tests.support.waiting import wait_until
 

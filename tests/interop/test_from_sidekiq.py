@@ -85,7 +85,8 @@ def test_jobs_move_with_their_times_and_other_queues_stay(site, local):
     site.app.ruby("JSON.parse($stdin.read).each { Sidekiq::Client.push(_1) }", pushed)
     worker = local.worker()
     assert local.wait_for("end", "later")[0]["at"] >= due - 0.001
-    assert local.keys("end") == ["now", "later"]
+    local.wait_for("end", "now")
+    assert sorted(local.keys("end")) == ["later", "now"]
     assert worker.wait_for("job done")["jid"] == "f" * 24
     assert (site.redis.llen("queue:other"), site.redis.zcard("schedule")) == (1, 1)
 

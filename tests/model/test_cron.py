@@ -9,7 +9,7 @@ import duly
 
 def ticks(line, tz, since, count):
     moment = datetime.fromisoformat(since).replace(tzinfo=ZoneInfo(tz)).timestamp()
-    return list(islice(duly.Cron(line, tz=tz).after(moment), count))
+    return list(islice(duly.Cron(line, tz=tz)._after(moment), count))
 
 
 def spelt(line, tz, since, count):
@@ -45,7 +45,7 @@ def test_the_ticks_do_not_depend_on_when_one_looks(line, since):
         duly.Cron(line, tz="America/New_York"),
     )
     for now in range(int(moments[0]), int(moments[0]) + 3 * 3600, 450):
-        assert next(cron.after(now)) == min(at for at in moments if at > now)
+        assert next(cron._after(now)) == min(at for at in moments if at > now)
 
 
 def test_names_shorthands_and_leap_days():
@@ -56,15 +56,15 @@ def test_names_shorthands_and_leap_days():
 
 def test_the_last_ticks_of_a_long_absence():
     now = 1_800_000_000
-    assert duly.Cron("* * * * * *").latest(0, now, 2) == [now - 1, now]
-    assert duly.Cron("0 0 1 1 *").latest(now - 86400, now, 2) == []
+    assert duly.Cron("* * * * * *")._latest(0, now, 2) == [now - 1, now]
+    assert duly.Cron("0 0 1 1 *")._latest(now - 86400, now, 2) == []
 
 
 def test_spread_is_stable_for_a_name_and_scatters_names():
     cron = duly.Cron("0 * * * *", spread="10m")
-    minutes = [cron.offset(f"report-{n}") // 60 for n in range(200)]
+    minutes = [cron._offset(f"report-{n}") // 60 for n in range(200)]
     assert set(minutes) == set(range(10))
-    assert cron.offset("report") == duly.Cron("@daily", spread=600).offset("report")
+    assert cron._offset("report") == duly.Cron("@daily", spread=600)._offset("report")
 
 
 @pytest.mark.parametrize(

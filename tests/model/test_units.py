@@ -100,11 +100,11 @@ def test_merged_histograms_equal_one_and_their_median_is_close(values, cut):
 
 def test_default_retries_take_about_an_hour_with_jitter_that_ignores_seeding():
     retry, error = duly.Retry(), OSError()
-    totals = {sum(retry.delay(attempt, error) for attempt in range(1, 10)) for _ in range(20)}
+    totals = {sum(retry._delay(attempt, error) for attempt in range(1, 10)) for _ in range(20)}
     assert len(totals) > 15
     assert all(2600 < total < 4500 for total in totals)
-    assert retry.delay(10, error) is None
-    assert duly.Retry(10**6).delay(10**5, error) <= 4500
+    assert retry._delay(10, error) is None
+    assert duly.Retry(10**6)._delay(10**5, error) <= 4500
 
 
 @pytest.mark.parametrize(

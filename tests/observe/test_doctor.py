@@ -5,7 +5,8 @@ from duly.flow import history
 from duly.model.statistics import Histogram, Minute, Tally, minute_of
 from duly.observe.doctor import examine
 from duly.stores.changes import Insert
-from duly.stores.memory import MemoryStore, MovableClock
+from duly.stores.memory import MemoryStore
+from tests.support.clock import MovableClock
 from tests.support.desk import Desk
 
 

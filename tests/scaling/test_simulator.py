@@ -6,9 +6,9 @@ import duly
 from duly.scaling.sensing import Sensor
 from duly.scaling.simulator import simulate
 from duly.stores.changes import Insert
-from duly.stores.memory import MovableClock
 from duly.stores.protocol import Lease, Wanted
 from duly.stores.sqlite.store import SqliteStore
+from tests.support.clock import MovableClock
 from tests.support.traffic import log, scenario, stream
 
 

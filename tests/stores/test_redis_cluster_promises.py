@@ -2,9 +2,9 @@
 
 import pytest
 
-from duly.stores.memory import MovableClock
 from duly.stores.redis.store import RedisStore
 from tests.contract.test_promises import *  # noqa: F403
+from tests.support.clock import MovableClock
 from tests.support.redis_shapes import Cluster, Rack
 
 pytestmark = pytest.mark.slow

@@ -6,10 +6,14 @@ So a new optional parameter or flag adds a line, and anything that could break a
 import dataclasses
 import enum
 import inspect
+import re
 from pathlib import Path
 
 import duly
 import duly.testing
+from duly.api.declare import SizingOptions
+from duly.model.controls import Limit
+from duly.model.policies import Policy
 from duly.web.guard import Guard
 from duly.web.site import Site
 from tests.support.cli_reference import commands
@@ -17,10 +21,15 @@ from tests.support.cli_reference import commands
 SNAPSHOT = Path(__file__).parents[1] / "surface.txt"
 # Duly makes these, so how they are made is its own affair.
 _GIVEN = {"Call", "Handle", "Job", "Run", "Workflow", "WorkflowHandle", "Jobs", "Enqueued"}
+_BETWEEN_OUR_PROCESSES = {"DULY_DETACHED_FROM", "DULY_REPLAY"}
+_SETTINGS = Policy, Limit, duly.Cron, duly.Retry, duly.Unique  # Made, and not read.
 
 
 def _callable(name, function):
-    parameters = [it for it in inspect.signature(function).parameters.values() if it.name != "self"]
+    every = inspect.signature(function).parameters.values()
+    parameters = [it for it in every if it.name != "self" and it.name[0] != "_"]
+    if any(it.name == "sizing" for it in parameters):
+        yield from (f"{name} takes {key} by name" for key in SizingOptions.__annotations__)
     required = [it for it in parameters if it.default is it.empty]
     needs = ", ".join(str(it.replace(annotation=it.empty)) for it in required)
     yield f"{name}({needs}){' async' * inspect.iscoroutinefunction(function)}"
@@ -43,7 +52,9 @@ def _class(name, kind):
         yield from (f"{name} is {base.__name__}" for base in bases if base is not object)
     if kind.__name__ not in _GIVEN and inspect.isfunction(kind.__init__):
         yield from _callable(name, kind.__init__)
-    members = {member for base in ours for member in vars(base)}
+    if issubclass(kind, _SETTINGS):
+        return
+    members = {it for base in ours for it in (*vars(base), *inspect.get_annotations(base))}
     members |= (
         {it.name for it in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
     )
@@ -73,12 +84,18 @@ def _commands():
 def _routes():
     core = duly.App("sqlite:///never-opened.db")._core
     for route in Site(core, Guard.__new__(Guard)).asgi.routes[:-1]:
-        if not route.path.startswith("/static"):
+        if route.path in ("/", "/healthz", "/metrics") or route.path.startswith("/api/"):
             yield f"{min(route.methods)} {route.path}"
 
 
+def _variables():
+    source = "".join(path.read_text() for path in Path(duly.__file__).parent.rglob("*.py"))
+    for name in set(re.findall(r'"(DULY_[A-Z_]+[A-Z])"', source)) - _BETWEEN_OUR_PROCESSES:
+        yield f"${name}"
+
+
 def surface():
-    return sorted({*_python(), *_commands(), *_routes()})
+    return sorted({*_python(), *_commands(), *_routes(), *_variables()})
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from duly.flow.workflows import FLOW
 from duly.model.controls import Concurrency, Key, Rate, Unique, argument_names
 from duly.model.cron import Cron
 from duly.model.definition import Definition
-from duly.model.errors import Error, InvalidJob
+from duly.model.errors import InvalidJob
 from duly.model.jobs import storable
 from duly.model.retry import Retry
 from duly.model.signature import Signature
@@ -63,7 +63,7 @@ class App:
         max_connections: int | None = None,
     ) -> None:
         if not isinstance(namespace, str) or not re.fullmatch(r"[a-z0-9_-]{1,32}", namespace):
-            raise Error(
+            raise InvalidJob(
                 f"{namespace!r:.60} can't be a namespace. "
                 "Use up to 32 lower-case letters, digits, underscores and hyphens."
             )
@@ -172,7 +172,7 @@ class App:
             self._core.place(queue, None)
 
     def consume(
-        self, source: _Source, *, queues: Sequence[str], jobs: Mapping[str, Job[..., Any, Any]]
+        self, source: _Source, /, *, queues: Sequence[str], jobs: Mapping[str, Job[..., Any, Any]]
     ) -> None:
         """Have workers and the autoscaler move these queues of a `Sidekiq` or `Celery` into Duly.
 

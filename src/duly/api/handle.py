@@ -1,7 +1,7 @@
 """Following a job after it is enqueued."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar, overload
 
 from duly.api.core import Core
@@ -110,9 +110,14 @@ class Handles(Sequence[Handle[Any]]):
     def __init__(self, core: Core) -> None:
         self._core = core
         self._ids = bytearray()
+        self._odd: dict[int, str] = {}  # By position. A key's holder may be a workflow's step.
 
-    def add(self, ids: Iterator[str]) -> None:
-        self._ids += "".join(ids).encode()
+    def add(self, ids: list[str]) -> None:
+        odd = {len(self) + n: it for n, it in enumerate(ids) if len(it) != ID_LENGTH}
+        self._odd |= odd
+        self._ids += "".join(
+            [it[:ID_LENGTH].ljust(ID_LENGTH) for it in ids] if odd else ids
+        ).encode()
 
     def __len__(self) -> int:
         return len(self._ids) // ID_LENGTH
@@ -124,5 +129,6 @@ class Handles(Sequence[Handle[Any]]):
     def __getitem__(self, index: int | slice) -> Handle[Any] | list[Handle[Any]]:
         if isinstance(index, slice):
             return [self[position] for position in range(len(self))[index]]
-        start = range(len(self))[index] * ID_LENGTH
-        return Handle(self._core, self._ids[start : start + ID_LENGTH].decode())
+        position = range(len(self))[index]
+        packed = self._ids[position * ID_LENGTH : (position + 1) * ID_LENGTH]
+        return Handle(self._core, self._odd.get(position) or packed.decode())

@@ -118,6 +118,9 @@ class Enqueuer(Generic[P, R]):
 class Job(Enqueuer[P, R], Generic[P, R, Returned]):
     """What `@app.job` makes. Calling it calls the function, here and now."""
 
+    name: str
+    queue: str
+
     def __init__(self, core: Core, definition: Definition) -> None:
         functools.update_wrapper(self, definition.function, updated=())
         super().__init__(core, definition, Options())

@@ -19,7 +19,14 @@ def cron_of(cron: Cron | str) -> Cron:
 def unique_of(unique: object) -> Unique | None:
     if isinstance(unique, bool | None):
         return Unique() if unique else None
-    return unique if isinstance(unique, Unique) else Unique(argument_names(unique, "unique"))
+    if isinstance(unique, Unique):
+        return unique
+    if not (names := argument_names(unique, "unique")):
+        raise InvalidJob(
+            f"unique={unique!r} names no argument, so all calls would be equal. "
+            "If you mean that, write duly.Unique(key=()). If not, write True or False."
+        )
+    return Unique(names)
 
 
 def limits_of(limits: object) -> tuple[Limit, ...]:
@@ -44,7 +51,7 @@ def check(job: Definition, others: Iterable[Definition]) -> None:
                 f"{job.name} has no argument {min(unknown)!r}, which {what} names. "
                 f"It has {', '.join(known) or 'none'}."
             )
-    if len({limit.identity(job.name) for limit in job.limits}) < len(job.limits):
+    if len({limit._identity(job.name) for limit in job.limits}) < len(job.limits):
         raise InvalidJob(f"{job.name} has two limits on the same thing. Keep the tighter one.")
     shared = {limit.name: _terms(limit) for limit in job.limits if limit.name}
     for other in others if shared else ():

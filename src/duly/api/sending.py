@@ -108,7 +108,7 @@ async def adeliver(core: Core, parcel: Parcel) -> None:
 def send_many(core: Core, calls: Iterable[Call], connection: object) -> Handles:
     with _counting(core) as handles:
         for batch in batches(calls, BATCH):
-            handles.add(entry.id for entry in send(core, batch, connection))
+            handles.add([entry.id for entry in send(core, batch, connection)])
     return handles
 
 
@@ -117,7 +117,7 @@ async def asend_many(
 ) -> Handles:
     async def send_all(some: Iterable[Call]) -> None:
         for batch in batches(some, BATCH):
-            handles.add(entry.id for entry in await asend(core, batch, connection))
+            handles.add([entry.id for entry in await asend(core, batch, connection)])
 
     with _counting(core) as handles:
         if isinstance(calls, AsyncIterable):

@@ -29,6 +29,8 @@ class Failed:
 class WorkflowHandle:
     """Names a workflow. Keep its `id` to get the handle back from `app.get_workflow`."""
 
+    id: str
+
     def __init__(self, core: Core, flow_id: str) -> None:
         self._core = core
         self.id = flow_id

@@ -14,10 +14,11 @@ from duly.cli import (
     flows,
     health,
     jobs,
-    logs,
+    migrate,
     plan,
     policy,
     queues,
+    simulate,
     web,
 )
 from duly.cli.common import root_options
@@ -46,10 +47,10 @@ for command in (
     jobs.enqueue,
     queues.pause,
     queues.resume,
-    queues.migrate,
+    migrate.migrate,
     autoscale.autoscale,
-    logs.simulate,
-    logs.replay,
+    simulate.simulate,
+    simulate.replay,
     plan.plan,
     fleet.demo,
 ):

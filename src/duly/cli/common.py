@@ -58,6 +58,7 @@ LevelFlag = Annotated[
 ]
 QueueFlag = Annotated[str | None, typer.Option("--queue", "-q", help="Only this queue.")]
 JobFlag = Annotated[str | None, typer.Option("--job", help="Only jobs of this name.")]
+YesFlag = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")]
 LimitFlag = Annotated[int | None, typer.Option("--limit", min=1, help="The most to list.")]
 
 
@@ -70,7 +71,7 @@ ProbeFlag = Annotated[
 ]
 PrefixFlag = Annotated[
     str | None,
-    typer.Option(help="What the names on the platform begin with.  [default: duly, or namespace]"),
+    typer.Option(help="How names on the platform begin.  [default: the app's namespace, or duly]"),
 ]
 TickFlag = Annotated[str, typer.Option(help="How often the autoscaler decides.")]
 PolicyFlag = Annotated[PolicyName | None, typer.Option(help="How to scale.", case_sensitive=False)]

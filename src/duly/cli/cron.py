@@ -9,8 +9,9 @@ from duly.cli.common import AppFlag, JsonFlag, open_app
 from duly.cli.output import local_time, print_json, print_table, say
 from duly.flow import schedules
 from duly.flow.ticking import Ticker, describe
+from duly.model.errors import InvalidArguments
 
-group = typer.Typer(rich_markup_mode=None)
+group = typer.Typer()
 NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's, or its job's.")]
 
 
@@ -19,6 +20,8 @@ def cron(context: typer.Context, app: AppFlag = None, json: JsonFlag = False) ->
     """List schedules, or run or disable one."""
     if context.invoked_subcommand is None:
         list_schedules(app, json)
+    elif app or json:
+        raise InvalidArguments(f"Put --app and --json after `{context.invoked_subcommand}`.")
 
 
 @group.command("list")

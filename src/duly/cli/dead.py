@@ -14,6 +14,7 @@ from duly.cli.common import (
     JsonFlag,
     LimitFlag,
     QueueFlag,
+    YesFlag,
     find_jobs,
     known_job,
     open_app,
@@ -24,10 +25,9 @@ from duly.model.errors import Error, InvalidArguments
 from duly.model.jobs import State, StoredJob
 from duly.model.units import plural
 
-group = typer.Typer(help="Jobs that failed for good.", no_args_is_help=True, rich_markup_mode=None)
+group = typer.Typer(help="Jobs that failed for good.", no_args_is_help=True)
 IdsArgument = Annotated[list[str] | None, typer.Argument(metavar="[ID]...")]
 AllFlag = Annotated[bool, typer.Option("--all", help="Every dead letter.")]
-YesFlag = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")]
 
 
 @group.command("list")

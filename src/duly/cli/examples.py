@@ -53,7 +53,9 @@ def add_examples(cli: typer.Typer, within: str = "") -> None:
         name = f"{within}{command.name or command.callback.__name__}"
         # The backspace keeps the lines from being wrapped into one paragraph.
         command.epilog = f"\b\nExample:\n  duly {name} {EXAMPLES[name]}".rstrip()
-        command.short_help = str(command.callback.__doc__).partition(". ")[0].rstrip(".") + "."
+        command.short_help = (
+            str(command.help or command.callback.__doc__).partition(". ")[0].rstrip(".") + "."
+        )
     for group in cli.registered_groups:
         assert group.typer_instance
         add_examples(group.typer_instance, f"{group.name} ")

@@ -13,9 +13,7 @@ from duly.flow.workflows import Standing, step_id
 from duly.model.errors import Error
 from duly.model.jobs import State, storable, trail_of
 
-group = typer.Typer(
-    help="Look workflows up, and cancel them.", no_args_is_help=True, rich_markup_mode=None
-)
+group = typer.Typer(help="Look workflows up, and cancel them.", no_args_is_help=True)
 IdArgument = Annotated[str, typer.Argument(metavar="ID")]
 
 

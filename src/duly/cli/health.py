@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from duly.cli.common import AppFlag, JobFlag, JsonFlag, QueueFlag, open_app
+from duly.cli.common import AppFlag, JobFlag, JsonFlag, QueueFlag, YesFlag, open_app
 from duly.cli.output import local_time, print_json, print_table, say
 from duly.flow import history
 from duly.model.errors import InvalidArguments
@@ -90,7 +90,7 @@ def doctor(app: AppFlag = None, json: JsonFlag = False) -> None:
 def drill(
     queue: Annotated[str, typer.Argument(metavar="QUEUE")],
     hold: Annotated[str, typer.Option(help="The longest to hold the queue.")] = "2m",
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")] = False,
+    yes: YesFlag = False,
     app: AppFlag = None,
     json: JsonFlag = False,
 ) -> None:

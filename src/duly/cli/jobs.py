@@ -31,7 +31,6 @@ from duly.worker.recovery import recover
 group = typer.Typer(
     help="Look jobs up, cancel them, or move them to another store.",
     no_args_is_help=True,
-    rich_markup_mode=None,
 )
 IdArgument = Annotated[str, typer.Argument(metavar="ID")]
 
@@ -88,6 +87,8 @@ def list_jobs(
     json: JsonFlag = False,
 ) -> None:
     """List jobs by queue and state, oldest first."""
+    if state and state not in STORED:
+        raise InvalidArguments(f"No stored job is {state}. Choose from {', '.join(STORED)}.")
     core = open_app(app)
     found = find_jobs(core, [state] if state else STORED, queue, job)
     rows = records.listed(found, limit, json)

@@ -8,8 +8,8 @@ import typer
 
 from duly.api.core import Core
 from duly.cli.common import AppFlag, JsonFlag, TickFlag, open_app
-from duly.cli.logs import LOG_HELP
 from duly.cli.output import print_json, print_table, progress, say, warn
+from duly.cli.simulate import LOG_HELP
 from duly.flow import history
 from duly.model.errors import Error, InvalidArguments
 from duly.model.policies import Deadline

@@ -29,9 +29,7 @@ from duly.scaling.rules import (
     write_override,
 )
 
-group = typer.Typer(
-    help="Change how pools scale, with no deploy.", no_args_is_help=True, rich_markup_mode=None
-)
+group = typer.Typer(help="Change how pools scale, with no deploy.", no_args_is_help=True)
 WhichFlag = Annotated[
     str | None, typer.Option("--queue", "-q", "--pool", help="A queue, or a shared pool.")
 ]

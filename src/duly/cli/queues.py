@@ -1,4 +1,4 @@
-"""Commands about queues and the store."""
+"""Commands about queues."""
 
 import sys
 import time
@@ -10,8 +10,6 @@ from duly.api.core import Core
 from duly.cli.common import AppFlag, JsonFlag, known_queue, open_app
 from duly.cli.foreign import (
     CeleryFlag,
-    MaxFlag,
-    MinFlag,
     PoolFlag,
     SidekiqFlag,
     WithinFlag,
@@ -24,8 +22,6 @@ from duly.flow.status import status as read_status
 from duly.model.errors import InvalidArguments, Unavailable
 from duly.model.routes import split
 from duly.model.units import spell
-from duly.stores.protocol import FORMAT_VERSION
-from duly.stores.urls import redact
 from duly.worker import timing
 from duly.worker.signals import stop_event
 
@@ -45,12 +41,10 @@ def status(
     celery: CeleryFlag = None,
     within: WithinFlag = None,
     pools: PoolFlag = None,
-    least: MinFlag = None,
-    most: MaxFlag = None,
     json: JsonFlag = False,
 ) -> None:
     """Show each queue's latency, jobs and workers."""
-    core = open_subject(app, sidekiq, celery, within, pools, least, most, lasting=False).core
+    core = open_subject(app, sidekiq, celery, within, pools, None, None, lasting=False).core
     if not watch:
         queues = read_status(core.store, core.catalog)
         if core.foreign and any(queue.estimated for queue in queues):
@@ -144,35 +138,3 @@ def _switch(core: Core, queue: str, paused: bool, json: bool) -> None:
         print_json({"queue": queue, "paused": paused})
     else:
         say(f"Paused {queue}. Its running jobs will finish." if paused else f"Resumed {queue}.")
-
-
-def migrate(
-    sql: Annotated[
-        bool, typer.Option("--sql", help="Only print the statements, for your own migration tool.")
-    ] = False,
-    app: AppFlag = None,
-    json: JsonFlag = False,
-) -> None:
-    """Set the store up, or upgrade its format. Safe to repeat, and to run several times at once."""
-    core = open_app(app)
-    if sql:
-        _print_migration(core, json)
-        return
-    core.store.migrate()
-    for warning in core.store.warnings():
-        warn(warning)
-    if json:
-        print_json(
-            {"store": redact(core.url), "namespace": core.namespace, "format": FORMAT_VERSION}
-        )
-    else:
-        say(f"{redact(core.url)} is ready, at format version {FORMAT_VERSION}.")
-
-
-def _print_migration(core: Core, json: bool) -> None:
-    if not (statements := core.store.migration()):
-        raise InvalidArguments(f"{redact(core.url)} is not a SQL database. Leave out --sql.")
-    if json:
-        print_json({"statements": statements})
-    else:
-        print(*(f"{statement.strip()};" for statement in statements), sep="\n\n")

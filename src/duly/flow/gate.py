@@ -22,6 +22,7 @@ from duly.model.definition import Definition
 from duly.model.errors import Corrupt, InvalidJob
 from duly.model.ids import new_id
 from duly.model.jobs import State, StoredJob, parse_trail, trail_of
+from duly.model.routes import split
 from duly.stores.changes import Drop, Group, Move, Put
 from duly.stores.protocol import PAUSED, Store
 
@@ -131,9 +132,9 @@ class Gate:
                 pages[name] = deque(self._store.scan(name, limit=self._page_size(definition)))
             if not (page := pages[name]) or (job := page.popleft()).at > now:
                 continue
-            if job.queue not in paused:
-                paused[job.queue] = self._store.record(PAUSED + job.queue) is not None
-            if paused[job.queue]:  # Its jobs would sit on permits that other queues could use.
+            if (queue := split(job.queue)[0]) not in paused:
+                paused[queue] = self._store.record(PAUSED + queue) is not None
+            if paused[queue]:  # Its jobs would sit on permits that other queues could use.
                 continue
             move, taken = self._let_out(job, definition, now)
             groups.append([replace(move, impatient=True), *taken])

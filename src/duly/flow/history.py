@@ -66,7 +66,7 @@ def covering(store: Store, queue: str, since: float, grain: Grain) -> list[Minut
 
 def queues(store: Store) -> list[str]:
     """Those that have any history."""
-    return [key.split("/")[1] for key in store.all_records("history-total/")]
+    return [key.split("/")[1].replace("%2F", "/") for key in store.all_records("history-total/")]
 
 
 def start_of(grain: Grain, moment: float) -> int:

@@ -35,7 +35,7 @@ class Lane(NamedTuple):
     def needs(self, job: Definition) -> dict[str, Limit]:
         """Each limit, by the prefix of its permits' records."""
         return {
-            f"{PERMIT}{limit.identity(name)} {key}/": limit
+            f"{PERMIT}{limit._identity(name)} {key}/": limit
             for limit, key in zip(job.limits, self.keys, strict=False)
             for name in job.names
         }

@@ -51,7 +51,7 @@ class Schedule:
 
     @property
     def offset(self) -> float:
-        return self.cron.offset(self.name)
+        return self.cron._offset(self.name)
 
 
 def payload_of(job: Definition, cron: Cron) -> bytes:

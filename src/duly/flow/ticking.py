@@ -44,7 +44,7 @@ def read_ticks(store: Store, schedule: Schedule) -> tuple[Ticks, dict[str, str |
 
 
 def next_run(schedule: Schedule, now: float) -> float:
-    return next(schedule.cron.after(now - schedule.offset), math.inf) + schedule.offset
+    return next(schedule.cron._after(now - schedule.offset), math.inf) + schedule.offset
 
 
 class Ticker:
@@ -127,7 +127,7 @@ class Ticker:
         if not schedule.since and line not in ticks.lines:
             ticks.lines = dict([*list(ticks.lines.items())[-3:], (line, now)])
         since = max(ticks.seen, (schedule.since or ticks.lines[line]) - offset)
-        due = cron.latest(since, now - offset, cron.catch_up or 1)
+        due = cron._latest(since, now - offset, cron.catch_up or 1)
         ticks.seen = max([ticks.seen, *due])
         due = [
             tick + offset for tick in due if cron.catch_up or now - offset - tick <= MISSED_AFTER
@@ -170,7 +170,7 @@ class Ticker:
 def _saved(
     schedule: Schedule, ticks: Ticks, stored: Mapping[str, str | None], now: float
 ) -> list[Put]:
-    kept = next(schedule.cron.after(now), now) - now + _REMEMBERED
+    kept = next(schedule.cron._after(now), now) - now + _REMEMBERED
     return [Put(key, dump(ticks), kept, was) for key, was in stored.items()]
 
 

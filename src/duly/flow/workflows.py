@@ -19,7 +19,7 @@ from duly.model.errors import InvalidArguments
 from duly.model.ids import new_id
 from duly.model.jobs import ENDED, Cancellation, State, Step, StoredJob, storable, trail_of
 from duly.stores.changes import Change, Drop, Move, Put
-from duly.stores.protocol import Store
+from duly.stores.protocol import PAGE, Store
 
 FLOW = "flow/"
 MOST_STEPS = 12_000  # They start in one write, which a busy server must finish within 5 s.
@@ -134,11 +134,10 @@ def read(store: Store, flow_id: str) -> Standing | None:
 
 
 def listed(store: Store, after_id: str = "") -> Iterator[tuple[str, Flow]]:
-    after = FLOW + after_id
-    while page := store.records(FLOW, after):
-        for after, text in page.items():
-            if flow := parse(after, text, Flow):
-                yield after.removeprefix(FLOW), flow
+    for page in store.record_pages(FLOW, FLOW + after_id, PAGE):
+        for key, text in page.items():
+            if flow := parse(key, text, Flow):
+                yield key.removeprefix(FLOW), flow
 
 
 def cancel(store: Store, flow_id: str, reason: str) -> bool:

@@ -53,7 +53,7 @@ class Limit:
         if not isinstance(name, str) or not 0 < len(name) <= 200 or not name.isprintable():
             raise InvalidJob(f"{name!r:.60} can't name a limit. Use 1 to 200 printable characters.")
 
-    def identity(self, job: str) -> str:
+    def _identity(self, job: str) -> str:
         """It leaves the count out, so that a deploy which changes it keeps the permits in use."""
         return self.name or f"{job}({','.join(self.key)}) {self.per:g}"
 

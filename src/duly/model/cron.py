@@ -69,10 +69,10 @@ class Cron:
         vars(self).update(fields)
         self._check()
 
-    def offset(self, name: str) -> float:
+    def _offset(self, name: str) -> float:
         return round(self.spread * zlib.crc32(name.encode()) / 2**32, 3)
 
-    def after(self, moment: float) -> Iterator[float]:
+    def _after(self, moment: float) -> Iterator[float]:
         from zoneinfo import ZoneInfo
 
         from cronsim import CronSim
@@ -87,12 +87,12 @@ class Cron:
                     moment = tick
                     yield tick
 
-    def latest(self, since: float, now: float, most: int) -> list[float]:
+    def _latest(self, since: float, now: float, most: int) -> list[float]:
         """The last few ticks in a span, without walking all of a long one."""
         span = 60.0
         while True:
             start = max(since, now - span)
-            ticks = deque(takewhile(lambda tick: tick <= now, self.after(start)), most)
+            ticks = deque(takewhile(lambda tick: tick <= now, self._after(start)), most)
             if len(ticks) == most or start == since:
                 return list(ticks)
             span *= 8
@@ -104,7 +104,7 @@ class Cron:
         from cronsim import CronSimError
 
         try:
-            first = next(self.after(time.time()), None)
+            first = next(self._after(time.time()), None)
         except CronSimError as error:
             raise InvalidJob(
                 f"{self.line!r} is not a cron line that can fire ({str(error).lower()}). {_EXAMPLE}"

@@ -23,10 +23,11 @@ class Unavailable(Error):
     have been, and `job_id` is the first of them.
     """
 
+    job_ids: tuple[str, ...] = ()
+
     def __init__(self, message: str, *, uncertain: bool = False) -> None:
         super().__init__(message)
         self.uncertain = uncertain
-        self.job_ids: tuple[str, ...] = ()
 
     @property
     def job_id(self) -> str | None:

@@ -40,7 +40,7 @@ class Retry:
         object.__setattr__(self, "on", kinds)
         object.__setattr__(self, "backoff", seconds(backoff, "backoff", InvalidJob))
 
-    def delay(self, attempt: int, error: BaseException) -> float | None:
+    def _delay(self, attempt: int, error: BaseException) -> float | None:
         """Seconds until the next attempt, or None if there is to be none."""
         if attempt >= self.attempts or isinstance(error, Abort) or not isinstance(error, self.on):
             return None

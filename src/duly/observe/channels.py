@@ -19,7 +19,7 @@ class Webhook:
         if not isinstance(url, str) or not re.fullmatch(r"https?://[\w.:\[\]-]+([/?][!-~]*)?", url):
             raise InvalidJob(
                 f"{type(self).__name__} needs an http:// or https:// URL, with no spaces and no "
-                "user or password. Put credentials in headers=."
+                "user or password." + " Put credentials in headers=." * (type(self) is Webhook)
             )
         self._url = url
         self._headers = {
@@ -51,6 +51,9 @@ class Webhook:
 
 class Slack(Webhook):
     """Posts each alert to a Slack incoming webhook."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
 
     def _body(self, alert: Alert) -> Any:
         import html

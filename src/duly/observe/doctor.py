@@ -135,7 +135,7 @@ def _cron(core: Core) -> Iterator[Finding]:
     for name, schedule in schedules.load(core.store, core.definitions).items():
         if not schedule.enabled:
             continue
-        for tick in islice(schedule.cron.after(now), 0 if schedule.cron.spread else 60):
+        for tick in islice(schedule.cron._after(now), 0 if schedule.cron.spread else 60):
             moments.setdefault(tick, []).append(name)
         within = (queue := core.catalog.queues.get(schedule.queue)) and queue.within
         if within and within < URGENT:

@@ -8,8 +8,7 @@ from msgspec import Meta, Struct
 
 from duly.platforms.formation import Formation
 from duly.platforms.http import Api, Refused, setting, token
-from duly.scaling.platform import Busy, Capped
-from duly.scaling.setbacks import Crowded
+from duly.scaling.platform import Busy, Capped, Crowded
 from duly.worker import timing
 
 T = TypeVar("T")

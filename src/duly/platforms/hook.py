@@ -1,8 +1,8 @@
 """Any other platform, through a class or a command of the user's."""
 
-import importlib
 import inspect
 import os
+import pkgutil
 import re
 import shlex
 import shutil
@@ -125,11 +125,10 @@ class Command:
 
 
 def load_class(path: str) -> Any:
-    module, _, name = path.partition(":")
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
     try:
-        theirs = getattr(importlib.import_module(module), name)()
+        theirs = pkgutil.resolve_name(path)()
     except (Exception, SystemExit) as error:
         what = f"{type(error).__name__}: {_safe(str(error))}"
         raise InvalidArguments(f"The platform {path} could not be made. It raised {what}") from None

@@ -1,6 +1,5 @@
 """Calls to a platform's API. Nothing is retried here: the steward looks first, then asks again."""
 
-import ipaddress
 import os
 import re
 import threading
@@ -17,6 +16,7 @@ from duly.model.errors import InvalidArguments
 from duly.model.jobs import storable
 from duly.model.secrets import scrub
 from duly.scaling.platform import Busy, PlatformError
+from duly.stores.urls import is_loopback
 from duly.worker import timing
 
 T = TypeVar("T")
@@ -143,14 +143,10 @@ def _checked(name: str, base: str, plain: bool) -> str:
     with suppress(ValueError):
         url = urllib3.util.parse_url(base)
         host = (url.host or "").strip("[]")
-        is_safe = url.scheme == "https" or (url.scheme == "http" and (plain or _is_own(host)))
+        is_safe = url.scheme == "https" or (url.scheme == "http" and (plain or is_loopback(host)))
         if host and is_safe and not url.auth:
             return base.rstrip("/")
     raise InvalidArguments(
         f"The address of {name} must begin with https:// and have no password in it. "
         "Plain http:// would show the token, so it is only for this machine."
     )
-
-
-def _is_own(host: str) -> bool:
-    return host == "localhost" or ipaddress.ip_address(host).is_loopback

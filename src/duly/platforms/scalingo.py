@@ -12,8 +12,7 @@ from msgspec import Meta, Struct
 from duly.model.units import spell
 from duly.platforms.formation import Formation
 from duly.platforms.http import Api, Refused, setting, token
-from duly.scaling.platform import Busy, Capped, PlatformError
-from duly.scaling.setbacks import Undone
+from duly.scaling.platform import Busy, Capped, PlatformError, Undone
 from duly.worker import timing
 
 T = TypeVar("T")

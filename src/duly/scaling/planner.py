@@ -13,12 +13,12 @@ from msgspec.structs import replace
 from duly.model.policies import Fixed
 from duly.model.statistics import Histogram, Minute, Tally
 from duly.scaling.joblog import LoggedJob
+from duly.scaling.rules import MOST_WORKERS
 from duly.scaling.scenario import Scenario, Score
 from duly.scaling.simulator import simulate
 
 GOAL = 0.99
 MOST_JOBS = 400_000  # Rebuilt from history, for each pool.
-_MOST_WORKERS = 10_000
 _MARGIN = 1.25
 _MEMORY_STEP = 64 * 2**20
 
@@ -73,7 +73,7 @@ def recommend(
     by_the_slot = replace(given, concurrency=1, min_workers=0, max_workers=given.concurrency)
     slots, _ = smallest_fixed(jobs, by_the_slot)
     concurrency = min(given.concurrency, 2 * slots)
-    scenario = replace(given, concurrency=concurrency, min_workers=0, max_workers=_MOST_WORKERS)
+    scenario = replace(given, concurrency=concurrency, min_workers=0, max_workers=MOST_WORKERS)
     fixed_workers, fixed = smallest_fixed(jobs, scenario)
 
     # Boots cost the autoscaler time that a fixed fleet doesn't lose, so it may need more.

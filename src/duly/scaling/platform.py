@@ -32,6 +32,14 @@ class Capped(PlatformError):
         self.most = most
 
 
+class Undone(PlatformError):
+    """A change that the platform had accepted has failed since, so any count may be left."""
+
+
+class Crowded(Capped):
+    """The limit is shared with other pools, so it moves whenever they do."""
+
+
 class Platform(ABC):
     """Each pool's calls come one at a time, and different pools' from different threads."""
 

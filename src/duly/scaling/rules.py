@@ -47,9 +47,16 @@ def rules_for(
 
     urgent = within is not None and within < URGENT
     least = int(_first(override.min, sizing.min_workers, int(urgent)) or 0)
-    fixed = int(threshold or 0) if kind == "fixed" else 0
-    most = int(_first(override.max, sizing.max_workers, max(default_max, least, fixed)) or 0)
+    usual = default_most(default_max, least, policy)
+    most = int(_first(override.max, sizing.max_workers, usual) or 0)
     return Rules(policy, min(least, most), most, pool.concurrency)
+
+
+def default_most(usual: int, least: int, policy: Policy) -> int:
+    """A maximum that nobody chose gives way to what somebody did."""
+    return max(
+        usual, least, min(int(policy.threshold or 0), MOST_WORKERS) if policy.kind == "fixed" else 0
+    )
 
 
 def _first(*values: float | None) -> float | None:

@@ -13,8 +13,7 @@ from duly.model.errors import Error, Unavailable
 from duly.model.queues import Pool
 from duly.model.units import spell
 from duly.scaling.foreman import Foreman
-from duly.scaling.platform import Busy, Capped, Fleet, Platform, PlatformError
-from duly.scaling.setbacks import Crowded, Undone
+from duly.scaling.platform import Busy, Capped, Crowded, Fleet, Platform, PlatformError, Undone
 from duly.stores.protocol import Store
 from duly.worker import timing
 from duly.worker.logs import log, logger

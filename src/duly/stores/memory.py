@@ -47,19 +47,6 @@ from duly.stores.protocol import (
 )
 
 
-class MovableClock:
-    """Stands still until it is told to advance."""
-
-    def __init__(self, start: float | None = None) -> None:
-        self._now = round(time.time() if start is None else start, 3)
-
-    def __call__(self) -> float:
-        return self._now
-
-    def advance(self, seconds: float) -> None:
-        self._now = round(self._now + seconds, 3)
-
-
 @dataclass
 class _Owner:
     info: str

@@ -233,14 +233,17 @@ class Store(ABC):
             yield page
             after = page[-1].at, page[-1].id
 
-    def all_records(self, prefix: str, after: str = "") -> dict[str, str]:
-        found: dict[str, str] = {}
-        while True:
-            page = self.records(prefix, after, 1000)
-            found |= page
-            if len(page) < 1000:
-                return found
+    def record_pages(
+        self, prefix: str, after: str = "", size: int = 1000
+    ) -> Iterator[dict[str, str]]:
+        while page := self.records(prefix, after, size):
+            yield page
+            if len(page) < size:
+                return
             after = next(reversed(page))
+
+    def all_records(self, prefix: str, after: str = "") -> dict[str, str]:
+        return {k: v for page in self.record_pages(prefix, after) for k, v in page.items()}
 
 
 def first_page(

@@ -1,6 +1,10 @@
-"""URLs that are safe to show."""
+"""The parts of URLs that several back ends share, and URLs that are safe to show."""
 
+import ipaddress
 import re
+from urllib.parse import unquote, urlsplit
+
+Address = tuple[str, int]
 
 # Wider than the options that exist, since a misspelt one holds a password all the same.
 _SECRET_OPTION = re.compile(r"(?i)password[^=&]*=|[?&][^=&]*(pas|pw|auth|secret|token)[^=&]*=")
@@ -21,3 +25,31 @@ def redact(url: str) -> str:
         return scheme + rest
     # With the host left out, a password stands where the port should.
     return scheme + re.sub(r"(?s)^([^/:\[]*):.+", r"\1:***", rest)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        return host.lower() == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def read_hosts(text: str, default_port: int) -> list[Address]:
+    """Empty if any of them is malformed."""
+    addresses = []
+    for piece in text.split(","):
+        try:
+            parts = urlsplit(f"//{piece}")
+            if not parts.hostname or parts.port == 0:
+                return []
+            addresses.append((parts.hostname.encode("idna").decode(), parts.port or default_port))
+        except ValueError:
+            return []
+    return addresses
+
+
+def read_query(text: str | None) -> dict[str, str]:
+    """Unlike in a form, a + stays one, as a password may hold it."""
+    pairs = (pair.partition("=") for pair in (text or "").split("&") if pair)
+    return {name: unquote(value) for name, _, value in pairs}

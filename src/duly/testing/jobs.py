@@ -109,14 +109,14 @@ class Jobs:
             )
         return same[0]
 
-    def start_cron(self, what: App | Job[..., Any, Any]) -> None:
+    def start_cron(self, what: App | Job[..., Any, Any], /) -> None:
         """Let this job's schedule tick from now on, or all of an app's."""
         names = what._core.definitions if isinstance(what, App) else [_checked(what).name]
         if not any(what._core.definitions[name].cron for name in names):
             raise InvalidArguments(f"{what!r} has no schedule to start. Give it cron=.")
         self._worker(what._core).start_cron({*names})
 
-    def advance(self, time: Duration | datetime) -> None:
+    def advance(self, time: Duration | datetime, /) -> None:
         """Move the clock by a duration or to a moment, as if no worker ran meanwhile."""
         self._move_to(self._moment(time))
 
@@ -253,8 +253,8 @@ def _refuse_to_wait(handle: Handle[Any], wait: object, job: StoredJob) -> float:
 
 
 def _checked(job: Any) -> Job[..., Any, Any]:
-    if hasattr(job, "get_backend") and hasattr(job.get_backend(), "job_for"):  # A Django task.
-        job = job.get_backend().job_for(job)
+    if hasattr(job, "get_backend") and hasattr(job.get_backend(), "_job_for"):  # A Django task.
+        job = job.get_backend()._job_for(job)
     if not isinstance(job, Job):
         raise InvalidArguments(f"{job!r:.60} is not a job. Pass the function that has @app.job.")
     return job

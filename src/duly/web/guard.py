@@ -2,7 +2,6 @@
 
 import base64
 import inspect
-import ipaddress
 import os
 import secrets
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from starlette.requests import Request
 
 from duly.api.core import Core
 from duly.stores.changes import Put
+from duly.stores.urls import is_loopback
 from duly.web import METRICS_TOKEN
 
 HEADERS = {
@@ -27,14 +27,6 @@ HEADERS = {
 }
 _TOKEN = "web-token"
 _FORWARDED = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host.strip("[]"))
-    except ValueError:
-        return host.lower() == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 class Guard:

@@ -7,6 +7,7 @@ import threading
 
 from duly.api.core import Core
 from duly.model.errors import Error, InvalidArguments, needs_extra
+from duly.stores.urls import is_loopback
 from duly.web import PASSWORD
 from duly.worker.logs import log
 
@@ -15,7 +16,7 @@ def serve(core: Core, host: str, port: int, read_only: bool = False) -> None:
     with needs_extra("web", "The dashboard"):
         import uvicorn
 
-        from duly.web.guard import Guard, is_loopback
+        from duly.web.guard import Guard
         from duly.web.site import Site
 
     password = os.environ.get(PASSWORD)

@@ -22,7 +22,7 @@ from duly.observe import metrics
 from duly.observe.adviser import Adviser
 from duly.web import actions, templating
 from duly.web.guard import HEADERS, Guard
-from duly.web.views import Params, dead, flows, jobs, queues, setup
+from duly.web.views import Params, cron, dead, flows, jobs, limits, queues, workers
 
 View = Callable[[Core, Params], dict[str, Any]]
 Handler = Callable[[Request, Params], Response]
@@ -35,9 +35,9 @@ VIEWS: dict[str, tuple[str, View]] = {
     "/jobs/{id}": ("job", jobs.job),
     "/dead": ("dead", dead.groups),
     "/dead/confirm": ("confirm", dead.confirm),
-    "/workers": ("workers", setup.workers),
-    "/cron": ("cron", setup.cron),
-    "/limits": ("limits", setup.limits),
+    "/workers": ("workers", workers.workers),
+    "/cron": ("cron", cron.cron),
+    "/limits": ("limits", limits.limits),
     "/flows": ("flows", flows.listed),
     "/flows/{id}": ("flow", flows.flow),
 }

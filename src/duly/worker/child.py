@@ -21,7 +21,7 @@ from duly.api.loading import load_app
 from duly.model.errors import Error
 from duly.worker import logs, relay
 from duly.worker.board import Board
-from duly.worker.dispatcher import TERMINATED, Dispatcher
+from duly.worker.dispatcher import Dispatcher, Nudge
 from duly.worker.messages import Assignment, Channel, Failed, Finished, Loaded, Started
 from duly.worker.signals import stop_signals
 from duly.worker.verdicts import describe
@@ -92,7 +92,7 @@ def _die_with_supervisor(lifeline: int) -> None:
 def _survive_signals(inbox: SimpleQueue[object]) -> None:
     # Some platforms signal every process at once. Handlers, because SIG_IGN would be inherited.
     for number in stop_signals():
-        signal.signal(number, lambda *_: inbox.put(TERMINATED))
+        signal.signal(number, lambda *_: inbox.put(Nudge.TERMINATED))
     signal.signal(signal.SIGTSTP, lambda *_: None)
 
 

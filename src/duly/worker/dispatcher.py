@@ -7,6 +7,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import suppress
+from enum import Enum, auto
 from queue import Empty, SimpleQueue
 
 from duly.api.core import Core
@@ -45,7 +46,11 @@ _POLL = 1.0
 _RETRY = 0.25
 _REPORT_DELAY = 0.002
 
-WOKEN, LET_OUT, TERMINATED = "woken", "let out", "terminated"
+
+class Nudge(Enum):
+    WOKEN = auto()
+    LET_OUT = auto()
+    TERMINATED = auto()
 
 
 class Dispatcher:
@@ -94,7 +99,7 @@ class Dispatcher:
     def run(self) -> None:
         threading.Thread(target=self._watch, name="duly-watch", daemon=True).start()
         if not self._solo:
-            self.keeper.start(lambda: self.reporter.targets, lambda: self._inbox.put(LET_OUT))
+            self.keeper.start(lambda: self.reporter.targets, lambda: self._inbox.put(Nudge.LET_OUT))
         while time.monotonic() < self._leave_by:
             self._listen()
             leaving = self._leaving and not self._tasks and not self._solo
@@ -179,11 +184,11 @@ class Dispatcher:
 
     def _obey(self, order: object) -> None:
         match order:
-            case "woken":
+            case Nudge.WOKEN:
                 self._watching, self._look_at = False, 0
-            case "let out":
+            case Nudge.LET_OUT:
                 self._look_at = 0
-            case "terminated":
+            case Nudge.TERMINATED:
                 self._retire("it was sent a signal")
             case Held(versions):
                 mine = {job_id: task.job.version for job_id, task in self._tasks.items()}
@@ -301,7 +306,7 @@ class Dispatcher:
                 self._store.wait(self._watches.get(), _POLL)
             except Error:
                 time.sleep(_RETRY)
-            self._inbox.put(WOKEN)
+            self._inbox.put(Nudge.WOKEN)
 
     def _start(self, jobs: list[StoredJob]) -> None:
         now, tasks = self._now(), []

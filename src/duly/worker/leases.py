@@ -44,7 +44,7 @@ class Leases:
             self._hurry.wait(timing.HEARTBEAT)
             self._hurry.clear()
             leases = [
-                Lease(owner, timing.LEASE, _dump(describe()), new=owner not in self._registered)
+                Lease(owner, timing.LEASE, dump(describe()), new=owner not in self._registered)
                 for owner, describe in self._described.copy().items()
             ]
             try:
@@ -66,7 +66,3 @@ class Leases:
             if now - steady_since < timing.LEASE / 2:
                 pulse.lapsed = []
             self._on_pulse([lease.owner for lease in leases], pulse)
-
-
-def _dump(worker: Worker) -> str:
-    return dump(worker)

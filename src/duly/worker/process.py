@@ -148,6 +148,9 @@ class Child:
         hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
         return f"its process was killed by {name}{hint}"
 
+    def exited_cleanly(self) -> bool:
+        return self._process.returncode == 0
+
     def _kill_group(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)

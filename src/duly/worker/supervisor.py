@@ -361,7 +361,7 @@ class Supervisor:
                 pid=child.pid,
                 ids=timed_out,
             )
-        elif not child.blameless and (child.running() or not fate.endswith("status 0")):
+        elif not child.blameless and (child.running() or not child.exited_cleanly()):
             log(logging.ERROR, "child crashed", pid=child.pid, reason=fate)
         if child.owner:
             crash = None if child.blameless else fate

@@ -162,7 +162,7 @@ def _failed(
     cause: Literal["timeout", "error"] = "timeout" if isinstance(error, Timeout) else "error"
     failure = Failure(now, cause, summary, trail.attempts, worker, lines)
     trail.add_failure(failure)
-    delay = definition.retry.delay(trail.attempts, error)
+    delay = definition.retry._delay(trail.attempts, error)
     trail.probe = False
     if delay is None:
         dead = Move(job.id, job.version, State.DEAD, trail=trail.dump())

@@ -1,7 +1,6 @@
 """The records that follow the jobs."""
 
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 
 from duly.flow.entries import ONCE
@@ -12,7 +11,7 @@ from duly.flow.schedules import ADDED, DISABLED, TICKS, new_edition
 from duly.flow.status import TARGET
 from duly.flow.ticking import Ticks
 from duly.stores.changes import Drop, Put
-from duly.stores.protocol import PAUSED, Store
+from duly.stores.protocol import PAUSED
 
 _CARRIED = "moved"
 _TICKS_KEPT = 400 * 86400
@@ -41,7 +40,7 @@ def carry_settings(source: Side, destination: Side) -> list[str]:
 def carry_keys(source: Side, destination: Side) -> None:
     """Idempotency keys and a rate's spent permits. Each value ends with the time that it lapses."""
     for prefix, now in ((ONCE, time.time()), (PERMIT, source.store.now())):
-        for page in _pages(source.store, prefix):
+        for page in source.store.record_pages(prefix, size=500):
             puts = []
             for key, value in page.items():
                 with suppress(ValueError):
@@ -56,10 +55,3 @@ def _seen(key: str, text: str | None) -> float:
 
 def _if_absent(key: str, value: str, ttl: float | None) -> Put:
     return Put(key, value, ttl, expect=None, optional=True)
-
-
-def _pages(store: Store, prefix: str) -> Iterator[dict[str, str]]:
-    after = ""
-    while page := store.records(prefix, after, 500):
-        yield page
-        after = next(reversed(page))

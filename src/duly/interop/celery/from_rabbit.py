@@ -37,7 +37,7 @@ class FromRabbit:
                         self._fetch(queue)
         return [message for _, message in self._held]
 
-    def release(self, messages: Sequence[Message]) -> None:
+    def release(self) -> None:
         with self._connected():
             for queue, last in {message.queue: tag for tag, message in self._held}.items():
                 self._channels[queue].basic_ack(last, multiple=True)

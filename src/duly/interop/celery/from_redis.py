@@ -28,7 +28,7 @@ class FromRedis:
                 }
         return self._hold.take(lists)
 
-    def release(self, messages: Sequence[Message]) -> None:
+    def release(self) -> None:
         self._hold.release()
 
 

@@ -45,7 +45,7 @@ class Broker(Protocol):
     def take(self) -> Sequence[Message]:
         """Hides some messages from the old workers. They are given again until released."""
 
-    def release(self, messages: Sequence[Message]) -> None:
+    def release(self) -> None:
         """Deletes all that the last `take` gave."""
 
 

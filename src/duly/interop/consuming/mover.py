@@ -57,7 +57,7 @@ class Mover:
             return self._failed(error, revived)
         entries = self._store(messages)
         try:
-            self._broker.release(messages)
+            self._broker.release()
         except Error as error:
             return self._failed(error, revived)
         if self._trouble:

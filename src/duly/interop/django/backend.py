@@ -17,6 +17,7 @@ from duly.api import declare
 from duly.api.extensions import Middleware, Outgoing
 from duly.api.job import Enqueuer, Job
 from duly.flow.entries import Options
+from duly.flow.records import dump
 from duly.interop.django import app
 from duly.interop.django.results import HEADER, Note, result_of, stored_result
 from duly.interop.django.running import function_for, plain_json
@@ -40,7 +41,7 @@ class _CarryNote(Middleware):
     @contextmanager
     def enqueue(self, outgoing: Outgoing, /) -> Iterator[None]:
         if outgoing.job in _declared and (note := _note.get()):
-            outgoing.headers[HEADER] = note.dump()
+            outgoing.headers[HEADER] = dump(note)
         yield
 
 
@@ -76,9 +77,9 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
     def validate_task(self, task: Any) -> None:
         """Django calls this as it makes each task, which is how a worker learns of them all."""
         super().validate_task(task)
-        self.job_for(task)
+        self._job_for(task)
 
-    def job_for(self, task: Any) -> Job[..., Any, Any]:
+    def _job_for(self, task: Any) -> Job[..., Any, Any]:
         name, queue = task.module_path, self._queue_of(task)
         if name in _declared and _declared[name][0].func is not task.func:  # It was reloaded.
             del _declared[name], app._core.definitions[name]
@@ -90,7 +91,7 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
     def enqueue(self, task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self.validate_task(task)
         args, kwargs = plain_json(args), plain_json(kwargs)
-        definition = replace(self.job_for(task)._definition, queue=self._queue_of(task))
+        definition = replace(self._job_for(task)._definition, queue=self._queue_of(task))
         at = task.run_after
         if at and timezone.is_naive(at):
             at = timezone.make_aware(at, timezone.get_default_timezone())

@@ -40,9 +40,6 @@ class Note(Struct, omit_defaults=True):
         """A task that was enqueued by name, as from the command line, has none."""
         return msgspec.json.decode(headers.get(HEADER, "{}"), type=cls)
 
-    def dump(self) -> str:
-        return msgspec.json.encode(self).decode()
-
 
 def result_of(
     task: Any,

@@ -13,6 +13,7 @@ from typing import Any
 from asgiref.sync import sync_to_async
 
 from duly.api.run import current
+from duly.flow.records import dump
 from duly.interop.django.results import (
     HEADER,
     Note,
@@ -72,7 +73,7 @@ class Attempt:
         note, now = Note.read(run.headers), time.time()
         note.started, note.attempted = note.started or now, now
         note.worker = f"{socket.gethostname()}:{os.getpid()}"
-        run._trail.headers[HEADER] = note.dump()  # Stored with the outcome.
+        run._trail.headers[HEADER] = dump(note)  # Stored with the outcome.
         self._task = task = as_enqueued(task, note)
         arguments = as_passed(signature, json.loads(run._payload), note)
         self._result = result_of(task, run.id, State.RUNNING, note, arguments, trail=run._trail)
@@ -91,7 +92,7 @@ class Attempt:
         return value
 
     def failed(self, error: Exception) -> None:
-        if isinstance(error, Snooze) or self._retry.delay(self._run.attempt, error) is not None:
+        if isinstance(error, Snooze) or self._retry._delay(self._run.attempt, error) is not None:
             return
         path = f"{type(error).__module__}.{type(error).__qualname__}"
         lines = "".join(traceback.format_exception(error))

@@ -42,7 +42,7 @@ class SidekiqQueues:
                 raise
         return self._hold.take(self._lists)
 
-    def release(self, messages: Sequence[Message]) -> None:
+    def release(self) -> None:
         self._hold.release()
 
     def _sweep_page(self, client: Any, key: str) -> bool:

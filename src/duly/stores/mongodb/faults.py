@@ -5,7 +5,7 @@ import re
 from pymongo.errors import OperationFailure, PyMongoError
 
 from duly.model.errors import Error
-from duly.stores.sql.server import Setback, refused, unreachable
+from duly.stores.server import Setback, refused, unreachable
 
 TOO_LARGE = "Enqueue fewer large jobs at once, or raise its cacheSizeGB."
 _MAKE_A_REPLICA_SET = (

@@ -13,7 +13,7 @@ from pymongo.database import Database
 from pymongo.errors import PyMongoError
 from pymongo.read_concern import ReadConcern
 
-from duly.stores.sql import server
+from duly.stores import server
 
 Document = dict[str, Any]
 
@@ -31,12 +31,6 @@ class Link(server.Link):
         self.committing = False  # From the commit of a write on, a failure leaves it in doubt.
         self._namespace = namespace
         self._session: ClientSession | None = None
-
-    def fileno(self) -> int:
-        return -1
-
-    def ready(self, events: int, timeout: float) -> bool:
-        return False
 
     def close(self) -> None:
         pass

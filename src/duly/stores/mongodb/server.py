@@ -15,10 +15,10 @@ from pymongo.errors import ConfigurationError, InvalidName, InvalidURI, PyMongoE
 from pymongo.read_concern import ReadConcern
 
 from duly.model.errors import Error
+from duly.stores import server
 from duly.stores.mongodb import faults
 from duly.stores.mongodb.link import DURABLE, GOODBYE, Document, Link
 from duly.stores.mongodb.stalls import LOOK_EVERY, Stalls
-from duly.stores.sql import server
 from duly.stores.urls import redact
 
 T = TypeVar("T")

@@ -1,13 +1,10 @@
 """Counts and ages of each queue's jobs."""
 
 from duly.model.jobs import State
+from duly.stores.ages import Span, queue_stats
 from duly.stores.mongodb.link import Document
 from duly.stores.mongodb.transaction import Transaction
-from duly.stores.protocol import PAUSED, Owner, QueueStats, Slice, Stats
-
-# An index can't skip to a rank, so the jobs past this many are taken to be evenly spread.
-_WALKED = 10_000
-_GUESSED_SLICES = 8
+from duly.stores.protocol import PAUSED, Owner, Stats
 
 
 def stats(db: Transaction) -> tuple[Stats, int]:
@@ -30,7 +27,10 @@ def stats(db: Transaction) -> tuple[Stats, int]:
             place = total["_id"]
             counts.setdefault(place["queue"], {})[State(place["state"])] = total["jobs"]
     db.records.load(PAUSED + queue for queue in counts)
-    queues = {queue: _queue(db, queue, some) for queue, some in counts.items()}
+    queues = {
+        queue: queue_stats(_Index(db), db.now, queue, some, db.value(PAUSED + queue) is not None)
+        for queue, some in counts.items()
+    }
     return Stats(db.now / 1000, queues, _owners(db)), max((s["expired"] for s in sums), default=0)
 
 
@@ -45,67 +45,34 @@ def _owners(db: Transaction) -> list[Owner]:
     ]
 
 
-def _queue(db: Transaction, queue: str, counts: dict[State, int]) -> QueueStats:
-    def slices(state: State) -> list[Slice]:
-        return _slices(db, {"queue": queue, "state": state.value}, counts.get(state, 0))
+class _Index:
+    def __init__(self, db: Transaction) -> None:
+        self._link = db.link
 
-    due = {"queue": queue, "state": "scheduled", "at": {"$lte": db.now}}
-    later = due | {"at": {"$gt": db.now}}
-    scheduled = counts.get(State.SCHEDULED, 0)
-    come_due = scheduled and _share(db, due, later, scheduled)
-    found = {
-        State.READY: sorted(slices(State.READY) + _slices(db, due, come_due)),
-        State.SCHEDULED: _slices(db, later, scheduled - come_due),
-        State.RUNNING: slices(State.RUNNING),
-    }
-    counts |= {state: sum(size for _, size in some) for state, some in found.items()}
-    ready, waiting, running = found.values()
-    paused = db.value(PAUSED + queue) is not None
-    return QueueStats({s: n for s, n in counts.items() if n}, ready, waiting, running, paused)
+    def count(self, span: Span, most: int) -> int:
+        stages: list[Document] = [{"$match": _filter(span)}, {"$limit": most}, {"$count": "jobs"}]
+        return sum(it["jobs"] for it in self._link.aggregate("jobs", *stages, index="by_state"))
 
-
-def _share(db: Transaction, part: Document, rest: Document, total: int) -> int:
-    """How many of the total are in one part. It counts the smaller, if either is small."""
-
-    def count(span: Document, limit: int) -> int:
-        stages: list[Document] = [{"$match": span}, {"$limit": limit}, {"$count": "jobs"}]
-        return sum(found["jobs"] for found in db.link.aggregate("jobs", *stages, index="by_state"))
-
-    if (jobs := count(part, _WALKED)) < _WALKED:
-        return jobs
-    if (jobs := count(rest, _WALKED)) < _WALKED:
-        return total - jobs
-    return count(part, total)
-
-
-def _slices(db: Transaction, span: Document, count: int) -> list[Slice]:
-    ranks, rank = [], 0
-    while rank < count:
-        ranks.append(rank)
-        rank = count if rank >= _WALKED else rank + 1 + rank // 8
-    # If jobs were deleted by hand there may be fewer dates than ranks, and those are not demand.
-    dates = _dates(db, span, ranks) if ranks else []
-    ends = [*ranks[1:], count]
-    slices = [(at / 1000, end - rank) for at, rank, end in zip(dates, ranks, ends, strict=False)]
-    if dates and ranks[len(dates) - 1] >= _WALKED:
-        first, left = slices.pop()
-        (newest,) = db.link.find(
-            "jobs", span, ["at"], index="by_state", order="at", backwards=True, limit=1
+    def dates(self, span: Span, ranks: list[int]) -> list[int]:
+        at_ranks = {"$map": {"input": ranks, "in": {"$arrayElemAt": ["$at", "$$this"]}}}
+        found = self._link.aggregate(
+            "jobs",
+            {"$match": _filter(span)},
+            {"$sort": {"at": 1}},
+            {"$limit": ranks[-1] + 1},
+            {"$group": {"_id": None, "at": {"$push": "$at"}}},
+            {"$project": {"at": at_ranks}},
+            index="by_state",
         )
-        width, parts = newest["at"] / 1000 - first, min(left, _GUESSED_SLICES)
-        slices += [(first + width * n / parts, (left + n) // parts) for n in range(parts)]
-    return slices
+        return [at for dates in found for at in dates["at"] if at is not None]
+
+    def newest(self, span: Span) -> int:
+        (job,) = self._link.find(
+            "jobs", _filter(span), ["at"], index="by_state", order="at", backwards=True, limit=1
+        )
+        return int(job["at"])
 
 
-def _dates(db: Transaction, span: Document, ranks: list[int]) -> list[int]:
-    """The `at` of a span's jobs at these rising ranks, as far as there are any."""
-    found = db.link.aggregate(
-        "jobs",
-        {"$match": span},
-        {"$sort": {"at": 1}},
-        {"$limit": ranks[-1] + 1},
-        {"$group": {"_id": None, "at": {"$push": "$at"}}},
-        {"$project": {"at": {"$map": {"input": ranks, "in": {"$arrayElemAt": ["$at", "$$this"]}}}}},
-        index="by_state",
-    )
-    return [at for dates in found for at in dates["at"] if at is not None]
+def _filter(span: Span) -> Document:
+    queue, state, first, last = span
+    return {"queue": queue, "state": state, "at": {"$gte": first, "$lte": last}}

@@ -17,6 +17,7 @@ from duly.stores.mongodb.link import Link
 from duly.stores.mongodb.portions import in_portions, portion
 from duly.stores.mongodb.server import Server
 from duly.stores.mongodb.transaction import TURN, Transaction
+from duly.stores.polling import Polling
 from duly.stores.protocol import (
     PAGE,
     Chore,
@@ -40,8 +41,6 @@ _RECEIPTS_KEPT = 300
 _RECEIPTS_TO_FOLD = 200
 _FOLDED_AT_ONCE = 5000
 _MIGRATION_PATIENCE = 60
-_QUICKEST_POLL = 0.005
-_SLOWEST_POLL = 0.1
 _HEADER = {"version": 1, "now": {"$toLong": "$$NOW"}}
 
 
@@ -49,7 +48,7 @@ class Unmigrated(Error):
     pass
 
 
-class MongoStore(Store):
+class MongoStore(Polling, Store):
     writes_in_steps = True
 
     def __init__(self, url: str, namespace: str, clock: Clock | None = None) -> None:
@@ -58,7 +57,6 @@ class MongoStore(Store):
         self._clock = clock
         self._senders = Senders()
         self._claims = claims.Claims()
-        self._last_found = 0.0
 
     def apply_each(self, groups: Sequence[Group]) -> list[bool]:
         def work(most: int, db: Transaction) -> list[bool] | None:
@@ -155,17 +153,8 @@ class MongoStore(Store):
         return found
 
     def wait(self, wanted: Wanted, timeout: float) -> bool:
-        deadline = time.monotonic() + timeout
-        while True:
-            asked = time.monotonic()
-            if self._glance(lambda db: claims.any_claimable(db, wanted)):
-                self._last_found = time.monotonic()
-                return True
-            if (now := time.monotonic()) >= deadline:
-                return False
-            # Work comes in bursts, so look soon after the last. Never lean on a slow server.
-            pause = min(max((now - self._last_found) / 2, _QUICKEST_POLL), _SLOWEST_POLL)
-            time.sleep(min(max(pause, 5 * (now - asked)), deadline - now))
+        look = partial(self._glance, lambda db: claims.any_claimable(db, wanted))
+        return self._poll(look, time.sleep, timeout)
 
     def purge(self, limit: int = 1000) -> int:
         return self._write(lambda db: changes.purge(db, limit))

@@ -8,7 +8,7 @@ import pymysql
 from pymysql.constants import CLIENT, CR, ER, FIELD_TYPE
 from pymysql.converters import conversions
 
-from duly.stores.sql.server import Link, refused, unreachable
+from duly.stores.server import Missing, Socket, refused, unreachable
 
 IDLE_TIMEOUT = 600  # Seconds. It also keeps a server's shorter one from cutting a pause short.
 # A deadlock, a lock time-out or a lost race: another try may win.
@@ -30,15 +30,11 @@ _SESSION = f"""SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED;
         sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION'"""
 
 
-class Missing(Exception):
-    """The namespace's tables, or some of them, are not there."""
-
-
 def _text(value: str | bytes) -> str:
     return value if isinstance(value, str) else value.decode(errors="replace")
 
 
-class MysqlLink(Link):
+class MysqlLink(Socket):
     def __init__(self, options: dict[str, Any]) -> None:
         try:
             self._connection: Any = pymysql.connect(

@@ -10,13 +10,13 @@ import msgspec
 from duly.stores.changes import Group
 from duly.stores.mysql import schema
 from duly.stores.mysql.enlistment import IDENTITY, Home, MysqlEnlistment
-from duly.stores.mysql.link import Missing, MysqlLink
+from duly.stores.mysql.link import MysqlLink
 from duly.stores.mysql.options import read_url
 from duly.stores.mysql.transaction import MysqlTransaction
 from duly.stores.protocol import Clock, Vitals, check_format, to_milliseconds
 from duly.stores.senders import Senders
+from duly.stores.server import Missing, Server, unmigrated
 from duly.stores.sql import changes
-from duly.stores.sql.server import Server, unmigrated
 from duly.stores.sql.stepwise import StepwiseStore
 from duly.stores.sql.transaction import Mode, Transaction
 from duly.stores.urls import redact

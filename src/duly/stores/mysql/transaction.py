@@ -6,8 +6,9 @@ from typing import Any
 
 from duly.model.batches import batches
 from duly.stores.borrowed import Statement
-from duly.stores.mysql.link import IDLE_TIMEOUT, Missing, MysqlLink
+from duly.stores.mysql.link import IDLE_TIMEOUT, MysqlLink
 from duly.stores.mysql.schema import CLOCK, for_namespace
+from duly.stores.server import Missing
 from duly.stores.sql.rows import LISTED
 from duly.stores.sql.transaction import Mode, Writer, marks
 

@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 import psycopg
 
 from duly.model.errors import Unavailable
+from duly.stores.polling import Doze
 from duly.stores.postgres.link import PostgresLink, Request
-from duly.stores.sql.server import Server
-from duly.stores.sql.store import Doze
+from duly.stores.server import Server
 
 _BUSY = 0.02
 _RECONNECT = 5.0

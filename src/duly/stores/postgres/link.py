@@ -16,7 +16,7 @@ from psycopg.pq.abc import PGresult
 
 from duly.model.errors import Error
 from duly.stores.protocol import Chore
-from duly.stores.sql.server import Link, Setback, refused, unreachable
+from duly.stores.server import Missing, Setback, Socket, refused, unreachable
 from duly.stores.urls import redact
 
 Request = tuple[bytes, Sequence[object]]
@@ -31,10 +31,6 @@ _ADVICE = {
     "55P03": "Another transaction holds a lock on Duly's tables: look in pg_locks.",
 }
 _MISSING = {"3F000", "42P01", "42883"}
-
-
-class Missing(Exception):
-    """The namespace's schema, or a part of it, is not there."""
 
 
 def read_url(url: str) -> dict[str, Any]:
@@ -58,7 +54,7 @@ def read_url(url: str) -> dict[str, Any]:
     return options
 
 
-class PostgresLink(Link):
+class PostgresLink(Socket):
     def __init__(self, options: dict[str, Any]) -> None:
         try:
             self._connection = psycopg.connect(**options, autocommit=True)

@@ -13,11 +13,12 @@ from msgspec import Struct
 from duly.model.errors import Error, LeaseLost
 from duly.model.jobs import StoredJob
 from duly.stores.changes import Group, Insert
+from duly.stores.polling import Doze
 from duly.stores.postgres import health, schema
 from duly.stores.postgres.bookmarks import Bookmarks
 from duly.stores.postgres.enlistment import IDENTITY, Home, PostgresEnlistment
 from duly.stores.postgres.hints import Listener, Notifier
-from duly.stores.postgres.link import Missing, PostgresLink, Request, read_url
+from duly.stores.postgres.link import PostgresLink, Request, read_url
 from duly.stores.postgres.requests import Packer, as_json, lone_job
 from duly.stores.postgres.transaction import Read, spelled
 from duly.stores.protocol import (
@@ -31,9 +32,9 @@ from duly.stores.protocol import (
     to_milliseconds,
 )
 from duly.stores.senders import Senders
+from duly.stores.server import Missing, Server, unmigrated
 from duly.stores.sql.changes import leading_removals
-from duly.stores.sql.server import Server, unmigrated
-from duly.stores.sql.store import Doze, SqlStore
+from duly.stores.sql.store import SqlStore
 from duly.stores.sql.transaction import Transaction, marks
 from duly.stores.urls import redact
 

@@ -12,9 +12,10 @@ from redis import ResponseError
 from redis.crc import key_slot
 
 from duly.stores.redis.faults import Fault
-from duly.stores.redis.location import Address, Location
+from duly.stores.redis.location import Location
 from duly.stores.redis.node import Node, canvass
 from duly.stores.redis.route import Route
+from duly.stores.urls import Address
 
 _PEERS_ASKED = 3
 

@@ -5,7 +5,7 @@ import re
 import redis
 from redis import exceptions
 
-from duly.stores.redis.tls import objection
+from duly.stores.tls import objection
 
 GRANT = "Give the user the ACL rule in Duly's docs/redis.md."
 

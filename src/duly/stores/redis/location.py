@@ -3,12 +3,12 @@
 import re
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from duly.model.errors import Error
-from duly.stores.urls import redact
-
-Address = tuple[str, int]
+from duly.stores.tls import OPTIONS as _TLS
+from duly.stores.tls import read_options
+from duly.stores.urls import Address, read_hosts, read_query, redact
 
 _URL = re.compile(
     r"redis(?P<tls>s)?(?P<sentinel>\+sentinel)?://"
@@ -17,14 +17,6 @@ _URL = re.compile(
 )
 _LOGIN = ("username", "password", "db", "client_name")
 _SENTINEL = ("sentinel_username", "sentinel_password")
-_TLS = (
-    "ssl_ca_certs",
-    "ssl_certfile",
-    "ssl_keyfile",
-    "ssl_password",
-    "ssl_cert_reqs",
-    "ssl_check_hostname",
-)
 # A URL shared with other code may carry these. Obeying them would break the 5 s promise.
 _IGNORED = (
     "socket_timeout",
@@ -36,7 +28,6 @@ _IGNORED = (
     "decode_responses",
     "protocol",
 )
-_YES_OR_NO = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 @dataclass(frozen=True)
@@ -53,7 +44,7 @@ class Location:
 
 def parse(url: str) -> Location:
     parts = _URL.fullmatch(url)
-    hosts = parts and _addresses(parts["hosts"], 26379 if parts["sentinel"] else 6379)
+    hosts = parts and read_hosts(parts["hosts"], 26379 if parts["sentinel"] else 6379)
     if not parts or not hosts:
         example = (
             "redis+sentinel://user:password@host1:26379,host2:26379/SERVICE/0"
@@ -64,8 +55,7 @@ def parse(url: str) -> Location:
             f"{redact(url)!r} is not a Redis URL. Write {example}, "
             "and percent-encode any / ? # & or @ in a password."
         )
-    pairs = (pair.partition("=") for pair in (parts["query"] or "").split("&") if pair)
-    options = {name: unquote(value) for name, _, value in pairs}
+    options = read_query(parts["query"])
     options |= {name: unquote(parts[name]) for name in ("username", "password") if parts[name]}
     try:
         _check_names(options, tls=bool(parts["tls"]), sentinel=bool(parts["sentinel"]))
@@ -78,23 +68,10 @@ def parse(url: str) -> Location:
                 name.removeprefix("sentinel_"): value
                 for name, value in _pick(options, _SENTINEL).items()
             },
-            tls=_tls(_pick(options, _TLS)) if parts["tls"] else {},
+            tls=read_options(options) if parts["tls"] else {},
         )
     except ValueError as error:
         raise Error(f"{redact(url)!r} has an option that can't be used: {error}.") from None
-
-
-def _addresses(text: str, default_port: int) -> list[Address]:
-    addresses = []
-    for piece in text.split(","):
-        try:
-            parts = urlsplit(f"//{piece}")
-            if not parts.hostname or parts.port == 0:
-                return []
-            addresses.append((parts.hostname.encode("idna").decode(), parts.port or default_port))
-        except ValueError:
-            return []
-    return addresses
 
 
 def _check_names(options: dict[str, str], *, tls: bool, sentinel: bool) -> None:
@@ -115,21 +92,3 @@ def _database(number: str | None) -> int:
     if number and not number.isdecimal():
         raise ValueError("db is a number")
     return int(number or 0)
-
-
-def _tls(options: dict[str, Any]) -> dict[str, Any]:
-    verify = options.get("ssl_cert_reqs", "required").lower().removeprefix("cert_")
-    if verify not in ("required", "none"):
-        raise ValueError("ssl_cert_reqs is required or none")
-    check_name = _YES_OR_NO.get(options.get("ssl_check_hostname", "true").lower())
-    if check_name is None:
-        raise ValueError("ssl_check_hostname is true or false")
-    if "ssl_keyfile" in options and "ssl_certfile" not in options:
-        raise ValueError("ssl_keyfile needs ssl_certfile beside it")
-    return options | {
-        "ssl_cert_reqs": verify,
-        # Always stated, because older drivers check no name unless they are told to.
-        "ssl_check_hostname": check_name and verify == "required",
-        # With none at all, OpenSSL would prompt on the terminal for a locked key's password.
-        "ssl_password": options.get("ssl_password", ""),
-    }

@@ -16,8 +16,8 @@ import redis
 
 from duly.stores.protocol import Chore
 from duly.stores.redis.faults import GRANT, Fault, diagnose, unreachable
-from duly.stores.redis.location import Address
 from duly.stores.redis.scripts import commands_in_scripts, script
+from duly.stores.urls import Address
 
 TIMEOUT = 2.0
 STRAGGLERS = 0.25  # Once one server has answered a question, how long the others get.

@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from duly.stores.redis.location import Address, Location
+from duly.stores.redis.location import Location
 from duly.stores.redis.node import Command, Node
+from duly.stores.urls import Address
 
 
 class Route(ABC):

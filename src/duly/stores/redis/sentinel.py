@@ -10,9 +10,10 @@ import time
 from typing import Any, NamedTuple
 
 from duly.stores.redis.faults import Fault
-from duly.stores.redis.location import Address, Location
+from duly.stores.redis.location import Location
 from duly.stores.redis.node import STRAGGLERS, Node, canvass
 from duly.stores.redis.route import Route
+from duly.stores.urls import Address
 
 # A primary that is cut off doesn't see its replicas leave, so the sentinels are asked regularly.
 _TRUST_FOR = 2.0

@@ -16,7 +16,7 @@ from duly.stores.redis.node import STRAGGLERS, TIMEOUT, Command
 from duly.stores.redis.route import Route
 from duly.stores.redis.scripts import script
 from duly.stores.redis.sentinel import Sentinels
-from duly.stores.redis.tls import check_files
+from duly.stores.tls import context_for
 
 # Nothing is sent later than this, so that the wait for its reply ends inside the call's 5 s.
 _SEND_WITHIN = 2.5
@@ -27,7 +27,8 @@ class Server:
     def __init__(self, url: str, keys: Sequence[str]) -> None:
         location = parse(url)
         if location.tls:
-            check_files(location.tls)
+            # The driver would report a bad file as a failure to connect, without naming it.
+            context_for(location.tls, "Redis")
         self.name = f"Redis at {location.shown}"
         self._keys = (len(keys), *keys)
         self._route: Route = (Sentinels if location.service else ServerOrCluster)(location, keys[0])

@@ -5,8 +5,9 @@ from typing import Any
 
 from duly.model.batches import batches
 from duly.model.jobs import State, StoredJob
+from duly.stores.ages import FOR_EVER
 from duly.stores.protocol import Cursor, Pulse, fitting, to_milliseconds
-from duly.stores.sql.transaction import FOR_EVER, Transaction, marks
+from duly.stores.sql.transaction import Transaction, marks
 
 UNEXPIRED = "(expires IS NULL OR expires > ?)"
 # Each repeats the condition of a partial index, which a planner needs to see.

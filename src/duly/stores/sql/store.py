@@ -9,21 +9,18 @@ from typing import TypeVar
 from duly.model.errors import InvalidArguments, Unavailable
 from duly.model.jobs import State, StoredJob
 from duly.stores.enlistment import Enlistment
+from duly.stores.polling import Doze, Polling
 from duly.stores.protocol import PAGE, Cursor, Lease, Pulse, Stats, Store, Wanted
 from duly.stores.sql import claims, rows, stats
 from duly.stores.sql.transaction import Transaction
 
 T = TypeVar("T")
-Doze = Callable[[float], bool | None]  # Waits that long at most, and says if it was woken.
 
-_QUICKEST_POLL = 0.005
-_SLOWEST_POLL = 0.1
 _COUNTS_TO_FOLD = 200
 
 
-class SqlStore(Store):
+class SqlStore(Polling, Store):
     DATABASE: str
-    _last_found = 0.0
 
     @abstractmethod
     def _read(self, work: Callable[[Transaction], T]) -> T: ...
@@ -89,20 +86,8 @@ class SqlStore(Store):
         return found
 
     def wait(self, wanted: Wanted, timeout: float) -> bool:
-        deadline = time.monotonic() + timeout
         with self._listening(wanted.queues) as doze:
-            while True:
-                asked = time.monotonic()
-                if self._any_claimable(wanted):
-                    break
-                if (now := time.monotonic()) >= deadline:
-                    return False
-                # Work comes in bursts, so look soon after the last. Never lean on a slow server.
-                pause = min(max((now - self._last_found) / 2, _QUICKEST_POLL), _SLOWEST_POLL)
-                if doze(min(max(pause, 5 * (now - asked)), deadline - now)):
-                    break
-        self._last_found = time.monotonic()
-        return True
+            return self._poll(lambda: self._any_claimable(wanted), doze, timeout)
 
 
 def elsewhere(found: object, ours: str) -> InvalidArguments:

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from duly.model.jobs import State, StoredJob
+from duly.stores.ages import Span
 from duly.stores.protocol import to_milliseconds
 
 Mode = Literal["read", "write", "durable write"]
 # A queue, a stored state, and the earliest and latest `at`.
-Span = tuple[str, str, int, int]
 
-FOR_EVER = 2**62
 IN_SPAN = "FROM $jobs/by_state WHERE queue = ? AND state = ? AND at >= ? AND at <= ?"
 _STATES = {state.value: state for state in State}
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
+from duly.stores.polling import Doze
 from duly.stores.protocol import Clock, Vitals
 from duly.stores.sql.stepwise import StepwiseStore
-from duly.stores.sql.store import Doze
 from duly.stores.sql.transaction import Mode, Writer
 from duly.stores.sqlite import schema
 from duly.stores.sqlite.database import Database

@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from duly.model.jobs import StoredJob
-from duly.stores.sql.transaction import Span, Writer
+from duly.stores.ages import Span
+from duly.stores.sql.transaction import Writer
 from duly.stores.sqlite.schema import for_namespace
 
 

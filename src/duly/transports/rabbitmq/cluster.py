@@ -11,10 +11,11 @@ from typing import Any
 
 from pika import spec
 
+from duly.stores.tls import context_for
+from duly.stores.urls import Address
 from duly.transports.rabbitmq.faults import Dismissed
-from duly.transports.rabbitmq.location import Address, Location
+from duly.transports.rabbitmq.location import Location
 from duly.transports.rabbitmq.patience import Patience
-from duly.transports.rabbitmq.tls import context_for
 from duly.transports.rabbitmq.wire import FRAME_MAX, Wire, command
 
 _CAPABILITIES = (
@@ -70,7 +71,7 @@ class Cluster:
 
     def _dial(self, address: Address, patience: Patience) -> socket.socket:
         tls = self.location.tls
-        context = None if tls is None else context_for(tls)
+        context = None if tls is None else context_for(tls, "RabbitMQ")
         *others, last = _look_up(address, patience)
         for found in others:
             with suppress(OSError):

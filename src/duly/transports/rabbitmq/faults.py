@@ -3,7 +3,7 @@
 import ssl
 
 from duly.model.errors import Unavailable
-from duly.stores.redis.tls import objection
+from duly.stores.tls import objection
 from duly.transports.rabbitmq.location import Location
 
 FORBIDDEN, MISSING, MISMATCHED, NOT_ALLOWED, INTERNAL = 403, 404, 406, 530, 541

@@ -5,7 +5,7 @@ from typing import Any
 
 from pika import spec
 
-from duly.model.routes import routed
+from duly.model.routes import PROCESS, routed
 from duly.transports.rabbitmq.faults import FORBIDDEN, MISMATCHED, MISSING, Refused
 from duly.transports.rabbitmq.patience import Patience
 from duly.transports.rabbitmq.wire import Wire
@@ -23,7 +23,7 @@ class Place:
     def __init__(self, namespace: str, queue: str, route: str) -> None:
         self.exchange = f"duly.{namespace}"
         self.queue = _shorten(f"{self.exchange}.{routed(queue, route)}")  # And its key.
-        self.expires = route.startswith("process:")
+        self.expires = route.startswith(PROCESS)
 
     def declare(self, wire: Wire, patience: Patience) -> None:
         """Creates only what is missing, so that it needs no right to configure what exists."""

@@ -42,6 +42,8 @@ def test_simulate_scores_one_policy_or_compares_them_all(logged):
 def test_a_fixed_policy_begins_from_the_start_that_was_given_and_stays_in_bounds(logged):
     flags = "--within", 5, "--policy", "fixed", "--threshold", 10**8, "--max", 30
     assert logged.json("simulate", "log.csv", *flags)["decisions"] == [[0, 30]]
+    unbounded = "--within", 5, "--policy", "fixed", "--threshold", 50
+    assert logged.json("simulate", "log.csv", *unbounded)["decisions"] == [[0, 50]]
     assert "ticks" in logged.refusal("simulate", "log.csv", *flags, "--tick", "1ms")
 
 

@@ -22,6 +22,7 @@ from duly.model.policies import Policy
 from duly.model.queues import DEFAULT_CONCURRENCY, DEFAULT_MAX_WORKERS, MAX_CONCURRENCY
 from duly.model.units import plural, positive_seconds, seconds, spell
 from duly.scaling.joblog import read_log
+from duly.scaling.rules import MOST_WORKERS, default_most
 from duly.scaling.scenario import Scenario, Score
 
 if TYPE_CHECKING:
@@ -33,11 +34,14 @@ WithinFlag = Annotated[str, typer.Option(help="How soon each job must start, lik
 ConcurrencyFlag = Annotated[
     int, typer.Option(min=1, max=MAX_CONCURRENCY, help="Slots in a worker.")
 ]
-MinFlag = Annotated[int, typer.Option("--min", min=0, max=10_000, help="The fewest workers.")]
-MaxFlag = Annotated[int, typer.Option("--max", min=1, max=10_000, help="The most workers.")]
+MinFlag = Annotated[int, typer.Option("--min", min=0, max=MOST_WORKERS, help="The fewest workers.")]
+MaxFlag = Annotated[
+    int | None,
+    typer.Option("--max", min=1, max=MOST_WORKERS, help="The most workers.  [default: 10]"),
+]
 StartFlag = Annotated[
     int | None,
-    typer.Option(min=0, max=10_000, help="Workers ready at the start.  [default: --min]"),
+    typer.Option(min=0, max=MOST_WORKERS, help="Workers ready at the start.  [default: --min]"),
 ]
 BootFlag = Annotated[str, typer.Option(help="How long a new worker takes to be ready.")]
 
@@ -47,7 +51,7 @@ def simulate(
     within: WithinFlag,
     concurrency: ConcurrencyFlag = DEFAULT_CONCURRENCY,
     least: MinFlag = 0,
-    most: MaxFlag = DEFAULT_MAX_WORKERS,
+    most: MaxFlag = None,
     start: StartFlag = None,
     boot: BootFlag = "30s",
     tick: TickFlag = "5s",
@@ -83,7 +87,11 @@ def simulate(
                 given = played.policy.threshold
                 count = planner.smallest_fixed(jobs, played)[0] if given is None else int(given)
                 # A comparison is with a fleet that was there all along.
-                begins = min(count, most) if compare and kind != chosen.kind else scenario.start
+                begins = (
+                    min(count, scenario.max_workers)
+                    if compare and kind != chosen.kind
+                    else scenario.start
+                )
                 played = replace(played, policy=Policy(kind, threshold=count), start=begins)
             timelines[kind] = chart.Timeline()
             results[kind] = simulator.simulate(
@@ -102,7 +110,7 @@ def replay(
     within: WithinFlag,
     concurrency: ConcurrencyFlag = DEFAULT_CONCURRENCY,
     least: MinFlag = 0,
-    most: MaxFlag = DEFAULT_MAX_WORKERS,
+    most: MaxFlag = None,
     start: StartFlag = None,
     boot: BootFlag = "30s",
     tick: TickFlag = "5s",
@@ -143,12 +151,14 @@ def _scenario(
     within: str,
     concurrency: int,
     least: int,
-    most: int,
+    most: int | None,
     start: int | None,
     boot: str,
     tick: str,
     policy: Policy,
 ) -> Scenario:
+    if most is None:
+        most = default_most(DEFAULT_MAX_WORKERS, least, policy)
     if least > most:
         raise InvalidArguments(
             f"--min {least} is above --max {most}: lower the one or raise the other."

@@ -33,6 +33,10 @@ class Setback(Exception):
         self.uncertain = uncertain
 
 
+class Missing(Exception):
+    """The namespace's tables, or some of them, are not there."""
+
+
 def unreachable(reason: object, uncertain: bool = False) -> Setback:
     problem = f"can't be reached ({' '.join(str(reason).split()).rstrip('.')}). {CHECK_THE_URL}"
     return Setback(problem, passing=True, uncertain=uncertain)
@@ -58,9 +62,6 @@ class Link(ABC):
     last_used = 0.0
 
     @abstractmethod
-    def fileno(self) -> int: ...
-
-    @abstractmethod
     def close(self) -> None: ...
 
     def allow_for(self, size: int) -> None:
@@ -70,10 +71,23 @@ class Link(ABC):
         # Never nothing: the time may have gone to a job that held the GIL, and not to the server.
         return max(self.deadline - time.monotonic(), _LEAST_WAIT)
 
+    def was_closed(self) -> bool:
+        """By the server, while it was idle."""
+        return False
+
+
+class Socket(Link):
+    @abstractmethod
+    def fileno(self) -> int: ...
+
     def ready(self, events: int, timeout: float) -> bool:
         poller = select.poll()
         poller.register(self.fileno(), events)
         return bool(poller.poll(timeout * 1000))
+
+    def was_closed(self) -> bool:
+        # A server has nothing to say on an idle connection, except goodbye.
+        return self.ready(select.POLLIN, 0)
 
 
 L = TypeVar("L", bound=Link)
@@ -158,8 +172,7 @@ class Server(Generic[L]):
             while self._idle[0].last_used < time.monotonic() - _IDLE_LIFE:
                 self._idle.popleft().close()
         with suppress(IndexError):
-            # A server has nothing to say on an idle connection, except goodbye.
-            while (link := self._idle.pop()).ready(select.POLLIN, 0):
+            while (link := self._idle.pop()).was_closed():
                 link.close()
             return link
         return None
