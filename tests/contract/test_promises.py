@@ -40,6 +40,22 @@ def test_a_group_with_one_failed_condition_changes_nothing(store):
     assert (store.job("b"), store.record("key")) == (None, None)
 
 
+def test_a_batch_of_plain_jobs_is_stored_whole_or_not_at_all(store, owner):
+    payloads = {"a": b"", "b": b"\n\0\xff", "c": b"{}"}
+    batch = [Insert(name, "q", "shop.job", payload) for name, payload in payloads.items()]
+    assert store.apply(batch)
+    assert {job.id: job.payload for job in store.read([*payloads])} == payloads
+    assert not store.apply([insert("d"), insert("c")])
+    assert owner.claim(10) == ["a", "b", "c"]
+
+
+def test_the_id_of_a_job_that_is_no_longer_kept_is_free(store, clock):
+    store.apply([insert("a")]), store.apply([Move("a", 1, State.DONE, keep=1)])
+    clock.advance(2)
+    assert store.apply([Insert("b", "q", "shop.job", b"1"), Insert("a", "q", "shop.job", b"22")])
+    assert (store.job("a").payload, store.job("b").payload) == (b"22", b"1")
+
+
 def test_jobs_go_by_priority_then_due_time_then_id(store, clock, owner):
     store.apply([insert("d", delay=1), insert("c"), insert("b"), insert("z", priority=-1)])
     clock.advance(2)

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import duly
-from duly.model.ids import ID_LENGTH, new_id
+from duly.model.ids import ID_LENGTH, new_id, new_ids
 from duly.model.queues import name_for, target_of
 from duly.model.statistics import Histogram
 from duly.model.units import seconds, size_in_bytes, spell
@@ -82,7 +82,8 @@ def test_sizes():
 
 
 def test_ids_sort_in_the_order_they_were_made():
-    ids = [new_id() for _ in range(5000)]
+    ids = [it for count in (1, 3000, 1, 1024) for it in (*new_ids(count), new_id())]
+    assert len(ids) == 4030
     assert ids == sorted(set(ids))
     assert {len(each) for each in ids} == {ID_LENGTH}
 

@@ -7,7 +7,7 @@ import pytest
 from msgspec import Raw
 
 from duly import transports
-from duly.model.ids import away_id
+from duly.model.ids import marked_away, new_id
 from duly.transports.message import VERSION, Message, decode, encode
 from tests.support.waiting import wait_until
 
@@ -29,7 +29,9 @@ def receiver(transport):
 
 def message(namespace, arguments=b"{}", **fields):
     now = round(time.time() - 1, 3)
-    return Message(VERSION, away_id(), f"{namespace}/mail", "a.b", now, Raw(arguments), **fields)
+    return Message(
+        VERSION, marked_away(new_id()), f"{namespace}/mail", "a.b", now, Raw(arguments), **fields
+    )
 
 
 def gather(receiver, count):

@@ -20,7 +20,7 @@ from duly.flow.keys import enlist_entries, has_keys, store_entries
 from duly.model.batches import batches
 from duly.model.definition import Definition
 from duly.model.errors import InvalidArguments, Unavailable
-from duly.model.ids import away_id, new_id
+from duly.model.ids import marked_away, new_ids
 from duly.model.jobs import read_trail
 from duly.stores.borrowed import AsyncBorrowed, Borrowed, Script, borrow
 from duly.stores.changes import Drop, Put
@@ -142,13 +142,14 @@ def check_call(core: Core, call: Call) -> None:
 
 def _wrap(core: Core, calls: Sequence[Call], given: object) -> Parcel:
     entries = []
-    for call in calls:
+    for call, job_id in zip(calls, new_ids(len(calls)), strict=True):
         check_call(core, call)
         job, options = call._definition, call._options
-        url = core.catalog.queues[job.queue].url
-        away = bool(url) and goes_by_broker(url, job, options)
-        entries.append(enter(away_id() if away else new_id(), job, call._payload, options))
-        entries[-1].away = away
+        if (url := core.catalog.queues[job.queue].url) and goes_by_broker(url, job, options):
+            entries.append(enter(marked_away(job_id), job, call._payload, options))
+            entries[-1].away = True
+        else:
+            entries.append(enter(job_id, job, call._payload, options))
     shared = calls[0]._options.connection if given is None else given
     for call in calls:
         own = call._options.connection

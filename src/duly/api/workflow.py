@@ -1,8 +1,10 @@
 """Building a graph of jobs, and following it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
+
+from msgspec.structs import replace
 
 from duly.api import sending
 from duly.api.core import Core

@@ -1,6 +1,5 @@
 """Records that hold JSON. One that can't be read must not stop the work on the others."""
 
-import logging
 from functools import lru_cache
 from typing import TypeVar
 
@@ -23,4 +22,6 @@ def parse(key: str, text: str | None, kind: type[T]) -> T | None:
 
 @lru_cache(1000)  # So that each is said once.
 def skip(key: str, reason: str) -> None:
+    import logging
+
     logging.getLogger("duly").warning(f"The stored record {key} is ignored: {reason}")

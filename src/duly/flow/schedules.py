@@ -1,7 +1,6 @@
 """Cron schedules: those in the code, and those added at run time, which are records."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -33,8 +32,7 @@ class Added(Struct):
     since: float = 0  # Its earlier ticks are void.
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(Struct, frozen=True):
     names: tuple[str, ...]
     cron: Cron
     job: str

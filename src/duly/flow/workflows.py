@@ -5,7 +5,6 @@ A parent counts down as part of its own outcome, which the store accepts once.
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
@@ -82,8 +81,7 @@ class Graph:
         return [flow, *(Put(key, str(count)) for key, count in counts.items())]
 
 
-@dataclass
-class Standing:
+class Standing(Struct):
     """A workflow and its steps, as they were read."""
 
     id: str

@@ -1,8 +1,9 @@
 """A job as its code declares it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from duly.model.controls import Limit, Unique
 from duly.model.cron import Cron
@@ -10,8 +11,7 @@ from duly.model.retry import Retry
 from duly.model.signature import Signature
 
 
-@dataclass(frozen=True, slots=True)
-class Definition:
+class Definition(Struct, frozen=True):
     name: str
     function: Callable[..., Any]
     is_async: bool

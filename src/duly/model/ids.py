@@ -6,7 +6,7 @@ import time
 
 _ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"
 _PAIRS = [first + second for first in _ALPHABET for second in _ALPHABET]
-_SHIFTS = range(100, -1, -10)
+_SHIFTS = range(100, 0, -10)
 ID_LENGTH = 22
 _MARKED, _AWAY = 9, "u"  # The first of the random letters, and one that is not in the alphabet.
 
@@ -30,17 +30,27 @@ def new_id() -> str:
 
     Stores order jobs that are due together by id, so one process's ids never go backwards.
     """
+    return new_ids(1)[0]
+
+
+def new_ids(count: int) -> list[str]:
     millisecond = time.time_ns() // 1_000_000
     with _sequence.lock:
         if millisecond > _sequence.last >> 65:
             _sequence.last = millisecond << 65 | int.from_bytes(os.urandom(8))
-        _sequence.last = number = _sequence.last + 1
-    return "".join([_PAIRS[number >> shift & 1023] for shift in _SHIFTS])
+        first = _sequence.last + 1
+        _sequence.last += count
+    ids: list[str] = []
+    while len(ids) < count:
+        number = first + len(ids)
+        stem = "".join([_PAIRS[number >> shift & 1023] for shift in _SHIFTS])
+        start = number & 1023
+        ids += [stem + pair for pair in _PAIRS[start : start + count - len(ids)]]
+    return ids
 
 
-def away_id() -> str:
+def marked_away(fresh: str) -> str:
     """For a job that is sent to a broker, so that any process can tell why it has no record."""
-    fresh = new_id()
     return f"{fresh[:_MARKED]}{_AWAY}{fresh[_MARKED + 1 :]}"
 
 

@@ -51,12 +51,16 @@ class Signature:
         }
         kinds = {parameter.kind for parameter in self._parameters.values()}
         plain = kinds <= {_Parameter.POSITIONAL_OR_KEYWORD}
+        self._names = tuple(self._parameters)
         self._positions = len(self._parameters) if plain else None
         self._by_keyword = kinds <= {_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY}
 
     def pack(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bytes:
         members = {}
-        for name, value in self._bind(args, kwargs).items():
+        # The usual call needs no binding.
+        usual = not kwargs and len(args) == self._positions
+        bound = zip(self._names, args) if usual else self._bind(args, kwargs).items()  # noqa: B905
+        for name, value in bound:
             try:
                 members[name] = msgspec.Raw(self._codecs[name].encode(value))
             except Misfit as misfit:
@@ -135,8 +139,6 @@ class Signature:
                 ) from None
 
     def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
-        if not kwargs and len(args) == self._positions:  # The usual call needs no binding.
-            return dict(zip(self._parameters, args, strict=True))
         try:
             return self._signature.bind(*args, **kwargs).arguments
         except TypeError as error:

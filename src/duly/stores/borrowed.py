@@ -10,9 +10,10 @@ import re
 import sys
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar, cast
+
+from msgspec import Struct
 
 from duly.model.errors import InvalidArguments
 
@@ -27,8 +28,7 @@ _IN_TRANSACTION = 1  # A bit of a MySQL server's status.
 _DATABASES = {"postgresql": "PostgreSQL", "mysql": "MySQL", "mariadb": "MySQL", "sqlite": "SQLite"}
 
 
-@dataclass(frozen=True)
-class Borrowed:
+class Borrowed(Struct, frozen=True):
     database: str
     execute: Callable[[Statement], Rows]
     autocommits: bool = False  # It is known to be in no transaction, and to begin none.
@@ -47,8 +47,7 @@ class Borrowed:
             return cast(T, end.value)
 
 
-@dataclass(frozen=True)
-class AsyncBorrowed:
+class AsyncBorrowed(Struct, frozen=True):
     database: str
     execute: Callable[[Statement], Awaitable[Rows]]
     autocommits: bool = False

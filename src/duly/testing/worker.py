@@ -6,9 +6,10 @@ import math
 import os
 from collections.abc import Awaitable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from duly.api.core import Core
 from duly.api.extensions import Event

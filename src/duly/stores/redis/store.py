@@ -36,6 +36,7 @@ from duly.stores.senders import Senders
 _LONGEST_WAIT = 1.0  # Shorter than the socket's time-out.
 
 _END_OF_TIME = 10**11
+_MOST_ALIKE = 1000  # Lua can pass only so many arguments to a command.
 
 
 class _Head(Struct, array_like=True, gc=False):
@@ -67,7 +68,15 @@ class RedisStore(Store):
 
     def apply_each(self, groups: Sequence[Group]) -> list[bool]:
         with self._senders.next() as (sender, number):
-            refused = set(self._change("apply", groups, sender=sender, number=number))
+            if len(groups) == 1 and (jobs := _alike(groups[0])):
+                ids, payloads = [job.id for job in jobs], [job.payload for job in jobs]
+                alike = jobs[0].queue, jobs[0].name, ids, list(map(len, payloads))
+                reply = self._run(
+                    "apply", b"".join(payloads), alike=alike, sender=sender, number=number
+                )
+            else:
+                reply = self._change("apply", groups, sender=sender, number=number)
+        refused = set(reply)
         return [position not in refused for position in range(len(groups))]
 
     def exchange(
@@ -204,6 +213,17 @@ class RedisStore(Store):
         return self._server.run(
             script, msgspec.json.encode(request), *payloads, meanwhile=meanwhile
         )
+
+
+def _alike(group: Group) -> Sequence[Insert]:
+    """The group, if it is all plain jobs of one queue and name, which the script stores at once."""
+    if not 0 < len(group) <= _MOST_ALIKE or type(first := group[0]) is not Insert:
+        return ()
+    queue, name = first.queue, first.name
+    same = [
+        it for it in group if type(it) is Insert and it == Insert(it.id, queue, name, it.payload)
+    ]
+    return same if len(same) == len(group) else ()
 
 
 def _pairs(flat: list[bytes]) -> Iterator[tuple[bytes, bytes]]:

@@ -10,7 +10,38 @@ if receipt then
   end
 end
 
+-- Most enqueues are one group of plain jobs that differ only in their ids and payloads. The
+-- payloads come as one argument, since the client takes longer over each than this does to cut it.
+local function insert_alike(queue, name, ids, sizes)
+  local payloads, at = ARGV[2], 1
+  for n, size in ipairs(sizes) do
+    ARGV[n + 1], at = string.sub(payloads, at, at + size - 1), at + size
+  end
+  local raws = call('HMGET', JOBS, unpack(ids))
+  for n = 1, #ids do
+    if raws[n] then
+      local group = {}
+      for place, id in ipairs(ids) do
+        group[place] = { op = 'Insert', id = id, queue = queue, name = name }
+      end
+      return apply_each({ group })
+    end
+  end
+  local head = cjson.encode({ 1, 'ready', queue, name, now, 0 }) .. '\n'
+  local values, ready, due = {}, {}, string.format('%d', now)
+  for n = 1, #ids do
+    values[2 * n - 1], values[2 * n] = ids[n], head .. ARGV[n + 1]
+    ready[2 * n - 1], ready[2 * n] = due, ids[n]
+  end
+  call('HSET', JOBS, unpack(values))
+  call('ZADD', ready_key(queue, 0, ''), unpack(ready))
+  call('ZADD', P .. 'priorities:' .. queue, '0', '0')
+  call('SADD', P .. 'queues', queue)
+  wake(queue)
+  return {}
+end
+
 start_writing(#ARGV > 1)
-local refused = apply_each(request.groups)
+local refused = request.alike and insert_alike(unpack(request.alike)) or apply_each(request.groups)
 call('SET', receipt_key, cjson.encode({ request.number, refused }), 'EX', 300)
 return refused
