@@ -116,6 +116,7 @@ def test_tasks_move_whole_and_those_that_cannot_are_set_aside(site, local):
     assert later.priority == (6 if site.is_rabbit else -6)
     if not site.is_rabbit:  # Which drops an expired message itself.
         assert worker.wait_for("job cancelled")["reason"] == "expired"
+    wait_until(lambda: len(site.jobs(State.DEAD)) == 4, "the rest to be set aside")
     assert [job.name for job in site.jobs(State.BLOCKED)] == ["celery/mail/unknown"]
 
     pickled, *canvas = sorted(site.jobs(State.DEAD), key=lambda job: job.id)

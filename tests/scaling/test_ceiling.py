@@ -6,7 +6,7 @@ from duly.scaling.decision import Memory, decide
 from tests.support.traffic import load, rules, seen
 
 
-def play(throughput, slots, boot=5, ticks=100, between_jobs=()):
+def play(throughput, slots, boot=5, ticks=100, between_jobs=(), run_time=None):
     """`throughput(busy slots, now)` is in jobs a second. Returns each tick's decision."""
     memory, asked, decisions, owed, waiting = Memory(), [], [], 0.0, 10**6
     for tick in range(ticks):
@@ -20,7 +20,7 @@ def play(throughput, slots, boot=5, ticks=100, between_jobs=()):
             within=60,
             ready=[(-100, waiting)],
             running=[] if tick in between_jobs else [(now, ready * slots)],
-            recent=(finished, finished, 5.0 * busy),
+            recent=(finished, finished, finished * run_time if run_time else 5.0 * busy),
         )
         view = seen(now, queue, ready=ready, booting=asked[ready:], concurrency=slots, boot=boot)
         decision, memory = decide(view, rules(most=30), memory)
@@ -72,3 +72,8 @@ def test_slower_jobs_that_come_just_as_the_pool_grows_are_not_mistaken_for_long(
 def test_a_resource_that_recovers_is_found_out_within_ten_minutes():
     decisions = play(lambda busy, now: min(busy, 5) if now < 200 else busy, slots=5, ticks=160)
     assert (decisions[100].workers, decisions[-1].workers) == (1, 30)
+
+
+def test_slots_that_wait_on_a_slow_store_are_no_proof_that_the_pool_scales():
+    decisions = play(lambda busy, now: min(busy * 10, 20), slots=2, run_time=0.1)
+    assert max(decision.workers for decision in decisions) == 4

@@ -30,6 +30,11 @@ class Stint(Struct):
     at: float
     spent: float = 0.0
     finished: int = 0
+    offered: float = 0.0  # Slot-seconds, of which `spent` went on jobs and the rest on the store.
+
+    @property
+    def use(self) -> float:
+        return min(1.0, self.spent / self.offered) if self.spent and self.offered else 1.0
 
     @property
     def run_time(self) -> float:
@@ -71,6 +76,7 @@ def study(old: Scalability, seen: Observation, estimates: Iterable[Estimates]) -
         seen.now,
         before.spent + sum(estimate.spent for estimate in estimates),
         before.finished + sum(load.recent.finished for load in seen.loads),
+        before.offered + seen.tick * old.ready * seen.concurrency,
     )
     if new.ceiling:
         _verify(new, new.ceiling, stint, seen)
@@ -100,7 +106,8 @@ def _judge(known: Scalability, base: int, stint: Stint, seen: Observation) -> No
     if gain < 0.6:  # A shared resource would leave throughput flat. These are slower jobs.
         known.stints, known.proven = {}, not known.doubted
     elif slowdown < _CLEAR_SLOWDOWN:
-        if gain > 1.5:
+        # Slots that wait on a slow store don't contend, and get no more done either.
+        if gain * min(1.0, stint.use / small.use) > 1.5:
             known.proven, known.doubted = True, False
     elif math.log(slowdown) > 2 * chance:
         before, after = (
