@@ -277,7 +277,7 @@ def test_queues_are_quorum_queues_except_for_a_single_process(mail, rabbit, queu
     mail.send(messages(1), "process:7")
     found = [rabbit.manage("GET", queue + route) for route in ("", "@tag:eu", "@process:7")]
     assert [it["type"] for it in found] == ["quorum", "quorum", "classic"]
-    assert [it["arguments"].get("x-expires") for it in found] == [None, None, 600_000]
+    assert [it["arguments"].get("x-expires") for it in found] == [None, None, 86_400_000]
     assert all(it["durable"] for it in found)
     assert mail.warnings() == []
 

@@ -99,6 +99,21 @@ def test_a_stuck_job_times_out_with_its_subprocesses_and_spares_its_neighbour(pr
     assert project.shop.add.enqueue(2, 2).result("30s") == 4
 
 
+def test_a_job_is_not_woken_by_the_killing_of_its_subprocesses(local):
+    shop = local.deploy("""
+        @app.job(within="5s", timeout="5s", retry=once)
+        def brood():
+            note("start", "brood")
+            for _ in range(100):
+                subprocess.Popen(["sleep", "600"])
+            os.wait()
+            note("end", "brood")
+    """)
+    local.worker()
+    local.wait_state(job := shop.brood.enqueue(), "dead")
+    assert (local.charges(job), local.keys("start"), local.keys("end")) == ((1, 0), ["brood"], [])
+
+
 def test_a_job_that_heeds_its_time_out_is_retried_and_costs_no_process(project):
     shop = project.deploy("""
         twice = duly.Retry(attempts=2, backoff=0.01)

@@ -127,9 +127,10 @@ class Child:
         if self._process.returncode is not None:
             return
         self.blameless = True
-        # A job's subprocess may have left the process group.
         with suppress(psutil.Error):
-            for descendant in psutil.Process(self.pid).children(recursive=True):
+            # Stopped first, or a job would see its subprocess die, and end as if by itself.
+            (child := psutil.Process(self.pid)).suspend()
+            for descendant in child.children(recursive=True):  # Some may have left the group.
                 with suppress(psutil.Error):
                     descendant.kill()
         self._kill_group()
