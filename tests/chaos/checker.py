@@ -137,11 +137,13 @@ class Checker:
 
     def _joins(self):
         for run in self._runs:
-            if run.kind == "join" and run.end:
+            if run.kind == "join":
                 parts = [f"{run.key}/{number}" for number in range(PARTS)]
                 ends = ([r.end for r in self._runs_of.get(part, ()) if r.end] for part in parts)
-                if run.outcome != parts or not all(e and min(e) <= run.start for e in ends):
-                    yield f"{run} did not follow from its parts"
+                if not all(e and min(e) <= run.start for e in ends):
+                    yield f"{run} started before its parts had ended"
+                elif run.end and run.outcome != parts:
+                    yield f"{run} was not given its parts' results"
         for key, runs in self._runs_of.items():
             if runs[0].kind == "join" and len({run.id for run in runs}) > 1:
                 yield f"{key} fired twice"
