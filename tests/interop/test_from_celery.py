@@ -181,7 +181,7 @@ def test_through_kill_9_each_message_makes_exactly_one_job(site, local):
 @on_rabbit
 @pytest.mark.parametrize("kind", ["classic", "quorum"])
 def test_a_redelivery_makes_no_second_job_but_a_retry_does(site, local, monkeypatch, kind):
-    def hang_up(self, messages):
+    def hang_up(self):
         drop(self._connection)
         self._connection, self._channels, self._held = None, {}, []
 

@@ -1,12 +1,15 @@
 """What can go wrong with a real Redis."""
 
 import asyncio
+import threading
 import time
 
 import pytest
 
 import duly
+from duly.stores.changes import Insert
 from duly.stores.protocol import Lease, Wanted
+from duly.stores.redis.node import TIMEOUT
 from tests.support.project import LEASE
 from tests.support.proxy import Proxy
 from tests.support.servers import free_port
@@ -50,6 +53,18 @@ def test_enqueue_raises_when_the_server_is_silent_and_names_the_job_in_doubt(pro
     server.thaw()
     assert caught.value.job_id in str(caught.value)
     wait_until(lambda: project.app.get(caught.value.job_id), "the call to have arrived after all")
+
+
+def test_a_large_write_waits_for_a_slow_server_and_is_sent_once(project_on, own_redis):
+    server = own_redis()
+    project = project_on(server.url)
+    project.shop.quick.enqueue()
+    server.client().config_resetstat()
+    steps = [Insert(id=f"{n}", queue="q", name="a", payload=b"", lane="l") for n in range(5000)]
+    server.freeze()
+    threading.Timer(TIMEOUT + 0.4, server.thaw).start()
+    assert project.store.apply_each([steps]) == [True]
+    assert server.client().info("commandstats")["cmdstat_evalsha"]["calls"] == 1
 
 
 def test_a_crowd_of_async_enqueues_fails_together_instead_of_in_turns(project_on, own_redis):

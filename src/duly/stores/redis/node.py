@@ -49,9 +49,16 @@ class Node:
         return self.talk(self._reuse() or self._connect(), commands)
 
     def talk(
-        self, connection: Any, commands: Sequence[Command], meanwhile: Chore = None
+        self,
+        connection: Any,
+        commands: Sequence[Command],
+        meanwhile: Chore = None,
+        patient_until: float = 0,
     ) -> list[Any]:
-        """Send the commands together and read their replies. This gives the connection back."""
+        """Send the commands together and read their replies. This gives the connection back.
+
+        The time-out for a reply does not start before `patient_until`.
+        """
         replies: list[Any] = []
         refusal: Exception | None = None
         try:
@@ -61,6 +68,8 @@ class Node:
                 connection.send_packed_command(connection.pack_commands(commands))
             if meanwhile:
                 meanwhile()
+            if (patience := patient_until - time.monotonic()) > 0:
+                connection.can_read(timeout=patience)
             for _ in commands:
                 try:
                     replies.append(connection.read_response())

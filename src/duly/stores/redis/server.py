@@ -21,6 +21,8 @@ from duly.stores.tls import context_for
 # Nothing is sent later than this, so that the wait for its reply ends inside the call's 5 s.
 _SEND_WITHIN = 2.5
 _PAUSE = 0.1
+# With this many arguments a late reply is likelier than a lost one, so one try gets all the time.
+_LONG_CALL = 5000
 
 
 class Server:
@@ -43,14 +45,14 @@ class Server:
     def call(self, *words: object, if_forgotten: Command = (), meanwhile: Chore = None) -> Any:
         route, until = self._route, time.monotonic() + _SEND_WITHIN
         command: Command = words
-        uncertain = False
+        uncertain, patient_until = False, until if len(words) >= _LONG_CALL else 0
         while True:
             node, sent = None, False
             try:
                 node = route.primary(until)
                 connection = node.take(until)
                 sent = True
-                replies = node.talk(connection, (command, *route.checks), meanwhile)
+                replies = node.talk(connection, (command, *route.checks), meanwhile, patient_until)
                 route.confirm(node, replies[1:], until + TIMEOUT + STRAGGLERS)
                 return replies[0]
             except Fault as error:
