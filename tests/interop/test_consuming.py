@@ -331,7 +331,7 @@ def test_a_mistake_in_consume_is_named(mistake, words):
     given = {"source": duly.Celery("amqp://127.0.0.1:1"), "queues": ["mail"]}
     given["jobs"] = {"Welcome": app.job(within="5m")(welcome)}
     with pytest.raises(duly.InvalidJob, match=words):
-        app.consume(**given | mistake)
+        app.consume((given := given | mistake).pop("source"), **given)
 
 
 def test_no_password_is_shown():

@@ -100,6 +100,13 @@ def test_a_gap_between_looks_is_not_learned_as_a_boot():
     assert boots.measured == [5]
 
 
+def test_a_boot_that_ends_during_a_slow_look_still_lowers_the_first_guess():
+    boots = Boots()
+    for now, fleet in ((0, {"a": False}), (6, {"a": False}), (7, {"a": True})):
+        boots.watch(now, 0.3, fleet)
+    assert boots.estimate == 7
+
+
 def test_with_no_history_a_scheduled_burst_is_still_on_time():
     assert simulate(log(*[(0, 20, 600)] * 40), scenario(5)).on_time == 1
 

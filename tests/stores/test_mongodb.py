@@ -390,6 +390,16 @@ def test_a_client_that_stops_inside_a_transaction_holds_nobody_up_for_long(
     assert project.store.job(job.id).owner == "live"
 
 
+def test_a_namespace_is_erased_though_a_killed_client_left_a_transaction_open(server, project_on):
+    project = project_on(server.url)
+    project.shop.quick.enqueue()
+    with stalled_claim(project):
+        pass
+    project.store.erase()
+    with server.connect() as client:
+        assert not [n for n in client.shop.list_collection_names() if project.namespace in n]
+
+
 @pytest.mark.slow
 def test_the_documented_privileges_end_another_users_transaction(server, project_on, namespace):
     privileges = [

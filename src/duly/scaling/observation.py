@@ -79,9 +79,9 @@ class Boots(Struct):
 
     def watch(self, now: float, tick: float, ready: Mapping[str, bool]) -> None:
         times = [now - since for name, since in self.pending.items() if ready.get(name)]
-        # After a gap in watching, there is no telling when in it a worker became ready.
+        # After a gap in watching, a time is only an upper bound. That can still correct a guess.
         unbroken, self.looked_at = now - self.looked_at <= 2 * tick, now
-        if times and unbroken:
+        if times and (unbroken or max(times) < self.estimate):
             # Workers asked for together are one measurement, or one burst would be all of them.
             self.measured = [*self.measured[1 - _BOOTS_REMEMBERED :], max(times)]
         self.pending = {name: self.pending.get(name, now) for name, up in ready.items() if not up}

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
+import pymongo
 from pymongo import IndexModel
 from pymongo.errors import DuplicateKeyError, OperationFailure
 
@@ -10,6 +11,7 @@ from duly.stores.mongodb.link import Link
 from duly.stores.protocol import FORMAT_VERSION
 
 _NAMESPACE_EXISTS = 48
+_LONGEST_DROP = 10  # Then it is tried again, after another look for what holds it up.
 _NAMED = {"$gt": ""}
 
 
@@ -51,6 +53,6 @@ def create(link: Link) -> None:
 
 
 def drop(link: Link) -> None:
-    with link.limit():
-        for name in _COLLECTIONS:
+    for name in _COLLECTIONS:
+        with link.limit(), pymongo.timeout(_LONGEST_DROP):
             link.collection(name).drop()

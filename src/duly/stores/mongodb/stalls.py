@@ -34,6 +34,10 @@ class Stalls:
         if stalled := [session for key, session in idle.items() if now - since[key] >= _STALL]:
             _kill(link, stalled)
 
+    def end_all(self, link: Link) -> None:
+        if idle := [found["lsid"] for found in self._idle(link)]:
+            _kill(link, idle)
+
     def can_end(self, link: Link) -> bool:
         try:
             self._idle(link)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from msgspec.structs import replace
+from pymongo.errors import OperationFailure
 
 from duly.model.errors import Error, LeaseLost, Unavailable
 from duly.model.jobs import State, StoredJob
@@ -166,7 +167,13 @@ class MongoStore(Polling, Store):
             self._server.run(schema.create, _MIGRATION_PATIENCE)
 
     def erase(self) -> None:
-        self._server.run(schema.drop, _MIGRATION_PATIENCE)
+        def attempt(link: Link) -> None:
+            # A drop waits for every open transaction, and a killed worker's lasts a minute.
+            with suppress(OperationFailure):
+                self._server.stalls.end_all(link)
+            schema.drop(link)
+
+        self._server.run(attempt, _MIGRATION_PATIENCE)
 
     def warnings(self) -> list[str]:
         return self._glance(lambda db: health.warnings(self._server, db.link))
