@@ -15,6 +15,8 @@ import boto3
 import botocore.session
 from botocore.config import Config
 
+from duly.transports.sqs.link import Link
+from duly.transports.sqs.location import Location
 from tests.support.proxy import hang_up
 
 REGION = "eu-west-1"
@@ -115,6 +117,8 @@ class SqsServer:
             monkeypatch.delenv(name)
         for name, value in self.environment().items():
             monkeypatch.setenv(name, value)
+        # The first client reads hundreds of folders, which on a busy disk outlasts a call's time.
+        Link(Location("", endpoint=self.endpoint))._client().close()
 
     def client(self):
         nothing = {"profile": (None, None, None, None)}
