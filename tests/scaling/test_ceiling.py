@@ -20,7 +20,7 @@ def play(throughput, slots, boot=5, ticks=100, between_jobs=(), run_time=None):
             within=60,
             ready=[(-100, waiting)],
             running=[] if tick in between_jobs else [(now, ready * slots)],
-            recent=(finished, finished, finished * run_time if run_time else 5.0 * busy),
+            recent=(finished, finished, finished * run_time(busy) if run_time else 5.0 * busy),
         )
         view = seen(now, queue, ready=ready, booting=asked[ready:], concurrency=slots, boot=boot)
         decision, memory = decide(view, rules(most=30), memory)
@@ -75,5 +75,14 @@ def test_a_resource_that_recovers_is_found_out_within_ten_minutes():
 
 
 def test_slots_that_wait_on_a_slow_store_are_no_proof_that_the_pool_scales():
-    decisions = play(lambda busy, now: min(busy * 10, 20), slots=2, run_time=0.1)
+    decisions = play(lambda busy, now: min(busy * 10, 20), slots=2, run_time=lambda busy: 0.1)
     assert max(decision.workers for decision in decisions) == 4
+
+
+def test_a_lock_that_a_slow_store_hid_from_one_worker_is_not_taken_for_slower_jobs():
+    def run_time(busy):
+        return busy / 8 if busy > 2 else 0.06
+
+    decisions = play(lambda busy, now: 8 if busy else 0, slots=2, run_time=run_time)
+    assert max(decision.workers for decision in decisions) == 4
+    assert "don't raise throughput" in decisions[-1].reason

@@ -218,7 +218,7 @@ def test_a_live_pool_whose_jobs_share_one_lock_settles_small_and_says_why(projec
     shop = project.deploy("""
         import fcntl
 
-        app.queue("ledger", within="5s", concurrency=2, max_workers=30)
+        app.queue("ledger", within="5s", concurrency=2, max_workers=8)
 
         @app.job(queue="ledger")
         def post():

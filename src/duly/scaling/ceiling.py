@@ -103,11 +103,13 @@ def _judge(known: Scalability, base: int, stint: Stint, seen: Observation) -> No
     growth, slowdown = seen.ready / base, stint.run_time / small.run_time
     gain = growth / slowdown
     chance = math.sqrt(1 / small.finished + 1 / max(stint.finished, 1))
-    if gain < 0.6:  # A shared resource would leave throughput flat. These are slower jobs.
+    # Slots that wait on a slow store don't contend, and get no more done either.
+    busier = stint.use / small.use
+    if gain * max(1.0, busier) < 0.6:
+        # A shared resource would leave throughput flat. These are slower jobs.
         known.stints, known.proven = {}, not known.doubted
     elif slowdown < _CLEAR_SLOWDOWN:
-        # Slots that wait on a slow store don't contend, and get no more done either.
-        if gain * min(1.0, stint.use / small.use) > 1.5:
+        if gain * min(1.0, busier) > 1.5:
             known.proven, known.doubted = True, False
     elif math.log(slowdown) > 2 * chance:
         before, after = (
