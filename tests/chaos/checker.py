@@ -3,10 +3,12 @@
 import itertools
 from collections import Counter, defaultdict
 
+from tests.chaos.backends import BROKERS
 from tests.chaos.terms import (
     AT_ONCE,
     ATTEMPTS,
     DELAY,
+    LEASE,
     MARGIN,
     PARTS,
     PER_PERIOD,
@@ -24,10 +26,10 @@ def grouped(items, key):
     return groups
 
 
-def touches(fault, span):
+def touches(fault, span, settling):
     is_victim = fault.is_on_a_server or fault.node == span.node or {*fault.pids} & {*span.pids}
     last_seen = span.end or span.start + MARGIN
-    return is_victim and span.start - MARGIN <= fault.end and fault.start <= last_seen + MARGIN
+    return is_victim and span.start - MARGIN <= fault.end and fault.start <= last_seen + settling
 
 
 def name_of(span):
@@ -36,8 +38,10 @@ def name_of(span):
 
 
 class Checker:
-    def __init__(self, ledger, has_broker=False):
-        self._ledger, self._has_broker = ledger, has_broker
+    def __init__(self, ledger, backend):
+        self._ledger, self._has_broker = ledger, backend in BROKERS
+        # There, a client that stalls in a transaction holds up the others' outcomes for a while.
+        self._settling = LEASE if backend == "mongodb" else MARGIN
         self._runs, self._calls = ledger.runs, ledger.calls
         self._runs_of = grouped(self._runs, name_of)
 
@@ -79,7 +83,7 @@ class Checker:
         return any(run.outcome != "failed" or run.attempt == ATTEMPTS for run in ended)
 
     def _harms(self, span):
-        return [fault for fault in self._ledger.faults if touches(fault, span)]
+        return [fault for fault in self._ledger.faults if touches(fault, span, self._settling)]
 
     def _unharmed(self, runs, kind=None):
         return [run for run in runs if kind in (None, run.kind) and not self._harms(run)]

@@ -7,7 +7,6 @@ from contextlib import ExitStack, suppress
 import psutil
 
 from duly.model.jobs import STORED
-from tests.chaos.backends import BROKERS
 from tests.chaos.checker import Checker
 from tests.chaos.fleet import AUTOSCALER, WORKER, Fleet
 from tests.support.waiting import wait_until
@@ -15,6 +14,7 @@ from tests.support.waiting import wait_until
 CALLS_A_SECOND = 10
 SAMPLES = 90
 # How much each may grow from the run's second third to its last. The first is for warming up.
+# The store's size is only reported, since servers take and give back space in large steps.
 ALLOWED = {"MB": 2, "descriptors": 5, "jobs stored": 50, "records": 50}
 # These are kept for days on purpose, and a run of minutes can't see them level off.
 _BY_THE_CLOCK = "history", "autoscaler/", "alert"
@@ -39,7 +39,7 @@ def soak(folders, seed, seconds):
             fleet.nodes[-1].process.kill()
             fleet.cli("cron", "disable", "tests.chaos.workload.tick")
         for name, fleet in fleets.items():
-            yield name, *_reckon(fleet, name in BROKERS, samples[name])
+            yield name, *_reckon(fleet, name, samples[name])
 
 
 def _sample(fleet):
@@ -56,9 +56,9 @@ def _sample(fleet):
     }
 
 
-def _reckon(fleet, has_broker, samples):
+def _reckon(fleet, backend, samples):
     def checker():
-        return Checker(fleet.ledger.refresh(), has_broker)
+        return Checker(fleet.ledger.refresh(), backend)
 
     with suppress(AssertionError, psutil.NoSuchProcess):
         wait_until(lambda: not any(checker().lost()), "the work to end")
@@ -67,6 +67,6 @@ def _reckon(fleet, has_broker, samples):
     for measure in samples[0]:
         before, after = (statistics.median(s[measure] for s in third) for third in thirds)
         figures[measure] = f"{before:.1f} then {after:.1f}"
-        if after - before > ALLOWED.get(measure, after):
+        if measure in ALLOWED and after - before > ALLOWED[measure]:
             breaches.append(f"growth: {measure} went from {before:.1f} to {after:.1f}")
     return breaches, figures

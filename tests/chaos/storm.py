@@ -9,7 +9,6 @@ from contextlib import suppress
 from duly.flow.control import find, retry_dead
 from duly.model.jobs import ENDED, State, trail_of
 from tests.chaos import faults
-from tests.chaos.backends import BROKERS
 from tests.chaos.checker import Checker
 from tests.chaos.fleet import AUTOSCALER, WORKER, Fleet
 from tests.chaos.ledger import Fault
@@ -40,10 +39,9 @@ def storm(backend, folder, seed, count, build=None, patience=120):
         _inflict(fleet, targets, _schedule(targets, seed, count))
 
         producer.process.kill()
-        has_broker = backend in BROKERS
-        revived = _calm(fleet, [*workers, *autoscalers], has_broker, patience)
+        revived = _calm(fleet, [*workers, *autoscalers], backend, patience)
         leaks = [*_stop(fleet), *_unfinished(fleet), *leftovers(fleet.store)]
-        checker = Checker(fleet.ledger.refresh(), has_broker)
+        checker = Checker(fleet.ledger.refresh(), backend)
         breaches = [*checker.breaches(), *(f"leak: {leak}" for leak in leaks)]
         raised = [node.log for node in fleet.nodes if "\nTraceback" in "\n" + node.log.read_text()]
         breaches += [f"traceback: see {log}" for log in raised]
@@ -91,7 +89,7 @@ def _inflict(fleet, targets, schedule):
             fault.result()
 
 
-def _calm(fleet, nodes, has_broker, patience):
+def _calm(fleet, nodes, backend, patience):
     """Waits for the work to end. Returns how many jobs an operator had to retry."""
     fleet.cli("cron", "disable", "tests.chaos.workload.tick")
     revived = 0
@@ -104,7 +102,7 @@ def _calm(fleet, nodes, has_broker, patience):
         dead = find(fleet.store, [State.DEAD])
         revived += retry_dead(fleet.store, [job for job in dead if trail_of(job).crashes >= 3])
         time.sleep(0.5)
-        if any(Checker(fleet.ledger.refresh(), has_broker).lost()):
+        if any(Checker(fleet.ledger.refresh(), backend).lost()):
             return False
         return not any(_unfinished(fleet)) and not leftovers(fleet.store)
 
