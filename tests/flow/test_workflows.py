@@ -3,6 +3,7 @@ import random
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from decimal import Decimal
 
 import pytest
@@ -252,7 +253,12 @@ def test_the_largest_flow_starts_fans_out_and_is_cancelled(project_on, url_of, s
     for _ in range(MOST_STEPS - 1):
         flow.add(call, after=top)
     flow.start(), project.worker("-q", "within_5_seconds")
-    wait_until(lambda: project.queue("within_5_minutes").ready == MOST_STEPS - 1, "the fan-out")
+
+    def has_fanned_out():
+        with suppress(duly.Unavailable):  # Redis answers nobody until that one write ends.
+            return project.queue("within_5_minutes").ready == MOST_STEPS - 1
+
+    wait_until(has_fanned_out, "the fan-out")
     assert flow.cancel()
     wait_until(lambda: flow_of(project.store, flow.id).ended, "it to be closed", 90)
     project.wait_clean()

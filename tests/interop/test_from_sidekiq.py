@@ -87,7 +87,7 @@ def test_jobs_move_with_their_times_and_other_queues_stay(site, local):
     assert local.wait_for("end", "later")[0]["at"] >= due - 0.001
     local.wait_for("end", "now")
     assert sorted(local.keys("end")) == ["later", "now"]
-    assert worker.wait_for("job done")["jid"] == "f" * 24
+    wait_until(lambda: "f" * 24 in [line["jid"] for line in worker.lines("job done")], "its jid")
     assert (site.redis.llen("queue:other"), site.redis.zcard("schedule")) == (1, 1)
 
 

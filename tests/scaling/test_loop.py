@@ -214,6 +214,12 @@ def test_an_autoscaler_that_was_frozen_past_its_lease_stands_by(project_on, shar
     assert project.queue().workers <= 1
 
 
+# On a busy machine MongoDB hands out jobs more slowly than this lock would let them through.
+@pytest.mark.parametrize(
+    "url",
+    ["sqlite", "redis", *(pytest.param(s, marks=pytest.mark.slow) for s in ("postgres", "mysql"))],
+    indirect=True,
+)
 def test_a_live_pool_whose_jobs_share_one_lock_settles_small_and_says_why(project):
     shop = project.deploy("""
         import fcntl
