@@ -40,7 +40,7 @@ def name_of(span):
 class Checker:
     def __init__(self, ledger, backend):
         self._ledger, self._has_broker = ledger, backend in BROKERS
-        # There, a client that stalls in a transaction holds up the others' outcomes for a while.
+        # On MongoDB, a client that stalls in a transaction holds up the others' outcomes.
         self._settling = LEASE if backend == "mongodb" else MARGIN
         self._runs, self._calls = ledger.runs, ledger.calls
         self._runs_of = grouped(self._runs, name_of)

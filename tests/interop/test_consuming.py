@@ -330,8 +330,10 @@ def test_a_mistake_in_consume_is_named(mistake, words):
     app = duly.App()
     given = {"source": duly.Celery("amqp://127.0.0.1:1"), "queues": ["mail"]}
     given["jobs"] = {"Welcome": app.job(within="5m")(welcome)}
+    given |= mistake
+    source = given.pop("source")
     with pytest.raises(duly.InvalidJob, match=words):
-        app.consume((given := given | mistake).pop("source"), **given)
+        app.consume(source, **given)
 
 
 def test_no_password_is_shown():

@@ -117,7 +117,7 @@ class SqsServer:
             monkeypatch.delenv(name)
         for name, value in self.environment().items():
             monkeypatch.setenv(name, value)
-        # The first client reads hundreds of folders, which on a busy disk outlasts a call's time.
+        # The first client reads hundreds of folders, so it is made outside any call's time limit.
         Link(Location("", endpoint=self.endpoint))._client().close()
 
     def client(self):

@@ -45,7 +45,8 @@ class Server:
     def call(self, *words: object, if_forgotten: Command = (), meanwhile: Chore = None) -> Any:
         route, until = self._route, time.monotonic() + _SEND_WITHIN
         command: Command = words
-        uncertain, patient_until = False, until if len(words) >= _LONG_CALL else 0
+        patient_until = until if len(words) >= _LONG_CALL else 0
+        uncertain = False
         while True:
             node, sent = None, False
             try:
