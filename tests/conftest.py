@@ -1,4 +1,5 @@
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,7 @@ from duly.stores.postgres.store import PostgresStore
 from duly.stores.redis.store import RedisStore
 from duly.stores.sqlite.store import SqliteStore
 from tests.support.clock import MovableClock
+from tests.support.crowding import room
 from tests.support.databases import MysqlServer, PostgresServer
 from tests.support.desk import Desk
 from tests.support.mongo import MongoServer
@@ -35,6 +37,14 @@ def pytest_collection_modifyitems(items):
             "mongodb",
         ):
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    if not hasattr(item.config, "workerinput"):
+        return (yield)
+    with room(Path(item.config.option.basetemp).parent):  # Before its time-out starts.
+        return (yield)
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from duly.model.batches import batches
 from duly.model.errors import LeaseLost, Unavailable
 from duly.model.jobs import State
 from duly.stores.changes import CountDown, Drop, Insert, Move, Put, Release, Remove, Revoke
@@ -207,8 +208,10 @@ def test_a_large_backlog_is_counted_exactly_and_described_in_few_slices(make_sto
 
 
 def test_thousands_of_jobs_can_be_claimed_and_settled_in_one_exchange(store, owner):
-    count = 300 if type(store).__name__ == "MemoryStore" else 9000
-    store.apply([insert(f"{n:05}") for n in range(count)])
+    # Lua unpacks at most 8,000 values, the others cut statements at 1,000, and the model is slow.
+    count = {"RedisStore": 9000, "MemoryStore": 50}.get(type(store).__name__, 2100)
+    for some in batches(range(count), 1000):
+        store.apply([insert(f"{n:05}") for n in some])
     ids = owner.claim(10_000)
     assert len(ids) == count
     assert owner.exchange(*([Remove(job_id, 2)] for job_id in ids)).refused == []
