@@ -82,8 +82,8 @@ class Checker:
         ended = (run for run in self._runs_of.get(name, ()) if run.end)
         return any(run.outcome != "failed" or run.attempt == ATTEMPTS for run in ended)
 
-    def _harms(self, span):
-        return [fault for fault in self._ledger.faults if touches(fault, span, self._settling)]
+    def _harms(self, span, settling=MARGIN):
+        return [fault for fault in self._ledger.faults if touches(fault, span, settling)]
 
     def _unharmed(self, runs, kind=None):
         return [run for run in runs if kind in (None, run.kind) and not self._harms(run)]
@@ -100,9 +100,10 @@ class Checker:
         for (name, _), runs in grouped(self._runs, lambda r: (name_of(r), r.attempt)).items():
             if len(runs) == 1 or name in resent:
                 continue
-            if len(self._unharmed(runs)) > 1:
+            harms = [self._harms(run, self._settling) for run in runs]
+            if harms.count([]) > 1:
                 yield f"no fault explains {runs}"
-            elif len(faults := {id(f) for run in runs for f in self._harms(run)}) == 1:
+            elif len(faults := {id(fault) for some in harms for fault in some}) == 1:
                 charged.update(faults)
         held = SLOTS + BROKER_BATCH * self._has_broker
         for fault in self._ledger.faults:
