@@ -27,6 +27,8 @@ def storm(backend, folder, seed, count, build=None, patience=120):
     with Fleet(backend, folder, build=build) as fleet:
         workers = fleet.add("worker", 3, lambda _: WORKER)
         autoscalers = fleet.add("autoscaler", 2, lambda _: AUTOSCALER)
+        # Jobs sent while workers start would be a backlog that a busy machine never clears.
+        wait_until(lambda: fleet.ledger.refresh().runs, "the first tick", 120)
         producer = fleet.add_producer(seed, CALLS_A_SECOND, "--with-dead-letters")
         wait_until(lambda: _is_in_full_swing(fleet.ledger.refresh()), "every kind of job", 120)
 

@@ -138,7 +138,8 @@ def produce(seed, rate, doomed):
     weights |= {"narrow": 0.3, "paced": 0.06, "scaled": 0.15}
     numbers = itertools.count()
     drawn = (dice.choices([*weights], [*weights.values()])[0] for _ in itertools.count())
-    for kind in itertools.chain(bursts, drawn):
+    rare = [*bursts, *["join"] * (PER_PERIOD + 1)]  # Faults wait until each kind has run.
+    for kind in itertools.chain(rare, drawn):
         for _ in range(bursts.get(kind, 1)):
             key = f"{seed}-{next(numbers)}" if kind != "unique" else f"shared-{dice.randrange(3)}"
             with span("call", kind, key) as ending:
