@@ -14,8 +14,7 @@ from tests.support.waiting import wait_until
 CALLS_A_SECOND = 10
 SAMPLES = 90
 # How much each may grow from the run's second third to its last. The first is for warming up.
-# The store's size is only reported, since servers take and give back space in large steps.
-ALLOWED = {"MB": 2, "descriptors": 5, "jobs stored": 50, "records": 50}
+ALLOWED = {"MB": 2, "descriptors": 5, "jobs stored": 50, "records": 50, "store MB": 2}
 # These are kept for days on purpose, and a run of minutes can't see them level off.
 _BY_THE_CLOCK = "history", "autoscaler/", "alert"
 
@@ -52,7 +51,7 @@ def _sample(fleet):
         "descriptors": sum(process.num_fds() for process in processes),
         "jobs stored": sum(queue.count(state) for queue in queues for state in STORED),
         "records": sum(not key.startswith(_BY_THE_CLOCK) for key in store.all_records("")),
-        "store MB": (vitals.disk or vitals.memory or 0) / 2**20,
+        "store MB": (vitals.disk or vitals.memory or fleet.services[0].server.size()) / 2**20,
     }
 
 
@@ -67,6 +66,6 @@ def _reckon(fleet, backend, samples):
     for measure in samples[0]:
         before, after = (statistics.median(s[measure] for s in third) for third in thirds)
         figures[measure] = f"{before:.1f} then {after:.1f}"
-        if measure in ALLOWED and after - before > ALLOWED[measure]:
+        if after - before > ALLOWED[measure]:
             breaches.append(f"growth: {measure} went from {before:.1f} to {after:.1f}")
     return breaches, figures

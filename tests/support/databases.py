@@ -198,6 +198,9 @@ class MysqlServer(Database):
         account = {"user": "shop", "password": PASSWORD, "database": "shop"}
         return pymysql.connect(host="127.0.0.1", port=self.port, **account | options)
 
+    def size(self):
+        return sum(table.stat().st_size for table in self.folder.glob("data/shop/*.ibd"))
+
     def set_up(self):
         (self.folder / "first.sql").write_text(
             "CREATE DATABASE IF NOT EXISTS shop;\n"

@@ -95,6 +95,10 @@ class MongoServer(Mongod):
         if ACCOUNT:
             shutil.chown(key, ACCOUNT)
 
+    def size(self):
+        with self.connect() as client:
+            return client.shop.command("dbStats")["totalSize"]
+
     def add_user(self, name, *roles):
         """Returns a URL for it."""
         with self.connect() as client:
