@@ -23,6 +23,8 @@ else:
 def fill():
     for number in range(JOBS):
         noop.send(number)
+    # RabbitMQ confirms nothing by default, so exiting at once would drop the last messages.
+    dramatiq.get_broker().close()
 
 
 stream = fill
