@@ -23,8 +23,10 @@ lint: .venv/.dev
 docs: .venv/.dev
 	$(BIN)/mkdocs build
 
+# pip compiled the peers as it installed them.
 bench: .venv-bench/.ready
-	.venv-bench/bin/python -m benchmarks
+	.venv-bench/bin/python -m compileall -q src
+	.venv-bench/bin/python -m benchmarks $(PARTS)
 
 chaos: compiled
 	$(BIN)/python -m tests.chaos

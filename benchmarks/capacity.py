@@ -8,6 +8,7 @@ import duly
 from benchmarks import drain, systems
 from benchmarks.rig import compare, wait_until
 from duly.flow import control
+from duly.flow.fleet import live_workers
 
 QUEUE = "within_5_seconds"
 
@@ -30,14 +31,17 @@ def wide(rig, store, workers, jobs=50_000):
         stack.callback(home.close)
         for _ in range(workers):
             stack.enter_context(rig.duly_worker())
-        wait_until(lambda: len(home.stats().owners) >= workers, "the workers to start")
-        time.sleep(2)  # The last to register are still importing the app.
+        wait_until(lambda: _serving(home) == workers, "the workers to start")
         cpu = rig.server_cpu(store)
         control.resume(home, QUEUE)
         wait_until(rig.ledger, "the first job")
         wait_until(lambda: not _unfinished(home), "every job to be done")
         took = time.time() - float(rig.ledger()[0][1])
         return jobs / took, (rig.server_cpu(store) - cpu) / jobs * 1e6
+
+
+def _serving(home):
+    return sum(worker.serves(QUEUE) for worker in live_workers(home.stats()).values())
 
 
 def _unfinished(home):

@@ -1,4 +1,4 @@
-"""Drain rate: one worker process, no-op jobs, median of 3 interleaved runs."""
+"""Drain rate: one worker process, no-op jobs, median of 5 interleaved runs."""
 
 from functools import partial
 
@@ -6,7 +6,7 @@ from benchmarks import systems
 from benchmarks.rig import compare
 
 JOBS = 20_000
-ROUNDS = 3
+ROUNDS = 5
 ON_REDIS = "duly", "sidekiq", "taskiq", "huey", "dramatiq", "celery, threads", "celery, prefork"
 
 

@@ -1,4 +1,4 @@
-"""Other work on Redis: one worker process at concurrency 16, median of 3 interleaved runs."""
+"""Other work on Redis: one worker process at concurrency 16, median of 5 interleaved runs."""
 
 import time
 from functools import partial
