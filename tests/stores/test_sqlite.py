@@ -5,10 +5,12 @@ import sqlite3
 import subprocess
 import sys
 import time
+from unittest.mock import patch
 
 import pytest
 
 import duly
+from duly.stores.sqlite.database import Database
 from tests.support.waiting import wait_until
 
 
@@ -67,6 +69,16 @@ def test_enqueue_raises_when_the_file_stays_locked(local, outsider):
         local.shop.quick.enqueue()
     outsider.execute("COMMIT")
     assert (caught.value.job_id, local.queue().ready) == (None, 0)
+
+
+def test_a_writer_that_keeps_finding_the_file_locked_tries_less_often(local, outsider):
+    outsider.execute("BEGIN IMMEDIATE")
+    with (
+        patch.object(Database, "_attempt", autospec=True, side_effect=Database._attempt) as tries,
+        pytest.raises(duly.Unavailable),
+    ):
+        local.shop.quick.enqueue()
+    assert 1 < tries.call_count < 300  # At its first pace, it would be a thousand.
 
 
 def test_a_job_that_seizes_the_gil_in_a_busy_child_never_holds_the_files_lock(local):

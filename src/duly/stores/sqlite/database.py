@@ -21,6 +21,8 @@ IN_MEMORY = ":memory:"
 _PATIENCE = 4.5
 # SQLite's own waiting backs off to 100 ms between tries, and so starves behind a busy worker.
 _ONE_TRY = 0.003
+# A crowd that never slows down takes the CPU from the one process that holds the lock.
+_PAUSES = 0.001, 0.002, 0.004, 0.008, 0.016, 0.032
 _ADVICE = {
     sqlite3.SQLITE_BUSY: f"Another writer held it for over {_PATIENCE} s.",
     sqlite3.SQLITE_FULL: "Free some disk space.",
@@ -46,7 +48,7 @@ class Database:
                 _databases.add(self)
 
     def run(self, mode: Mode, work: Callable[[SqliteTransaction], T]) -> T:
-        deadline = time.monotonic() + _PATIENCE
+        deadline, pauses = time.monotonic() + _PATIENCE, iter(_PAUSES)
         while self._lock.acquire(timeout=max(0, deadline - time.monotonic())):
             try:
                 return self._attempt(mode, work)
@@ -56,7 +58,7 @@ class Database:
                     raise self._unavailable(str(error), code) from None
             finally:
                 self._lock.release()
-            time.sleep(0.001)
+            time.sleep(next(pauses, _PAUSES[-1]))
             if time.monotonic() > deadline:
                 break
         raise self._unavailable("it stayed busy", sqlite3.SQLITE_BUSY)
