@@ -29,9 +29,10 @@ def wide(rig, store, workers, jobs=50_000):
     control.pause(home, QUEUE)
     with ExitStack() as stack:
         stack.callback(home.close)
-        for _ in range(workers):
+        # One by one: a crowd imports so slowly that each would load a spare child as it drained.
+        for count in range(1, workers + 1):
             stack.enter_context(rig.duly_worker())
-        wait_until(lambda: _serving(home) == workers, "the workers to start")
+            wait_until(lambda count=count: _serving(home) == count, "a worker to start")
         cpu = rig.server_cpu(store)
         control.resume(home, QUEUE)
         wait_until(rig.ledger, "the first job")
