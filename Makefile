@@ -31,8 +31,9 @@ bench: .venv-bench/.ready
 chaos: compiled
 	$(BIN)/python -m tests.chaos
 
+# All seven back ends at once would need more than two cores.
 soak: compiled
-	$(BIN)/python -m tests.chaos --soak 30
+	$(BIN)/python -m tests.chaos --soak 30 sqlite redis postgres rabbitmq
 
 # Tests start thousands of processes, which may not be allowed to cache their own bytecode.
 compiled: .venv/.dev

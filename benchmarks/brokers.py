@@ -5,11 +5,13 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.drain import ROUNDS, jobs_for
+from benchmarks.drain import jobs_for
 from benchmarks.rig import compare
 from benchmarks.systems import drain
 from tests.support.rabbit import RabbitServer
 from tests.support.sqs import SqsServer
+
+ROUNDS = 3
 
 
 def on_rabbitmq(rig, server):

@@ -1,4 +1,4 @@
-"""Other work on Redis: one worker process at concurrency 16, median of 5 interleaved runs."""
+"""Other work on Redis: one worker process at concurrency 16, median of 3 interleaved runs."""
 
 import time
 from functools import partial
@@ -9,6 +9,7 @@ from benchmarks.rig import compare, family, wait_until
 # Celery is several times slower than any of these.
 SYSTEMS = "duly", "sidekiq", "taskiq", "huey", "dramatiq"
 JOBS = 10_000
+ROUNDS = 3
 
 
 def wait_until_idle(worker):
@@ -31,6 +32,6 @@ def streaming(rig, system):
 def measure(rig):
     for work, names in ("1 ms", SYSTEMS), ("async", ("duly", "taskiq", "dramatiq")):
         run = partial(drain.rate, rig, "Redis", jobs=JOBS, work=work)
-        compare(f"Draining {work} jobs", drain.ROUNDS, {name: partial(run, name) for name in names})
+        compare(f"Draining {work} jobs", ROUNDS, {name: partial(run, name) for name in names})
     runs = {name: partial(streaming, rig, name) for name in SYSTEMS}
-    compare("Draining while one client enqueues singly", drain.ROUNDS, runs)
+    compare("Draining while one client enqueues singly", ROUNDS, runs)
