@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -620,6 +621,27 @@ def test_a_silent_receivers_messages_return_within_its_hold(mail, rabbit, namesp
     finally:
         process.kill()
         process.wait()
+
+
+@slow
+def test_a_receiver_that_thaws_leaves_what_has_gone_to_another(mail, rabbit, namespace, closing):
+    code = (
+        "import os, signal, sys; from duly.transports import open_transport\n"
+        "receiver = open_transport(*sys.argv[1:], 'mail').receiver(3)\n"
+        "receiver.receive(1)\n"
+        "os.kill(os.getpid(), signal.SIGSTOP)\n"
+        "print(len(receiver.receive(1)))"
+    )
+    command = [sys.executable, "-c", code, rabbit.url(), namespace]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            os.waitpid(process.pid, os.WUNTRACED)
+            mail.send(messages(1))
+            wait_depth(mail, 0)
+            take(closing(mail.receiver(10)), 1)
+        finally:
+            process.send_signal(signal.SIGCONT)
+        assert process.stdout.read() == "0\n"
 
 
 # Losing servers

@@ -352,6 +352,19 @@ def test_an_endpoint_that_hangs_holds_no_call_for_five_seconds(sqs, mail, connec
     assert [error.uncertain for error in errors[:2]] == [True, False]
 
 
+def test_messages_whose_hold_lapsed_before_they_were_read_are_left(mail, monkeypatch):
+    mail.send([message()])
+    receiver, poll, answers = mail.receiver(1), remote.Remote.poll, []
+
+    def poll_and_stand_still(self, request, wait, effort):
+        answers.extend(poll(self, request, wait, effort))
+        time.sleep(wait + 1.1)
+        return answers
+
+    monkeypatch.setattr(remote.Remote, "poll", poll_and_stand_still)
+    assert (receiver.receive(1), len(answers)) == ([], 1)
+
+
 def test_a_send_given_up_on_before_it_left_never_leaves(sqs, mail, monkeypatch):
     mail.depth()
     signing, threads = threading.Event(), []

@@ -104,7 +104,7 @@ class RabbitReceiver(Receiver):
         wanted, used = self._asked.add(most), self._used.add(most + current.held)
         if not wanted * 0.75 <= current.prefetch <= used * 2:
             current.start(wanted, patience)
-        until, was_full = time.monotonic() + _WAIT, False
+        heard, until, was_full = current.wire.heard, time.monotonic() + _WAIT, False
         while not current.wire.delivered and not self._closing and time.monotonic() < until:
             if current.wire.read(_STEP):
                 continue
@@ -113,6 +113,9 @@ class RabbitReceiver(Receiver):
                 # The caller has room, though it still holds all that this consumer may be sent.
                 current.start(wanted, patience)
             was_full = current.is_full
+        if current.wire.delivered and time.monotonic() - heard > self._heartbeat:
+            # In so long a silence, the broker may have hung up and given these to another.
+            current.ping(patience)
         return current.take()
 
     def _settle(self, deliveries: Sequence[Delivery], *, requeue: bool) -> None:

@@ -81,6 +81,10 @@ class Subscription:
             self.wire.call(spec.Basic.Cancel(self._consumer), patience)
             self.prefetch = 0
 
+    def ping(self, patience: Patience) -> None:
+        """AMQP has no such call, so this one asks for what is already so."""
+        self.wire.call(spec.Basic.Qos(prefetch_count=self.prefetch), patience)
+
     def take(self) -> list[Delivery]:
         arrived, self.wire.delivered = self.wire.delivered, []
         if arrived:

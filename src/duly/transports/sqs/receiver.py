@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
@@ -36,6 +37,7 @@ class SqsReceiver(Receiver):
         if remote.where.fifo:
             # A repeat then gets the messages of a lost answer, which would hold up their groups.
             request["ReceiveRequestAttemptId"] = new_id()
+        lapse = time.monotonic() + self._wait + self._hold
         deliveries = [
             Delivery(
                 decode(found["Body"]),
@@ -44,6 +46,8 @@ class SqsReceiver(Receiver):
             )
             for found in remote.poll(request, self._wait, effort)
         ]
+        if time.monotonic() > lapse:  # This process stood still, and another may have them now.
+            return []
         return [it for it in deliveries if self._is_ours(remote, it.message.queue)]
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
