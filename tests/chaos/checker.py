@@ -1,6 +1,7 @@
 """Holds a ledger to the guarantees. Each check yields a sentence for every breach."""
 
 import itertools
+import math
 from collections import Counter, defaultdict
 
 from tests.chaos.backends import BROKERS
@@ -101,6 +102,9 @@ class Checker:
             if len(runs) == 1 or name in resent:
                 continue
             harms = [self._harms(run, self._settling) for run in runs]
+            if self._has_broker and harms.count([]) > 1:
+                first = harms.index([])
+                harms[first] = self._hoards(name, runs[first])
             if harms.count([]) > 1:
                 yield f"no fault explains {runs}"
             elif len(faults := {id(fault) for some in harms for fault in some}) == 1:
@@ -110,6 +114,20 @@ class Checker:
             workers = 2 if fault.node.startswith("autoscaler") else 1
             if not fault.is_on_a_server and charged[id(fault)] > workers * held:
                 yield f"{charged[id(fault)]} jobs for {fault}, which is more than it held"
+
+    def _hoards(self, name, run):
+        """The faults that kept a job in a worker's hands until its broker gave it out again.
+
+        That worker can't know, and may still hand its own copy to the store.
+        """
+        sent = min((call.start for call in self._calls if call.key == name), default=math.inf)
+        return [
+            fault
+            for fault in self._ledger.faults
+            if any(kind in fault.name for kind in ("worker", "autoscaler"))
+            and sent <= fault.start <= min(fault.end, run.start) - LEASE / 2
+            and run.start <= fault.end + LEASE
+        ]
 
     def _early(self):
         for call in self._calls:

@@ -358,7 +358,7 @@ def test_messages_whose_hold_lapsed_before_they_were_read_are_left(mail, monkeyp
 
     def poll_and_stand_still(self, request, wait, effort):
         answers.extend(poll(self, request, wait, effort))
-        time.sleep(wait + 1.1)
+        time.sleep(effort.until + 0.1 - time.monotonic())
         return answers
 
     monkeypatch.setattr(remote.Remote, "poll", poll_and_stand_still)

@@ -37,7 +37,7 @@ class SqsReceiver(Receiver):
         if remote.where.fifo:
             # A repeat then gets the messages of a lost answer, which would hold up their groups.
             request["ReceiveRequestAttemptId"] = new_id()
-        lapse = time.monotonic() + self._wait + self._hold
+        lapse = max(effort.until, time.monotonic() + self._hold)
         deliveries = [
             Delivery(
                 decode(found["Body"]),
