@@ -33,9 +33,9 @@ class Mongod(Database):
 
     def started(self):
         # It yields its core so often that among other tests' workers, 0.1 s of work takes it 7 s.
-        # In this class, where the system allows it, it yields only to its own kind.
-        with contextlib.suppress(AttributeError, OSError):
-            os.sched_setscheduler(self._process.pid, os.SCHED_RR, os.sched_param(1))
+        # Where the system allows it, a high priority gives it the core back at once.
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, self._process.pid, -20)
 
     def connect(self, **options):
         return pymongo.MongoClient(self.address, directConnection=True, timeoutMS=30_000, **options)
