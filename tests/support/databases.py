@@ -59,7 +59,7 @@ class Database:
         assert done.returncode == 0, done.stdout + done.stderr
 
     def log(self):
-        return (self.folder / "log").read_text()
+        return (self.folder / "log").read_text(errors="replace")
 
     def start(self):
         with (self.folder / "log").open("w") as log:

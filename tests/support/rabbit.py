@@ -118,7 +118,7 @@ class RabbitServer:
                 wait_until(lambda: _listens(self._epmd_port), "epmd to start")
                 self._process = subprocess.Popen([server], stdin=subprocess.DEVNULL, **how)
                 wait_until(
-                    lambda: "startup complete" in log.read_text() or self._has_exited(),
+                    lambda: "startup complete" in self.log() or self._has_exited(),
                     "RabbitMQ to start",
                     150,
                 )
@@ -135,7 +135,8 @@ class RabbitServer:
         self._epmd = None
 
     def log(self):
-        return (self._folder / "rabbit.log").read_text()
+        # It writes some names in Latin-1.
+        return (self._folder / "rabbit.log").read_text(errors="replace")
 
     def has_recorded(self, queue):
         """On 3.10, a quorum queue does not survive a crash in the moment before this is true."""
