@@ -73,7 +73,8 @@ def measure(rig):
     for store in rig.stores:
         runs = {f"{n:,} waiting": partial(deep, rig, store, n) for n in (100_000, 1_000_000)}
         compare(f"{store}, by backlog", 1, runs)
-        for workers in 1, 50:
+        # Workers poll MySQL, and fifty of them fill two cores before the first job.
+        for workers in 1, 15 if store == "MySQL" else 50:
             rate, cpu = wide(rig, store, workers)
             cost = f", {cpu:.0f} µs of the server's CPU a job" if cpu else ""
             print(f"    {f'{workers} workers':28}{rate:8,.0f} jobs/s{cost}", flush=True)
