@@ -21,6 +21,7 @@ from duly.model.definition import Definition
 from duly.model.errors import InvalidJob
 from duly.model.jobs import storable
 from duly.model.keys import WORKFLOW
+from duly.model.queues import Isolation
 from duly.model.retry import Retry
 from duly.model.signature import Signature
 from duly.model.units import Duration, optional_seconds, positive_seconds, whole_number
@@ -90,11 +91,13 @@ class App:
         limits: Rate | Concurrency | Sequence[Rate | Concurrency] = (),
         fair_by: Key = (),
         expires: Duration | None = None,
+        isolation: Isolation | None = None,
     ) -> _Decorator:
         """Make a function a job that starts `within` a time of being due, or on a named `queue`.
 
         `aliases` are its old names. With `keep`, the finished job and its result stay that long.
-        `fair_by` names the argument whose values take turns.
+        `fair_by` names the argument whose values take turns. With `isolation="process"` it runs on
+        the main thread of a process that runs nothing else meanwhile.
         """
         core = self._core
         if _bare is not None:
@@ -129,11 +132,13 @@ class App:
                 limits=declare.limits_of(limits),
                 fair_by=argument_names(fair_by, "fair_by"),
                 expires=optional_seconds(expires, "expires"),
+                isolation=declare.isolation_of(isolation),
             )
             declare.check_rules(definition, core.definitions.values())
             core.place(definition.queue, None)
             routing.check_job(core.catalog, definition)
             core.definitions.update(dict.fromkeys(names, definition))
+            core.catalog.job_isolations.setdefault(definition.queue, set()).add(isolation)
             return Job(core, definition)
 
         return cast(_Decorator, decorate)
@@ -144,14 +149,17 @@ class App:
         *,
         within: Duration | None = None,
         url: str | None = None,
+        isolation: Isolation | None = None,
+        max_jobs: int | None = None,
         **sizing: Unpack[declare.SizingOptions],
     ) -> None:
         """Declare a named queue, or with only `within`, configure the queue of that target.
 
         With `url`, its jobs travel by that broker or store. $DULY_QUEUE_<NAME>_URL overrides it.
+        `isolation` is its jobs' default, and a process slot is replaced after `max_jobs` of them.
         """
         core = self._core
-        core.place(declare.add_queue(core.catalog, name, within, sizing), url)
+        core.place(declare.add_queue(core.catalog, name, within, isolation, max_jobs, sizing), url)
         for job in core.definitions.values():
             routing.check_job(core.catalog, job)
 

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import PurePath
-from typing import Any, TypedDict
+from typing import Any, TypedDict, get_args
 
 from duly.features.cron.schedules import payload_of
 from duly.model.controls import Limit, Unique, argument_names
@@ -15,6 +15,7 @@ from duly.model.policies import Policy
 from duly.model.queues import (
     MAX_CONCURRENCY,
     Catalog,
+    Isolation,
     Pool,
     Queue,
     Sizing,
@@ -22,7 +23,13 @@ from duly.model.queues import (
     name_for,
     target_of,
 )
-from duly.model.units import Duration, optional_seconds, positive_seconds, size_in_bytes
+from duly.model.units import (
+    Duration,
+    optional_seconds,
+    positive_seconds,
+    size_in_bytes,
+    whole_number,
+)
 
 MOST_LIMITS = 10
 
@@ -69,7 +76,12 @@ def queue_for_job(catalog: Catalog, job: str, within: Duration | None, queue: st
 
 
 def add_queue(
-    catalog: Catalog, name: str | None, within: Duration | None, options: SizingOptions
+    catalog: Catalog,
+    name: str | None,
+    within: Duration | None,
+    isolation: Isolation | None,
+    max_jobs: int | None,
+    options: SizingOptions,
 ) -> str:
     target = optional_seconds(within, "within")
     if name is None and target is None:
@@ -83,7 +95,14 @@ def add_queue(
             )
         target = implied
     url = catalog.queues[name].url if name in catalog.queues else ""
-    queue = Queue(name, target, _sizing(name, options), url)
+    if max_jobs is not None:
+        whole_number(max_jobs, "max_jobs", least=1)
+        if isolation != "process":
+            raise InvalidJob(
+                f"max_jobs= of {name!r} counts the jobs that one process slot runs. "
+                "Give the queue isolation='process' too."
+            )
+    queue = Queue(name, target, _sizing(name, options), url, isolation_of(isolation), max_jobs)
     # A job's within= makes a bare queue, which may still be configured afterwards.
     if catalog.queues.get(name, queue) not in (queue, Queue(name, implied or math.nan, url=url)):
         raise InvalidJob(f"Queue {name!r} is declared twice, differently. Keep one app.queue(...).")
@@ -172,6 +191,12 @@ def _sizing(name: str, options: SizingOptions) -> Sizing:
     if "max_memory" in given:
         given["max_memory"] = size_in_bytes(given["max_memory"], "max_memory", InvalidJob)
     return Sizing(**given)
+
+
+def isolation_of(isolation: Isolation | None) -> Isolation | None:
+    if isolation is not None and isolation not in get_args(Isolation):
+        raise InvalidJob(f"isolation={isolation!r:.60} must be 'process' or 'thread'.")
+    return isolation
 
 
 def cron_of(cron: Cron | str) -> Cron:

@@ -12,6 +12,7 @@ from duly.model.errors import Error, JobFailed, Timeout
 from duly.model.ids import ID_LENGTH
 from duly.model.jobs import ENDED, Progress, State, StoredJob, meta_of
 from duly.model.units import Duration, seconds
+from duly.runtime.run import note_waiting_for
 
 R = TypeVar("R", covariant=True)
 
@@ -58,16 +59,24 @@ class Handle(Generic[R]):
     def result(self, timeout: Duration | None = None) -> R:
         """Wait for the job to end. Raises `JobFailed` if it is dead or cancelled."""
         pause = self._pacer(timeout)
-        while (job := self._core.job(self.id)) and job.state not in ENDED:
-            time.sleep(pause(job))
+        try:
+            while (job := self._core.job(self.id)) and job.state not in ENDED:
+                note_waiting_for(job)
+                time.sleep(pause(job))
+        finally:
+            note_waiting_for(None)
         return self._result(job)
 
     async def aresult(self, timeout: Duration | None = None) -> R:
         import asyncio
 
         pause, read = self._pacer(timeout), self._core.job
-        while (job := await asyncio.to_thread(read, self.id)) and job.state not in ENDED:
-            await asyncio.sleep(pause(job))
+        try:
+            while (job := await asyncio.to_thread(read, self.id)) and job.state not in ENDED:
+                note_waiting_for(job)
+                await asyncio.sleep(pause(job))
+        finally:
+            note_waiting_for(None)
         return self._result(job)
 
     def _stored_id(self) -> str:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from duly.model.controls import Limit, Unique
 from duly.model.cron import Cron
+from duly.model.queues import Isolation
 from duly.model.retry import Retry
 from duly.model.signature import Signature
 
@@ -26,6 +27,7 @@ class Definition(Struct, frozen=True):
     limits: tuple[Limit, ...] = ()
     fair_by: tuple[str, ...] = ()
     expires: float | None = None
+    isolation: Isolation | None = None  # None leaves it to the job's queue.
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -3,9 +3,12 @@
 import math
 import re
 from collections.abc import Iterable
+from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from duly.model.cores import usable_cores
 from duly.model.errors import InvalidJob, suggestion
 from duly.model.policies import Policy
 from duly.model.units import UNITS
@@ -14,6 +17,8 @@ DEFAULT_CONCURRENCY = 10
 MAX_CONCURRENCY = 10_000
 DEFAULT_MAX_WORKERS = 10
 _NAME = re.compile(r"(?a)\w[\w.:-]*")
+
+Isolation = Literal["thread", "process"]
 
 
 def name_for(within: float) -> str:
@@ -54,6 +59,8 @@ class Queue(Struct, frozen=True):
     within: float | None = None
     sizing: Sizing = Sizing()
     url: str = ""  # Of its own back end, if it has one.
+    isolation: Isolation | None = None  # For those of its jobs that don't say.
+    max_jobs: int | None = None  # How many jobs a process slot runs before it is replaced.
 
     @property
     def urgency(self) -> tuple[float, str]:
@@ -77,11 +84,17 @@ class Catalog(Struct):
 
     queues: dict[str, Queue] = {}
     shared: dict[str, Pool] = {}
+    job_isolations: dict[str, set[Isolation | None]] = {}  # By queue, what its jobs ask for.
 
     def queue(self, name: str) -> Queue:
         if name not in self.queues:
             raise InvalidJob(f"There is no queue {name!r}. {suggestion(name, self.queues)}")
         return self.queues[name]
+
+    def isolations(self, name: str) -> set[Isolation]:
+        """Where the jobs of this queue are declared to run."""
+        usual = self.queues[name].isolation or "thread"
+        return {it or usual for it in self.job_isolations.get(name, [None])}
 
     def by_urgency(self) -> list[Queue]:
         return sorted(self.queues.values(), key=lambda queue: queue.urgency)
@@ -94,7 +107,15 @@ class Catalog(Struct):
             for queue in self.queues.values()
             if queue.name not in sharing
         ]
-        return sorted([*self.shared.values(), *own], key=lambda pool: self.tightest(pool).urgency)
+        pools = map(self._sized, [*self.shared.values(), *own])
+        return sorted(pools, key=lambda pool: self.tightest(pool).urgency)
+
+    def _sized(self, pool: Pool) -> Pool:
+        """A pool that has only process slots has one for each core, unless it says otherwise."""
+        if pool.sizing.concurrency or any("thread" in self.isolations(it) for it in pool.queues):
+            return pool
+        cores = math.ceil(pool.sizing.cpu) if pool.sizing.cpu else usable_cores()
+        return replace(pool, sizing=replace(pool.sizing, concurrency=cores))
 
     def pool(self, name: str) -> Pool:
         pools = {pool.name: pool for pool in self.pools()}

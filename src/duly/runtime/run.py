@@ -4,19 +4,27 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from duly.model.errors import Error, InvalidArguments
-from duly.model.jobs import Metadata, Progress, StoredJob, storable
+from duly.model.jobs import Metadata, Progress, State, StoredJob, storable
 from duly.model.secrets import scrub, secrets_in
 
 _LONGEST_MESSAGE = 1000
 
 
+class Awaited(NamedTuple):
+    """Another job, whose result a run is waiting for."""
+
+    name: str
+    queue: str
+    is_ready: bool  # It lacks nothing but a free slot.
+
+
 class RunControl:
     """What passes between a run and the worker that runs it."""
 
-    __slots__ = ("deadline", "progress", "saw_stop", "stop")
+    __slots__ = ("awaited", "deadline", "progress", "saw_stop", "stop")
 
     def __init__(self) -> None:
         self.deadline = math.inf  # By the monotonic clock.
@@ -25,6 +33,7 @@ class RunControl:
             False  # The job knows that it was told to stop, so it may have stopped short.
         )
         self.progress: Progress | None = None
+        self.awaited: Awaited | None = None
 
 
 class Run:
@@ -99,6 +108,13 @@ def current() -> Run:
             "duly.current() was called outside a running job. Enqueue the job instead of calling "
             "it, and start its own threads with contextvars.copy_context().run."
         ) from None
+
+
+def note_waiting_for(job: StoredJob | None) -> None:
+    """Tells the worker, if this is one, so that it can see when waiting jobs fill all its slots."""
+    if run := current_run.get(None):
+        awaited = Awaited(job.name, job.queue, job.state is State.READY) if job else None
+        run._control.awaited = awaited
 
 
 class Running:
