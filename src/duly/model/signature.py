@@ -55,6 +55,10 @@ class Signature:
         self._positions = len(self.parameters) if plain else None
         self._by_keyword = kinds <= {_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY}
 
+    def check(self) -> None:
+        """Raises `InvalidJob` for a parameter whose type can't be resolved or can't travel."""
+        _ = self._codecs
+
     def pack(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bytes:
         members = {}
         # The usual call needs no binding.
