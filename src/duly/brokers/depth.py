@@ -9,6 +9,7 @@ from duly.brokers.protocol import Depth
 from duly.model.errors import Error
 from duly.model.ids import is_broker_id
 from duly.model.jobs import State
+from duly.runtime.threads import CallThread
 from duly.stores.protocol import JobStore, Slice
 from duly.stores.workers import Worker
 
@@ -35,7 +36,7 @@ class DepthPoller:
         is_recent = time.monotonic() - self._polled_at < max_age
         if is_recent or (self._thread and self._thread.is_alive()):
             return False
-        thread = threading.Thread(target=self._poll, name="duly-depth", daemon=True)
+        thread = CallThread("duly-depth", self._poll)
         thread.start()
         self._thread = thread  # Only now, as another thread may join it at once.
         return True
@@ -44,7 +45,7 @@ class DepthPoller:
         self._polled_at = -math.inf
 
     def wait(self, timeout: float | None = None) -> None:
-        if self._thread:
+        if self._thread and self._thread.is_alive():
             self._thread.join(timeout)
 
     def waiting(self, head: Callable[[], float | None]) -> tuple[list[Slice], bool]:

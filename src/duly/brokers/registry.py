@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 
 from msgspec import Raw
 
@@ -20,6 +21,7 @@ from duly.model.jobs import StoredJob, read_meta
 from duly.model.keys import ROUTE
 from duly.model.queues import Catalog
 from duly.model.routes import PROCESS, routed, split
+from duly.runtime.threads import CallThread
 from duly.stores.durability import Durability
 from duly.stores.protocol import RecordStore, Store
 
@@ -69,11 +71,7 @@ class _StoreCheck:
     def require(self, store: Store) -> None:
         if time.monotonic() >= self._due:
             self._due, self._answered = time.monotonic() + _RECHECK, threading.Event()
-            asking = threading.Thread(target=self._ask, args=(store, self._answered), daemon=True)
-            try:
-                asking.start()
-            except RuntimeError:  # No thread can start once Python is exiting.
-                asking.run()
+            CallThread("duly-store-check", partial(self._ask, store, self._answered)).start()
         if self._found is None or self._found.risks:
             self._answered.wait(_FIRST_ANSWER)
             found = self._found = self._found or Durability()
@@ -146,6 +144,10 @@ class Brokers:
     def close(self) -> None:
         for transport in [*self._open.values()]:
             transport.close()
+
+    def disconnect(self) -> None:
+        for transport in [*self._open.values()]:
+            transport.disconnect()
 
     def _message(self, job: Insert | StoredJob, now: float) -> Message:
         return Message(

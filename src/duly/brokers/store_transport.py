@@ -74,6 +74,9 @@ class StoreTransport(Transport):
     def close(self) -> None:
         self._store.close()
 
+    def disconnect(self) -> None:
+        self._store.disconnect()
+
 
 class StoreReceiver(Receiver):
     def __init__(self, store: Store, label: str, queue: str, hold: float) -> None:

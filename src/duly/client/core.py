@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, cached_property
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
@@ -20,6 +20,7 @@ from duly.model.definition import Definition
 from duly.model.errors import Error, InvalidJob, suggestion
 from duly.model.jobs import StoredJob
 from duly.model.queues import Catalog
+from duly.runtime.threads import join_calls
 from duly.stores import open_store
 from duly.stores.protocol import QueueMetrics, Store
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from duly.brokers.upkeep import BrokerUpkeep
 
 CALLER_COMMITS = ContextVar("duly.caller_commits", default=True)
+_LONGEST_CALL = 5.0
 
 
 @contextmanager
@@ -74,7 +76,8 @@ class Core:
         self.brokers = Brokers(namespace, self.catalog)
         self._placed: dict[str, str | None] = {}
         self.outages: dict[frozenset[str], tuple[float, str]] = {}  # By the queues written to.
-        self.open_store: Callable[[], Store] = cache(lambda: open_store(self.url, namespace))
+        self.open_store: Callable[[], Store] = self._own_store
+        self._opened: list[Store] = []
         self.health_checks: list[Callable[[], list[str]]] = []  # Each gives warnings.
         self.framework_transaction: Any = None  # An `enqueue.FrameworkTransaction`, if any.
         self.outbox: Outbox | None = None
@@ -102,6 +105,16 @@ class Core:
         from duly.brokers.upkeep import BrokerUpkeep  # Code that only enqueues needn't load it.
 
         return BrokerUpkeep(self.store, self.brokers)
+
+    def disconnect(self) -> None:
+        """Closes this process's idle connections and ends their threads, as before a fork.
+
+        Everything reconnects at its next use.
+        """
+        join_calls(_LONGEST_CALL)  # First, since a late one would leave its connection open.
+        for store in self._opened:
+            store.disconnect()
+        self.brokers.disconnect()
 
     def job(self, job_id: str) -> StoredJob | None:
         """The job with this id, or the earlier one that it was a duplicate of."""
@@ -135,3 +148,8 @@ class Core:
         if name not in self.definitions:
             raise InvalidJob(f"There is no job {name!r}. {suggestion(name, self.definitions)}")
         return self.definitions[name]
+
+    def _own_store(self) -> Store:
+        if not self._opened:
+            self._opened.append(open_store(self.url, self.namespace))
+        return self._opened[0]  # If threads raced to open it, they all get the same one.

@@ -1,7 +1,8 @@
 """Running a blocking call on a thread, so that its caller can stop waiting for it."""
 
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextvars import copy_context
 from typing import TypeVar
@@ -9,18 +10,40 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
+class CallThread(threading.Thread):
+    """A thread that ends with its call to a server."""
+
+    def __init__(self, name: str, target: Callable[[], object]) -> None:
+        super().__init__(target=target, name=name, daemon=True)
+
+    def start(self) -> None:
+        try:
+            super().start()
+        except RuntimeError:  # No thread can start once Python is exiting.
+            self.run()
+
+
 def run_in_thread(name: str, function: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
+    context = copy_context()
 
     def run() -> None:
         try:
-            future.set_result(function())
+            future.set_result(context.run(function))
         except BaseException as error:
             future.set_exception(error)
 
-    thread = threading.Thread(target=copy_context().run, args=[run], name=name, daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:  # No thread can start once Python is exiting.
-        thread.run()
+    CallThread(name, run).start()
     return future
+
+
+def join_calls(timeout: float) -> None:
+    """Waits for the calls that are under way, even those that their callers have given up on."""
+    join_all((it for it in threading.enumerate() if isinstance(it, CallThread)), timeout)
+
+
+def join_all(threads: Iterable[threading.Thread], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    for thread in threads:
+        if thread.is_alive() and thread is not threading.current_thread():
+            thread.join(max(deadline - time.monotonic(), 0))

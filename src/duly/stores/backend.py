@@ -39,6 +39,10 @@ class Backend(ABC):
     def close(self) -> None:  # noqa: B027
         """Drop idle connections. It still works, and reconnects when next used."""
 
+    def disconnect(self) -> None:
+        """Like `close`, but also waits for its driver's threads to end."""
+        self.close()
+
     @cached_property
     def _durable_until(self) -> dict[str, float]:
         return {}

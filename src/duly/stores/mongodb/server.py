@@ -1,5 +1,6 @@
 """Calls to a replica set, each retried until it succeeds or its time is up."""
 
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +13,7 @@ from pymongo.errors import ConfigurationError, InvalidName, InvalidURI, PyMongoE
 from pymongo.read_concern import ReadConcern
 
 from duly.runtime.forks import PerProcess
+from duly.runtime.threads import join_all
 from duly.stores import server
 from duly.stores.backoff import Backoff
 from duly.stores.mongodb import errors
@@ -23,6 +25,7 @@ from duly.stores.urls import redact
 T = TypeVar("T")
 
 _TIMEOUT = 4.0
+_THREADS_END = 1.0  # The driver's threads look every half second whether they should.
 # Short pauses, or a transaction that has lost before would keep losing to new ones.
 _AFTER_CONFLICT = Backoff((0.01, 0.02, 0.04, 0.08), reserve=0.4)
 
@@ -35,6 +38,7 @@ class Server:
         self._app_name = f"duly {database} {namespace}"
         self.stalls = StalledTransactions(self._app_name)
         self._database = PerProcess(self._open_database)
+        self._older_threads: set[threading.Thread] | None = None  # Than the client, if it has one.
         # The driver's pool is not fair, so under load some callers would never get a connection.
         self._calls = server.Server(self.name, self._connect)
 
@@ -47,6 +51,13 @@ class Server:
         if (database := self._database.pop()) is not None:
             with suppress(PyMongoError), pymongo.timeout(CLOSE_TIMEOUT):
                 database.client.close()
+
+    def disconnect(self) -> None:
+        self.close()
+        older, self._older_threads = self._older_threads, None
+        if older is not None:
+            newer = set(threading.enumerate()) - older
+            join_all((it for it in newer if it.name.startswith("pymongo_")), _THREADS_END)
 
     def _retry_conflicts(
         self, connection: MongoConnection, work: Callable[[MongoConnection], T]
@@ -76,6 +87,7 @@ class Server:
             raise errors.explain(error, self.name, False) from None
 
     def _open_database(self) -> Database[Document]:
+        self._older_threads = self._older_threads or set(threading.enumerate())
         try:
             client: MongoClient[Document] = MongoClient(
                 self._url,

@@ -121,6 +121,9 @@ class MongoStore(InterpretedStore):
     def close(self) -> None:
         self._server.close()
 
+    def disconnect(self) -> None:
+        self._server.disconnect()
+
     def _renew(self, leases: Sequence[Lease]) -> None:
         def work(db: MongoWriter) -> None:
             db.owners.load(lease.owner for lease in leases)
