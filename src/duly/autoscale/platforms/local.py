@@ -15,6 +15,7 @@ import psutil
 
 from duly.autoscale.platforms.protocol import Fleet, Platform
 from duly.client.core import Core
+from duly.model.cores import usable_cores
 from duly.model.ids import new_id
 from duly.runtime import logs
 
@@ -43,7 +44,7 @@ class Local(Platform):
 
     metered = False
     remote = False
-    default_max_workers = 2 * (os.cpu_count() or 1)
+    default_max_workers = 2 * usable_cores()
 
     def __init__(self, core: Core, app: str, flags: Sequence[str], detached: bool = False) -> None:
         self._command = [sys.executable, "-P", "-m", "duly", "worker", "--app", app, *flags]
