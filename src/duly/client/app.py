@@ -7,7 +7,7 @@ from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Mappin
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, cast, get_args, overload
 
 from duly.brokers import routing
-from duly.client import declare
+from duly.client import declare, pickling
 from duly.client.core import Core
 from duly.client.enqueue import Call, asend_many, check_call, send_many
 from duly.client.extensions import Middleware, Moment
@@ -15,6 +15,8 @@ from duly.client.handle import Handle
 from duly.client.job import Job
 from duly.client.workflow import Workflow, WorkflowHandle
 from duly.features.cron import schedules
+from duly.model.callables import entry_point, signature_of
+from duly.model.codec.custom import CustomTypes
 from duly.model.controls import Concurrency, Key, Rate, Unique, argument_names, check_printable_name
 from duly.model.cron import Cron
 from duly.model.definition import Definition
@@ -29,6 +31,7 @@ from duly.stores import resolve
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
 Hook = TypeVar("Hook", bound=Callable[..., object])
 
 _DEFAULT_RETRY = Retry()
@@ -41,6 +44,17 @@ class _Decorator(Protocol):
     ) -> Job[P, R, Coroutine[Any, Any, R]]: ...
     @overload
     def __call__(self, function: Callable[P, R], /) -> Job[P, R, R]: ...
+
+
+class _InjectingDecorator(Protocol):
+    """No type can say "these parameters, less those", so the job's calls are left unchecked."""
+
+    @overload
+    def __call__(
+        self, function: Callable[..., Coroutine[Any, Any, R]], /
+    ) -> Job[..., R, Coroutine[Any, Any, R]]: ...
+    @overload
+    def __call__(self, function: Callable[..., R], /) -> Job[..., R, R]: ...
 
 
 class _Source(Protocol):
@@ -73,7 +87,14 @@ class App:
             whole_number(max_connections, "max_connections", least=1)
         url = os.environ.get("DULY_URL", "sqlite:///duly.db") if url is None else url
         self._core = Core(resolve(url), namespace, max_connections)
+        self._custom_types = CustomTypes()
 
+    @overload
+    def job(self, /, **options: Unpack[declare.JobOptions]) -> _Decorator: ...
+    @overload
+    def job(
+        self, /, *, injected: Sequence[str], **options: Unpack[declare.JobOptions]
+    ) -> _InjectingDecorator: ...
     def job(
         self,
         _bare: None = None,
@@ -92,12 +113,14 @@ class App:
         fair_by: Key = (),
         expires: Duration | None = None,
         isolation: Isolation | None = None,
-    ) -> _Decorator:
+        injected: Sequence[str] = (),
+    ) -> _Decorator | _InjectingDecorator:
         """Make a function a job that starts `within` a time of being due, or on a named `queue`.
 
         `aliases` are its old names. With `keep`, the finished job and its result stay that long.
         `fair_by` names the argument whose values take turns. With `isolation="process"` it runs on
-        the main thread of a process that runs nothing else meanwhile.
+        the main thread of a process that runs nothing else meanwhile. `injected` names the
+        parameters that a decorator supplies, which `enqueue` then doesn't take.
         """
         core = self._core
         if _bare is not None:
@@ -110,7 +133,9 @@ class App:
         limit, kept = optional_seconds(timeout, "timeout"), optional_seconds(keep, "keep")
 
         def decorate(function: Callable[..., Any]) -> Job[..., Any, Any]:
-            declare.check_function(function)
+            function = function.__func__ if isinstance(function, staticmethod) else function
+            supplied = argument_names(injected, "injected")
+            declare.check_function(function, supplied)
             own = declare.default_name(function) if name is None else name
             names = [own, *([aliases] if isinstance(aliases, str) else aliases)]
             for each in names:
@@ -120,8 +145,8 @@ class App:
             definition = Definition(
                 name=own,
                 function=function,
-                is_async=inspect.iscoroutinefunction(function),
-                signature=Signature(function, own),
+                is_async=inspect.iscoroutinefunction(entry_point(function)),
+                signature=Signature(function, own, supplied, self._custom_types),
                 queue=declare.queue_for_job(core.catalog, own, within, queue),
                 timeout=limit,
                 keep=kept,
@@ -139,9 +164,20 @@ class App:
             routing.check_job(core.catalog, definition)
             core.definitions.update(dict.fromkeys(names, definition))
             core.catalog.job_isolations.setdefault(definition.queue, set()).add(isolation)
-            return Job(core, definition)
+            job: Job[..., Any, Any] = Job(core, definition)
+            pickling.remember(job)
+            return job
 
         return cast(_Decorator, decorate)
+
+    def codec(
+        self, kind: type[T], /, *, encode: Callable[[T], object], decode: Callable[[Any], T]
+    ) -> None:
+        """Let arguments and results hold instances of this class, or of its subclasses.
+
+        `encode` returns any value that needs no annotation, and `decode` is given that value.
+        """
+        self._custom_types.add(kind, encode, decode)
 
     def queue(
         self,
@@ -206,7 +242,7 @@ class App:
         def register(hook: Hook) -> Hook:
             takes = () if moment.startswith("worker") else ("event",)
             try:
-                inspect.signature(hook).bind(*takes)
+                signature_of(hook).bind(*takes)
             except TypeError:
                 raise InvalidJob(
                     f"A {moment!r} hook must take {'one event' if takes else 'no arguments'}."

@@ -7,7 +7,8 @@ from pathlib import PurePath
 from typing import Any, TypedDict, get_args
 
 from duly.features.cron.schedules import payload_of
-from duly.model.controls import Limit, Unique, argument_names
+from duly.model.callables import enclosed, entry_point, is_decorated, layers, signature_of
+from duly.model.controls import Concurrency, Key, Limit, Rate, Unique, argument_names
 from duly.model.cron import Cron
 from duly.model.definition import Definition, Options
 from duly.model.errors import InvalidArguments, InvalidJob, suggestion
@@ -23,6 +24,7 @@ from duly.model.queues import (
     name_for,
     target_of,
 )
+from duly.model.retry import Retry
 from duly.model.units import (
     Duration,
     optional_seconds,
@@ -44,7 +46,28 @@ class SizingOptions(TypedDict, total=False):
     size: str
 
 
+class JobOptions(TypedDict, total=False):
+    within: Duration | None
+    queue: str | None
+    name: str | None
+    aliases: Sequence[str]
+    timeout: Duration | None
+    keep: Duration | None
+    retry: Retry
+    cron: Cron | str | None
+    unique: Unique | Key | bool
+    limits: Rate | Concurrency | Sequence[Rate | Concurrency]
+    fair_by: Key
+    expires: Duration | None
+    isolation: Isolation | None
+
+
 def default_name(function: Callable[..., Any]) -> str:
+    if not hasattr(function, "__name__"):
+        raise InvalidJob(
+            f"A {type(function).__name__} object has no name for its job to take. "
+            "Give it one, like app.job(within='5m', name='shop.export')(...)."
+        )
     module = function.__module__
     if module in ("__main__", "__mp_main__"):
         # The name that a worker, which imports this module, will know the job by.
@@ -54,13 +77,59 @@ def default_name(function: Callable[..., Any]) -> str:
     return f"{module}.{function.__name__}"
 
 
-def check_function(function: object) -> None:
-    if not inspect.isroutine(inspect.unwrap(function)):  # type: ignore[arg-type]
+def check_function(function: Any, injected: Sequence[str]) -> None:
+    label = getattr(function, "__qualname__", None) or f"A {type(function).__name__} object"
+    if isinstance(function, classmethod):
+        raise _is_a_method(label)
+    if not callable(function) or isinstance(function, type):
         raise InvalidJob(f"{function!r} is not a function. Put @app.job(...) above a def.")
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+    first = entry_point(function)
+    if inspect.isgeneratorfunction(first) or inspect.isasyncgenfunction(first):
         raise InvalidJob(
-            f"{function.__name__} is a generator, so calling it would run none of its code. "
+            f"{label} is a generator, so calling it would run none of its code. "
             "Remove the yield, or wrap it in a function that consumes it."
+        )
+    try:
+        parameters = signature_of(function).parameters
+    except (TypeError, ValueError) as error:
+        raise InvalidJob(
+            f"The parameters of {label} can't be read: {error}. Call it from a def of your own."
+        ) from None
+    owner = label.rpartition(".")[0]
+    is_in_class = owner and not owner.endswith("<locals>")
+    for name, it in [*parameters.items()][:1] if is_in_class else ():
+        if name in ("self", "cls") and name not in injected and it.annotation is it.empty:
+            raise _is_a_method(label)
+    for name in injected:
+        _check_injected(function, label, parameters, name)
+
+
+def _is_a_method(label: str) -> InvalidJob:
+    return InvalidJob(
+        f"{label} is a method, and a worker has no self or cls to call it with. Make it a "
+        "@staticmethod or a function that takes an id, or declare the bound method after the "
+        f"class, like app.job(within='5m')(mailer.{label.rpartition('.')[2]})."
+    )
+
+
+def _check_injected(
+    function: Any, label: str, parameters: Mapping[str, inspect.Parameter], name: str
+) -> None:
+    if name in parameters:
+        if parameters[name].default is inspect.Parameter.empty and not is_decorated(function):
+            raise InvalidJob(
+                f"Nothing supplies {name!r} to {label}, though injected= names it. "
+                "Put the decorator that does between @app.job(...) and the def."
+            )
+        return
+    # A decorator without `wraps` hides the function's parameters, and one may also drop the name.
+    inner = [it for layer in layers(function) for it in (layer, *enclosed(layer))]
+    codes = [it.__code__ for it in inner if inspect.isfunction(it)]
+    is_open = any(it.kind in (it.VAR_KEYWORD, it.VAR_POSITIONAL) for it in parameters.values())
+    if not is_open and not any(name in code.co_varnames for code in codes):
+        raise InvalidJob(
+            f"{label} has no parameter {name!r}, which injected= names. "
+            f"It has {', '.join(parameters) or 'none'}."
         )
 
 

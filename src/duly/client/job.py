@@ -8,6 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from msgspec.structs import replace
 
 from duly.brokers import routing
+from duly.client import pickling
 from duly.client.core import Core
 from duly.client.enqueue import Call, asend, send
 from duly.client.handle import Handle
@@ -127,6 +128,9 @@ class Job(Enqueuer[P, R], Generic[P, R, Returned]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Returned:
         returned: Returned = self._definition.function(*args, **kwargs)
         return returned
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return pickling.reduced(self)
 
     def __repr__(self) -> str:
         return f"<job {self.name} on {self.queue}>"

@@ -9,7 +9,9 @@ from typing import Any
 
 import msgspec
 
+from duly.model.callables import signature_of
 from duly.model.codec import MAX_BYTES, Codec, SerializationError, canonical
+from duly.model.codec.custom import CustomTypes
 from duly.model.errors import Corrupt, InvalidArguments, InvalidJob
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -39,10 +41,20 @@ class Signature:
     a default, or change a default, while jobs wait.
     """
 
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        injected: Sequence[str] = (),
+        custom: CustomTypes | None = None,
+    ) -> None:
         self._function = function
         self._name = name
-        self._signature = inspect.signature(function)
+        self._custom = custom
+        whole = signature_of(function)
+        self._signature = whole.replace(
+            parameters=[it for it in whole.parameters.values() if it.name not in injected]
+        )
         self.parameters = self._signature.parameters
         self._required = {
             name
