@@ -24,9 +24,9 @@ class Level(StrEnum):
     WARNING = "warning"
     ERROR = "error"
 
-    @property
-    def number(self) -> int:
-        return logging.getLevelNamesMapping()[self.name]
+
+def level_number(level: Level | None) -> int:
+    return logging.getLevelNamesMapping()[level.name] if level else logging.NOTSET
 
 
 AppFlag = Annotated[
@@ -39,7 +39,12 @@ AppFlag = Annotated[
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, with durations in seconds.")]
 LevelFlag = Annotated[
-    Level, typer.Option("--log-level", case_sensitive=False, help="The least to log.")
+    Level | None,
+    typer.Option(
+        "--log-level",
+        case_sensitive=False,
+        help="The least to log. Otherwise the duly logger's level, or info.",
+    ),
 ]
 QueueFlag = Annotated[str | None, typer.Option("--queue", "-q", help="Only this queue.")]
 JobFlag = Annotated[str | None, typer.Option("--job", help="Only jobs of this name.")]

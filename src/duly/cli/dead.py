@@ -16,7 +16,7 @@ from duly.cli.output import counted, first_line, progress, report, warn
 from duly.client.core import Core
 from duly.model.errors import InvalidArguments
 from duly.model.units import plural
-from duly.runtime.logs import printable
+from duly.runtime.log_formats import printable
 
 group = typer.Typer(help="Jobs that failed for good.", no_args_is_help=True)
 IdsArgument = Annotated[list[str] | None, typer.Argument(metavar="[ID]...")]

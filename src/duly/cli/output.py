@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 import msgspec
 
 from duly.admin.results import Result
-from duly.runtime.logs import printable
+from duly.runtime.log_formats import printable
 
 if TYPE_CHECKING:
     from duly.autoscale.controller.journal import Entry

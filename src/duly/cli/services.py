@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from duly.cli import common, foreign
-from duly.cli.common import Level, app_path, open_app, read_grace
+from duly.cli.common import Level, app_path, level_number, open_app, read_grace
 from duly.cli.output import decision_line, print_json, say
 from duly.cli.platforms import NAMES, PlatformFlags, open_local
 from duly.client.core import Core
@@ -45,7 +45,7 @@ def run(
     port: PortFlag = PORT,
     grace: common.GraceFlag = None,
     tick: common.TickFlag = "5s",
-    log_level: common.LevelFlag = Level.INFO,
+    log_level: common.LevelFlag = None,
     app: common.AppFlag = None,
 ) -> None:
     """Run everything on this machine: a scaled pool for each queue, the dashboard and alerts."""
@@ -60,7 +60,7 @@ def run(
     grace_seconds = read_grace(grace)
     command = [sys.executable, "-P", "-m", "duly", "run", "--app", app_path(app)]
     command += ["--tick", str(positive_seconds(tick, "tick")), "--host", host, "--port", str(port)]
-    logs.set_up(log_level.number)
+    logs.set_up(level_number(log_level))
     logging.getLogger("watchfiles").setLevel(logging.WARNING)
     os.environ[_RELOAD_TOKEN] = new_token()
     watchfiles.run_process(
@@ -94,7 +94,7 @@ def autoscale(
     grace: common.GraceFlag = None,
     tick: common.TickFlag = "5s",
     probe: common.ProbeFlag = None,
-    log_level: common.LevelFlag = Level.INFO,
+    log_level: common.LevelFlag = None,
     app: common.AppFlag = None,
     sidekiq: foreign.SidekiqFlag = None,
     celery: foreign.CeleryFlag = None,
@@ -115,7 +115,9 @@ def autoscale(
     subject = foreign.open_subject(app, sidekiq, celery, within, pools, least, most)
     subject = subject.select(only or [])
     core = subject.core
-    logs.set_up(log_level.number)
+    if json:  # The app's handlers may write to standard output too.
+        logs.logger.propagate = False
+    logs.set_up(level_number(log_level))
     stop = threading.Event() if once else stop_event()
     closed: list[BrokenPipeError] = []
 
@@ -167,7 +169,7 @@ def web(
         bool,
         typer.Option("--require-password", help="Refuse to start without $DULY_WEB_PASSWORD."),
     ] = False,
-    log_level: common.LevelFlag = Level.INFO,
+    log_level: common.LevelFlag = None,
     app: common.AppFlag = None,
     sidekiq: foreign.SidekiqFlag = None,
     celery: foreign.CeleryFlag = None,
@@ -187,17 +189,19 @@ def web(
         )
     core = foreign.open_subject(app, sidekiq, celery, within, pools, least, most).core
     stop = stop_event()
-    logs.set_up(log_level.number)
+    logs.set_up(level_number(log_level))
     serve(core, host, port, read_only)
     Monitor(core).start()
     stop.wait()
 
 
-def _serve_if_possible(core: Core, host: str, port: int, level: Level, token: str | None) -> None:
+def _serve_if_possible(
+    core: Core, host: str, port: int, level: Level | None, token: str | None
+) -> None:
     """Jobs matter more than the dashboard, so a missing extra or a busy port only costs that."""
     from duly.web.server import serve
 
-    logs.set_up(level.number)
+    logs.set_up(level_number(level))
     try:
         serve(core, host, port, token=token)
     except InvalidArguments:
@@ -206,5 +210,5 @@ def _serve_if_possible(core: Core, host: str, port: int, level: Level, token: st
         logs.warning("no dashboard", reason=str(error))
 
 
-def _worker_flags(grace: float, level: Level) -> list[str]:
-    return ["--grace", str(grace), "--log-level", level.value]
+def _worker_flags(grace: float, level: Level | None) -> list[str]:
+    return ["--grace", str(grace), *(["--log-level", level.value] if level else [])]

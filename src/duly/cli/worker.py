@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from duly.cli.common import AppFlag, GraceFlag, Level, LevelFlag, ProbeFlag, app_path
+from duly.cli.common import AppFlag, GraceFlag, LevelFlag, ProbeFlag, app_path, level_number
 from duly.model.errors import InvalidArguments
 from duly.model.queues import MAX_CONCURRENCY, check_name
 from duly.model.routes import read_tag
@@ -56,7 +56,7 @@ def worker(
     ] = None,
     probe: ProbeFlag = None,
     exit_with_stdin: Annotated[bool, typer.Option("--exit-with-stdin", hidden=True)] = False,
-    log_level: LevelFlag = Level.INFO,
+    log_level: LevelFlag = None,
     app: AppFlag = None,
 ) -> None:
     """Run one worker: on all queues, most urgent first, if none is named."""
@@ -74,7 +74,7 @@ def worker(
         wanted, concurrency = wanted or file.queues, concurrency or file.concurrency
         timeout = file.timeout if timeout is None else timeout
     memory = None if max_memory is None else size_in_bytes(max_memory, "max-memory")
-    logs.set_up(log_level.number)
+    logs.set_up(level_number(log_level))
     if exit_with_stdin:
         terminate_when_stdin_closes()
     supervisor = Supervisor(
@@ -83,7 +83,7 @@ def worker(
         name=name and check_name(name, "worker", longest=253),
         processes=processes,
         grace=fitted_grace(timing.GRACE if timeout is None else timeout),
-        log_level=log_level.number,
+        log_level=level_number(log_level),
         tags=sorted({read_tag(tag) for text in tags or () for tag in text.split(",") if tag}),
     )
     if probe:

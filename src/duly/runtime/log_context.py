@@ -41,5 +41,13 @@ def bound_headers() -> dict[str, str]:
     return dict(masked(own, secrets_in(run._payload, run.headers)))
 
 
+def current_fields() -> dict[str, object]:
+    """What a line that is logged here carries: the log context, and the running job if any."""
+    fields: dict[str, object] = {**log_fields(bound_headers())}
+    if run := current_run.get(None):
+        fields |= {"job": run.job, "id": run.id, "queue": run.queue, "attempt": run.attempt}
+    return fields
+
+
 def log_fields(headers: Mapping[str, str]) -> dict[str, str]:
     return {k.removeprefix(_PREFIX): v for k, v in headers.items() if k.startswith(_PREFIX)}

@@ -9,7 +9,7 @@ from typing import Any
 from duly.model.secrets import MASK, hides, masked, scrub, secrets_in
 from duly.runtime.run import current_run
 
-_STANDARD = frozenset(vars(logging.makeLogRecord({})))
+STANDARD = frozenset(vars(logging.makeLogRecord({})))
 _hook_job: ContextVar[tuple[bytes, Mapping[str, str]]] = ContextVar("duly.hook_job")
 
 
@@ -47,9 +47,14 @@ def install() -> None:
 
 def _mask(record: logging.LogRecord, secrets: Sequence[str]) -> None:
     """Whatever holds no secret keeps its type, since handlers may rely on that."""
-    for name in vars(record).keys() - _STANDARD:
+    for name in vars(record).keys() - STANDARD:
         value = getattr(record, name)
         setattr(record, name, MASK if hides(str(name), value) else _masked(value, secrets))
+    mask_text(record, secrets)
+
+
+def mask_text(record: logging.LogRecord, secrets: Sequence[str]) -> None:
+    """Its message and its traceback."""
     try:
         message = record.getMessage()
     except Exception:  # The handler will fail too, and print the arguments.
