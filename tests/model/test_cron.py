@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from datetime import datetime
 from itertools import islice, pairwise
 from zoneinfo import ZoneInfo
@@ -5,6 +7,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 import duly
+from tests.support import release
 
 
 def ticks(line, tz, since, count):
@@ -100,3 +103,41 @@ def test_a_bad_schedule_is_refused(line, options, message):
 @pytest.mark.parametrize("line", ["*/60 * * * *", "0 */24 * * *", "*/45 * * * *", "0 0 1 */12 *"])
 def test_a_step_may_be_as_long_as_its_field(line):
     assert duly.Cron(line).line == line
+
+
+@pytest.mark.parametrize(
+    ("line", "same"),
+    [
+        ("0 9 * * SAT-SUN", "0 9 * * 6,0"),
+        ("0 9 * * fri-Sun", "0 9 * * 5,6,0"),
+        ("0 9 * * 6-7", "0 9 * * 6,0"),
+        ("0 9 * * 6-0", "0 9 * * 6,0"),
+        ("0 9 * * 7-2", "0 9 * * 0-2"),
+        ("0 9 * * MON-SUN", "0 9 * * *"),
+        ("0 9 13 * MON-SUN", "0 9 13 * 0-6"),
+        ("30 0 9 * * wed,FRI-MON", "30 0 9 * * 3,5,6,0,1"),
+        ("0 9 * * THU-TUE/2", "0 9 * * 4,6,1"),
+        ("0 9 1 nov-FEB *", "0 9 1 11,12,1,2 *"),
+        ("@midnight", "0 0 * * *"),
+        (" @Annually ", "0 0 1 1 *"),
+    ],
+)
+def test_ranges_that_wrap_and_every_shorthand(line, same):
+    assert ticks(line, "UTC", "2026-12-26", 20) == ticks(same, "UTC", "2026-12-26", 20)
+
+
+@pytest.mark.parametrize(
+    "days", ["SAT-SUM", "8-1", "SAT-SUN/0", "SAT-SUN/9", "SAT-SUN-MON", "SAT-"]
+)
+def test_a_bad_range_is_refused_as_it_was_written(days):
+    with pytest.raises(duly.InvalidJob, match=days):
+        duly.Cron(f"0 9 * * {days}")
+
+
+def test_the_last_release_reads_the_lines_that_are_stored(tmp_path):
+    lines = ["0 9 * * sat-sun", "0 9 * NOV-FEB FRI-MON/2", "@midnight", "@annually"]
+    lines.append("0 9 * * " + ",".join(["2-1"] * 100))
+    stored = [duly.Cron(line).line for line in lines]
+    program = f"import duly; assert [duly.Cron(it).line for it in {stored}] == {stored}"
+    environment = {"PYTHONPATH": str(release.unpack(tmp_path))}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)

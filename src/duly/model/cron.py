@@ -17,10 +17,14 @@ _EXAMPLE = "Write minute, hour, day, month and weekday, like '0 9 * * 1-5'. Seco
 _SHORTHANDS = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
     "@weekly": "0 0 * * 0",
     "@monthly": "0 0 1 * *",
     "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
 }
+_WEEKDAYS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
+_MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
 # From the last field to the first, since seconds may be left out.
 _FIELD_SIZES = {"weekdays": 7, "months": 12, "days": 31, "hours": 24, "minutes": 60, "seconds": 60}
 
@@ -50,7 +54,7 @@ class Cron:
         overlap: bool = False,
         catch_up: int = 1,
     ) -> None:
-        if not isinstance(line, str) or len(line) > 500:
+        if not isinstance(line, str) or len(line) > 500 or len(_plain(line)) > 500:
             raise InvalidJob(f"{line!r:.60} is not a cron line. {_EXAMPLE}")
         if not isinstance(args, tuple | list | Mapping):
             raise InvalidJob(f"args={args!r:.60} must be a tuple, or a dict of keyword arguments.")
@@ -62,7 +66,7 @@ class Cron:
         if not isinstance(overlap, bool):
             raise InvalidJob(f"overlap={overlap!r:.60} must be True or False.")
         vars(self).update(
-            line=_SHORTHANDS.get(line.strip().lower(), " ".join(line.split())),
+            line=_plain(line),
             tz=str(tz),
             args=args,
             spread=seconds(spread, "spread", InvalidJob),
@@ -136,3 +140,28 @@ class Cron:
                     f"The cron line {self.line!r} would not run every {step} {unit}, since a step "
                     f"starts again after {size}. Use a step of at most {size}, or list the times."
                 )
+
+
+def _plain(line: str) -> str:
+    """The line as it is stored and shown, in a form that every cron reader accepts."""
+    fields = _SHORTHANDS.get(line.strip().lower(), line).split()
+    if len(fields) >= 5:
+        fields[-2:] = _unwrapped(fields[-2], _MONTHS, 1), _unwrapped(fields[-1], _WEEKDAYS, 0)
+    return " ".join(fields)
+
+
+def _unwrapped(field: str, names: tuple[str, ...], first: int) -> str:
+    """Lists the members of each range that runs past the last name, like FRI-MON."""
+    places = {name: n for n, name in enumerate(names)}
+    places |= {f"{n:0{width}}": n - first for n in range(first, len(names) + 1) for width in (1, 2)}
+    terms: list[str] = []
+    for term in field.split(","):
+        match = re.fullmatch(r"(\w+)-(\w+)(?:/([0-9]+))?", term.upper())
+        if match and match[1] in places and match[2] in places:
+            start, end, step = places[match[1]], places[match[2]], int(match[3] or 1)
+            if start > end and 0 < step <= len(names):
+                members = (names[n % len(names)] for n in range(start, end + len(names) + 1, step))
+                terms += [name for name in members if name not in terms]
+                continue
+        terms.append(term)
+    return ",".join(terms)
