@@ -1,7 +1,13 @@
 # ruff: noqa: E501
+import os
+import threading
+import tracemalloc
+from contextlib import suppress
+
 import pytest
 
 import duly
+from duly.autoscale.simulation import job_log
 from duly.autoscale.simulation.job_log import read_log
 
 JOBS = [(0, 0, 2.5), (1.5, 3600, 0.25), (60, 60, 1200)]
@@ -79,3 +85,52 @@ def test_a_file_that_is_no_log_says_what_a_log_is(read):
         read("when,how_long\n0,1")
     with pytest.raises(duly.InvalidArguments, match="CSV UTF-8"):
         read("enqueued_at,runtime\n0,1", "utf-16")
+
+
+@pytest.mark.parametrize("through_pipe", [False, True])
+def test_fifty_million_rows_are_refused_without_being_held_in_memory(tmp_path, through_pipe):
+    path = tmp_path / "log.csv"
+
+    def write():
+        with suppress(BrokenPipeError), path.open("wb") as file:
+            file.write(b"enqueued_at,runtime\n")
+            file.writelines([b"1,2\n" * 100_000] * 500)
+
+    writer = threading.Thread(target=write)
+    if through_pipe:
+        os.mkfifo(path)
+    writer.start()
+    if not through_pipe:
+        writer.join()
+    tracemalloc.start()
+    try:
+        with pytest.raises(duly.InvalidArguments, match="over 5,000,000 jobs"):
+            read_log(path)
+        assert tracemalloc.get_traced_memory()[1] < 50 * 2**20
+    finally:
+        tracemalloc.stop()
+        writer.join()
+        path.unlink()
+
+
+def test_a_file_that_is_too_big_is_refused_by_its_size(tmp_path):
+    with (tmp_path / "log.csv").open("wb") as file:
+        file.truncate(2**40)
+    with pytest.raises(duly.InvalidArguments, match="over 500 MB"):
+        read_log(tmp_path / "log.csv")
+
+
+@pytest.mark.parametrize("end", ["\n", "\r", "\r\r\n"])
+def test_the_limit_counts_jobs_and_is_checked_before_any_cell(read, monkeypatch, end):
+    monkeypatch.setattr(job_log, "MAX_JOBS", 10)
+    lines = ["Title", "enqueued_at,runtime,note", "# A comment", '0,1,"a', 'b"', *["0,1,"] * 9]
+    assert len(read(end.join(lines))) == 10
+    with pytest.raises(duly.InvalidArguments, match="over 10 jobs"):
+        read(end.join([*lines, "never,1,"]))
+
+
+def test_a_pipe_reads_like_a_file(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    text = "\ufeffenqueued_at,runtime\r\n31/01/2027 09:00,1\r\n31/01/2027 09:01,2\r\n"
+    threading.Thread(target=pipe.write_bytes, args=[text.encode()]).start()
+    assert read_log(pipe) == [(0, 0, 1), (60, 60, 2)]

@@ -1,23 +1,31 @@
 """Reading a log of jobs: a CSV file with enqueued_at, runtime and perhaps run_at."""
 
 import csv
+import io
 import itertools
 import math
+import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import UTC, date, datetime
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from tempfile import SpooledTemporaryFile
+from typing import TYPE_CHECKING, NamedTuple, TextIO
 
 from duly.model.errors import InvalidArguments
 from duly.model.units import seconds
+
+if TYPE_CHECKING:
+    from _csv import Reader
 
 MAX_JOBS = 5_000_000
 MAX_BYTES = 500 * 2**20
 MAX_DAYS = 92
 MAX_RUNTIME = 7 * 86400
+_LINES_PER_JOB = 4  # The most, on average, in a log of the greatest length.
+_CHUNK = 2**20
 _TITLE_LINES = 50
 _COLUMNS = ("enqueued_at", "runtime", "run_at")
 # An empty row, a comment but not #DIV/0!, a code fence, or a SQL client's rule or row count.
@@ -137,24 +145,74 @@ def _date(text: str, formats: tuple[str, ...]) -> date:
 
 
 def read_log(path: Path) -> list[LoggedJob]:
-    """The jobs in order of enqueue."""
+    """The jobs in order of enqueue. A log that is too long is refused before any is parsed."""
     try:
-        # Only ASCII is ever read from a cell, so other columns may be in any 8-bit encoding.
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            text = file.read(MAX_BYTES + 1)
+        with _opened(path) as file:
+            lines = _count_lines(path, file)
+            header = _find_header(path, file)
+            if lines - header.line > MAX_JOBS:
+                _check_job_count(path, file, header)
+            return _one_reading(path, file, header)
     except OSError as error:
         raise InvalidArguments(f"{path} can't be read: {error.strerror}. Check the path.") from None
-    if len(text) > MAX_BYTES:
-        raise InvalidArguments(f"{path} is over 500 MB. Cut it shorter, or drop its other columns.")
-    lines = text.split("\n")
-    header = _find_header(path, lines)
 
+
+@contextmanager
+def _opened(path: Path) -> Iterator[TextIO]:
+    """A log is read more than once, so a pipe's is kept aside, on disk if it is long."""
+    with path.open("rb") as source, SpooledTemporaryFile(16 * _CHUNK) as copy:
+        size = os.fstat(source.fileno()).st_size
+        if is_pipe := not path.is_file():
+            size = lines = 0
+            while size <= MAX_BYTES and (chunk := source.read(_CHUNK)):
+                size, lines = size + copy.write(chunk), lines + chunk.count(b"\n")
+                _check_line_count(path, lines)
+        if size > MAX_BYTES:
+            raise InvalidArguments(
+                f"{path} is over 500 MB. Cut it shorter, or drop its other columns."
+            )
+        # Only ASCII is ever read from a cell, so other columns may be in any 8-bit encoding.
+        with io.TextIOWrapper(copy if is_pipe else source, "utf-8-sig", "replace") as file:
+            yield file
+
+
+def _count_lines(path: Path, file: TextIO) -> int:
+    file.seek(0)
+    lines = 1
+    while chunk := file.read(_CHUNK):
+        _check_line_count(path, lines := lines + chunk.count("\n"))
+    return lines
+
+
+def _check_line_count(path: Path, lines: int) -> None:
+    if lines > _LINES_PER_JOB * MAX_JOBS:
+        raise InvalidArguments(
+            f"{path} has over {MAX_JOBS:,} jobs, to judge by its lines. Cut it shorter."
+        )
+
+
+def _check_job_count(path: Path, file: TextIO, header: _Header) -> None:
+    """Lines may be empty, and a quoted cell may take several."""
+    rows = map(str.strip, map("".join, _reader(file, header)))
+    jobs = itertools.filterfalse(_NO_JOB.fullmatch, rows)
+    with suppress(csv.Error):  # Parsing will meet it too, and name its line.
+        if next(itertools.islice(jobs, MAX_JOBS, None), None):
+            raise InvalidArguments(f"{path} has over {MAX_JOBS:,} jobs. Cut it shorter.")
+
+
+def _reader(file: TextIO, header: _Header) -> "Reader":
+    file.seek(0)
+    lines = itertools.islice(file, header.line, None)
+    return csv.reader(lines, delimiter=header.separator, skipinitialspace=True)
+
+
+def _one_reading(path: Path, file: TextIO, header: _Header) -> list[LoggedJob]:
     # A date such as 01/02/2027 is read both ways, and accepted if only one log results.
     readings, errors = [], []
     for day_first in (False, True):
         parser = _CellParser(header.separator, day_first)
         try:
-            readings.append(_jobs(path, lines, header, parser))
+            readings.append(_jobs(path, file, header, parser))
         except InvalidArguments as error:
             errors.append(error)
         if not parser.assumed_order:
@@ -168,12 +226,10 @@ def read_log(path: Path) -> list[LoggedJob]:
     return readings[0]
 
 
-def _jobs(path: Path, lines: list[str], header: _Header, parser: _CellParser) -> list[LoggedJob]:
-    rows = sorted(itertools.islice(_rows(path, lines, header, parser), MAX_JOBS + 1))
+def _jobs(path: Path, file: TextIO, header: _Header, parser: _CellParser) -> list[LoggedJob]:
+    rows = sorted(_rows(path, file, header, parser))
     if not rows:
         raise InvalidArguments(f"{path} has no jobs under its header. Add a row for each.")
-    if len(rows) > MAX_JOBS:
-        raise InvalidArguments(f"{path} has over {MAX_JOBS:,} jobs. Cut it shorter.")
     origin, end = rows[0][0], max(due for _, due, _ in rows)
     if end - origin > MAX_DAYS * 86400:
         raise InvalidArguments(
@@ -192,9 +248,9 @@ def _jobs(path: Path, lines: list[str], header: _Header, parser: _CellParser) ->
 
 
 def _rows(
-    path: Path, lines: list[str], header: _Header, parser: _CellParser
+    path: Path, file: TextIO, header: _Header, parser: _CellParser
 ) -> Iterator[tuple[float, float, float]]:
-    reader = csv.reader(lines[header.line :], delimiter=header.separator, skipinitialspace=True)
+    reader = _reader(file, header)
 
     def refuse(problem: str) -> InvalidArguments:
         return InvalidArguments(f"{path}, line {header.line + reader.line_num}{problem}")
@@ -224,8 +280,9 @@ def _rows(
         raise refuse(f": {error}. Check its quotes.") from None
 
 
-def _find_header(path: Path, lines: list[str]) -> _Header:
-    for number, line in enumerate(lines[:_TITLE_LINES], 1):
+def _find_header(path: Path, file: TextIO) -> _Header:
+    file.seek(0)
+    for number, line in enumerate(itertools.islice(file, _TITLE_LINES), 1):
         if "\0" in line:
             raise InvalidArguments(f"{path} is not UTF-8 text. Save it as CSV UTF-8.")
         for separator in ",;\t|":
