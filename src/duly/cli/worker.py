@@ -70,7 +70,9 @@ def worker(
     if config:
         from duly.interop.sidekiq.config import read_sidekiq_config
 
-        file = read_sidekiq_config(config, environment)
+        flags = {"queues": pool or queues, "concurrency": concurrency, "timeout": grace}
+        given = [key for key, flag in flags.items() if flag]
+        file = read_sidekiq_config(config, environment, given=given)
         wanted, concurrency = wanted or file.queues, concurrency or file.concurrency
         timeout = file.timeout if timeout is None else timeout
     memory = None if max_memory is None else size_in_bytes(max_memory, "max-memory")

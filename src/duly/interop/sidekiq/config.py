@@ -1,18 +1,22 @@
 """A worker's settings from a sidekiq.yml."""
 
 import os
-import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import yaml
 from msgspec import Struct
+from yaml.reader import Reader
 
+from duly.interop.sidekiq.erb import Template
 from duly.model.errors import InvalidArguments
 from duly.model.queues import MAX_CONCURRENCY
 from duly.worker.plan import read_queue
 
 MAX_BYTES = 2**20
+_FLAGS = {"queues": "-q default", "concurrency": "-c 5", "timeout": "-t 25"}
+_Entry = tuple[str, yaml.Node, yaml.Node]  # A key's name, the key and its value.
 
 
 class SidekiqConfig(Struct):
@@ -21,12 +25,21 @@ class SidekiqConfig(Struct):
     timeout: float | None = None
 
 
-def read_sidekiq_config(path: Path, environment: str | None = None) -> SidekiqConfig:
-    """As in Sidekiq, the environment's section replaces the keys at the top."""
+def read_sidekiq_config(
+    path: Path, environment: str | None = None, *, given: Collection[str] = ()
+) -> SidekiqConfig:
+    """As in Sidekiq, the environment's section replaces the keys at the top.
+
+    The `given` keys are left out, since flags stand in for them.
+    """
     variables = filter(None, map(os.environ.get, ("APP_ENV", "RAILS_ENV", "RACK_ENV")))
     environment = environment or next(variables, "development")
-    settings = _plain_keys(_load(path), path)
-    settings |= _plain_keys(settings.get(environment), path)
+    try:
+        settings = _settings(path, environment, [key for key in _FLAGS if key not in given])
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise InvalidArguments(
+            f"{path} is not valid YAML: {' '.join(str(error).split())}"
+        ) from None
     if settings.get("capsules"):
         raise InvalidArguments(f"{path} uses capsules. Start one worker for each, with -q and -c.")
     queues = settings.get("queues") or []
@@ -37,7 +50,41 @@ def read_sidekiq_config(path: Path, environment: str | None = None) -> SidekiqCo
     return SidekiqConfig([_queue(entry, path) for entry in queues], concurrency, timeout)
 
 
-def _load(path: Path) -> object:
+def _settings(path: Path, environment: str, keys: list[str]) -> dict[str, Any]:
+    template = Template(_read(path))
+    loader = yaml.SafeLoader(template.text)
+    top = loader.get_single_node()
+    entries = _entries(loader, top, path)
+    # For each key: its value, and the line of any ERB that decides it.
+    found: dict[str, tuple[yaml.Node | None, int | None]] = {}
+
+    def take(section: list[_Entry], opening: int | None, condition: int | None) -> None:
+        if opening:  # ERB writes lines here, which may be any keys.
+            found.update(dict.fromkeys(keys, (None, opening)))
+        for name, key, value in section:
+            if name in (*keys, "capsules"):
+                found[name] = value, opening or condition or template.line_in(key, value)
+
+    take(entries, template.line_under(None), None)
+    for name, key, value in entries:
+        has_erb = template.line_in(key)
+        if name == environment or (template.is_tag(name) and isinstance(value, yaml.MappingNode)):
+            if isinstance(value, yaml.ScalarNode) and template.is_tag(value.value):
+                take([], template.line_in(value), None)
+            else:
+                take(_entries(loader, value, path), template.line_under(key), has_erb)
+    if lines := {key: line for key in keys if key in found and (line := found[key][1])}:
+        places = ", and ".join(f"on line {line}, in {key}" for key, line in lines.items())
+        raise InvalidArguments(
+            f"{path} has ERB (<% ... %>) {places}, and Duly can't run Ruby. Write the value in its "
+            f"place, or pass it as a flag, like {' '.join(map(_FLAGS.__getitem__, lines))}."
+        )
+    if top:
+        loader.construct_document(top)  # To refuse tags that aren't plain YAML.
+    return {name: node and loader.construct_document(node) for name, (node, _) in found.items()}
+
+
+def _read(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -47,26 +94,16 @@ def _load(path: Path) -> object:
         raise InvalidArguments(
             f"{path} is over 1 MB, so it is hardly a sidekiq.yml. Check the path."
         )
-    for number, line in enumerate(data.splitlines(), 1):
-        if re.match(rb"[^#]*<%", line):
-            raise InvalidArguments(
-                f"{path} has ERB (<% ... %>) on line {number}, and Duly can't run Ruby. "
-                "Write the value in its place, or pass it as a flag, like -c 5."
-            )
-    try:
-        return yaml.safe_load(data)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InvalidArguments(
-            f"{path} is not valid YAML: {' '.join(str(error).split())}"
-        ) from None
+    return data.decode(Reader(data).encoding).removeprefix("\ufeff")
 
 
-def _plain_keys(section: object, path: Path) -> dict[str, Any]:
-    if section is None:
-        return {}
-    if not isinstance(section, dict):
+def _entries(loader: yaml.SafeLoader, section: yaml.Node | None, path: Path) -> list[_Entry]:
+    if section is None or section.tag == "tag:yaml.org,2002:null":
+        return []
+    if not isinstance(section, yaml.MappingNode):
         raise InvalidArguments(f"{path} must hold settings, like `:concurrency: 3` and `:queues:`.")
-    return {str(key).removeprefix(":"): value for key, value in section.items()}
+    loader.flatten_mapping(section)
+    return [(str(key.value).removeprefix(":"), key, value) for key, value in section.value]
 
 
 def _whole_number(settings: dict[str, Any], key: str, allowed: range, path: Path) -> int | None:
