@@ -1,6 +1,7 @@
 """A worker's own cycle, turned by hand by a test that also moves the store's clock."""
 
 import itertools
+from contextvars import Context
 from functools import cached_property
 
 import msgspec
@@ -11,7 +12,9 @@ from duly.stores.job_source import StoreJobSource
 from duly.stores.protocol import ClaimRequest, Lease
 from duly.stores.workers import Worker
 from duly.worker.dispatcher.cycle import Cycle
+from duly.worker.dispatcher.hooks import Hooks
 from duly.worker.dispatcher.reporting import Reporter
+from duly.worker.executors.start_up import StartUpContext
 from duly.worker.maintenance.recovery import recover
 from duly.worker.maintenance.scheduler import Scheduler
 from tests.support.leftovers import leftovers
@@ -78,7 +81,8 @@ class Desk:
     def settle(self):
         outcomes = self.cycle.exchange(ClaimRequest(0, [])).settled
         self.settled += outcomes
-        reporter = Reporter(self.core, self.scheduler, self.core.catalog.queues.values())
+        hooks = Hooks(self.core.hooks, StartUpContext(Context()))
+        reporter = Reporter(hooks, self.scheduler, self.core.catalog.queues.values())
         reporter.settled(outcomes, self.clock())
         if (entry := reporter.take_statistics(self.cycle.tasks.values())) and self.keeps_history:
             self.store.apply([entry])

@@ -16,6 +16,8 @@ _KEPT = (
     keys.ROUTE,
     keys.TOMBSTONES_VERSION,
     keys.QUIET,
+    keys.ISOLATED,
+    keys.BLOCKER,
 )
 
 

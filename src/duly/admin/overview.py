@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from duly.admin import pools, statistics
-from duly.admin.queues import QueueStatus, status
+from duly.admin.queues import DEADLOCK, QueueStatus, status
 from duly.admin.results import NotFound
 from duly.autoscale.controller import journal
 from duly.client.core import Core
@@ -78,7 +78,7 @@ def health(it: QueueOverview, has_unknown_jobs: bool) -> Health:
     trouble = queue.trouble or queue.expiring or (it.decision and it.decision.trouble)
     cases: dict[Health, object] = {
         "late": queue.is_late(),
-        "stuck": it.lacks_workers or has_unknown_jobs or queue.held or trouble,
+        "stuck": it.lacks_workers or has_unknown_jobs or queue.held or queue.deadlocked or trouble,
         "at risk": it.at_risk,
         "paused": queue.paused,
         "on time": queue.ready or queue.running,
@@ -95,6 +95,8 @@ def why_waiting(it: QueueOverview) -> str:
         return "Paused: it accepts jobs and starts none."
     if queue.trouble:
         return f"Its broker can't be used. {queue.trouble}"
+    if queue.deadlocked:
+        return DEADLOCK
     if not queue.workers and (address := split(queue.name)[1]):
         return f"Its jobs wait for a worker with the address {address}, and none is up."
     if not queue.workers and not decision:

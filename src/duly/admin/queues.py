@@ -18,8 +18,12 @@ from duly.model.queues import Catalog, Queue
 from duly.model.routes import PROCESS, split
 from duly.runtime import timing
 from duly.stores.protocol import QueueStats, RecordStore, Stats
-from duly.stores.workers import live_workers
+from duly.stores.workers import deadlocked_queues, live_workers
 
+DEADLOCK = (
+    "Deadlock: every slot is filled by a job that waits for another job's result, and those can "
+    "get no slot. Use a workflow instead of result(), or move the awaited job to another pool."
+)
 DRILL = "drill "  # How the value of a drill's pause record begins.
 
 
@@ -40,6 +44,7 @@ class QueueStatus(Struct):
     estimated: bool  # The latency is not exact.
     trouble: str  # Why the jobs on its broker could not be counted.
     expiring: str = ""  # Why its broker is about to delete jobs for their age, or may have.
+    deadlocked: bool = False  # Its running jobs all wait for results of jobs that can get no slot.
 
     @property
     def should_alert(self) -> bool:
@@ -56,7 +61,7 @@ def status(core: Core, stats: Stats | None = None) -> list[QueueStatus]:
     store, catalog, stats = core.store, core.catalog, stats or core.metrics.stats()
     workers = live_workers(stats).values()
     pauses = {key.removeprefix(PAUSED): it for key, it in store.all_records(PAUSED).items()}
-    breakers = open_breakers(store)
+    breakers, deadlocked = open_breakers(store), deadlocked_queues(stats)
     expiring = retention.problems(store) if any(it.url for it in catalog.queues.values()) else {}
     queues = [*catalog.queues.values(), *removed_queues(store, catalog, stats, State.DEAD)]
     queues += _routed_queues(catalog, stats, pauses)
@@ -81,6 +86,7 @@ def status(core: Core, stats: Stats | None = None) -> list[QueueStatus]:
             estimated=found.estimated,
             trouble=found.trouble,
             expiring=expiring.get(queue.name, ""),
+            deadlocked=queue.name in deadlocked and found.count(State.READY) > 0,
         )
         rows.append(row)
     return rows

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from duly.admin.queues import QueueStatus, set_paused
+from duly.admin.queues import DEADLOCK, QueueStatus, set_paused
 from duly.admin.queues import status as read_status
 from duly.cli.common import AppFlag, JsonFlag, QueueArgument, open_app
 from duly.cli.foreign import CeleryFlag, PoolFlag, SidekiqFlag, WithinFlag, open_subject
@@ -44,6 +44,8 @@ def status(
     for queue in queues:
         if queue.trouble:
             warn(f"The jobs on the broker of {queue.name} are not counted. {queue.trouble}")
+        if queue.deadlocked:
+            warn(f"{queue.name} is stuck. {DEADLOCK}")
         if queue.expiring:
             warn(f"{queue.name} is losing jobs, or about to. {queue.expiring}")
 
@@ -105,6 +107,7 @@ def _remarks(queue: QueueStatus) -> str:
         "no workers": queue.ready and not queue.workers,
         f"retries held for {' and '.join(queue.held)}": queue.held,
         "broker unavailable": queue.trouble,
+        "deadlocked": queue.deadlocked,
         "jobs expiring on its broker": queue.expiring,
         "latency is an estimate": queue.estimated,
         "not in the code": not queue.declared,

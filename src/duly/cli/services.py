@@ -108,6 +108,7 @@ def autoscale(
     from duly.autoscale.controller.autoscaler import Autoscaler
     from duly.observe.alerts.monitor import Monitor
     from duly.runtime.probes import serve_probes
+    from duly.worker import release
 
     log_buffer.install()  # It does nothing if `run` has called it.
     interval, flags = positive_seconds(tick, "tick"), _worker_flags(read_grace(grace), log_level)
@@ -119,7 +120,11 @@ def autoscale(
         logs.logger.propagate = False
     logs.set_up(level_number(log_level))
     stop = threading.Event() if once else stop_event()
-    closed: list[BrokenPipeError] = []
+    failures: list[Exception] = []
+
+    def fail(error: Exception) -> None:
+        failures.append(error)
+        stop.set()
 
     def report(entries: "list[Entry]") -> None:
         try:
@@ -129,8 +134,7 @@ def autoscale(
                 for entry in entries:
                     say(decision_line(entry))
         except BrokenPipeError as error:  # The reader has gone, so a retry would never succeed.
-            closed.append(error)
-            stop.set()
+            fail(error)
         if once and any(entry.trouble for entry in entries):
             raise typer.Exit(1)
 
@@ -154,9 +158,11 @@ def autoscale(
             logs.info("running", store=redact(core.url), pools=names)
             if not dry_run:
                 Monitor(core).start()
+            if not remote:  # Its workers are started from this folder.
+                release.watch(release.folders_of(core), fail)
             autoscaler.run(stop)
-        if closed:
-            raise closed[0]
+        if failures:
+            raise failures[0]
     finally:
         autoscaler.release()
 

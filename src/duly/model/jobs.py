@@ -61,7 +61,7 @@ class Failure(_Extensible):
     """One run that went wrong."""
 
     at: float
-    kind: str  # "error", "timeout", "crash" or "unreadable".
+    kind: str  # "error", "timeout", "crash", "restart" or "unreadable".
     error: str
     attempt: int = 0
     worker: str = ""
@@ -86,6 +86,7 @@ class Step(_Extensible):
 
 HISTORY_LENGTH = 25
 VANISHED = "its worker vanished"
+RESTART = "restart"  # The kind of failure that was a neighbour's fault, and is not charged.
 
 
 class Metadata(_Extensible, rename={"permit_token": "ticket", "breaker_wait": "held"}):

@@ -9,6 +9,8 @@ QUIET = "quiet/"  # A worker claims nothing while the record QUIET + its name ex
 TARGET = "target/"
 PROGRESS = "progress/"
 PARKED_LANE = "parked/"
+ISOLATED = "isolated/"
+BLOCKER = "blocker/"
 
 # Unique jobs, limits and groups.
 UNIQUE = "unique/"

@@ -11,6 +11,7 @@ from duly.admin.overview import queue_overviews
 from duly.autoscale.policies.rules import URGENT, Rules, read_override, rules_for
 from duly.brokers.registry import stray_overrides
 from duly.client.core import Core
+from duly.features import isolation
 from duly.features.cron import schedules
 from duly.model.queues import DEFAULT_MAX_WORKERS
 from duly.model.units import plural, spell
@@ -20,6 +21,24 @@ _SKEW = 2
 _MOST_POOLS = 10
 _MOST_AT_ONCE = 3
 _CONNECTIONS = 7  # The most that a worker with one child opens to any store.
+_PROCESS_SLOT = "isolation='process'"
+_BLOCKERS = {
+    "loop": (
+        "blocking job",
+        "blocks the event loop{}, and every other async job waits meanwhile",
+        f"Await an async call there, use asyncio.to_thread, or give it {_PROCESS_SLOT}.",
+    ),
+    "gil": (
+        "blocking job",
+        "holds the GIL in one long call{}, and every other job in its process waits meanwhile",
+        f"Give it {_PROCESS_SLOT}.",
+    ),
+    "cpu": (
+        "cpu-bound job",
+        "is CPU-bound{}, so it shares one core with the other jobs in its process",
+        f"Give it {_PROCESS_SLOT}.",
+    ),
+}
 
 
 class Finding(Struct):
@@ -39,6 +58,7 @@ def examine(core: Core) -> list[Finding]:
         *_connections(core, rules),
         *_pools(core, rules),
         *_jobs(core),
+        *_neighbours(core),
         *_cron(core),
     ]
 
@@ -128,6 +148,32 @@ def _jobs(core: Core) -> Iterator[Finding]:
                 "fill its slots for longer than the others may wait.",
                 "Give it a longer within=, or split it into shorter jobs.",
             )
+
+
+def _neighbours(core: Core) -> Iterator[Finding]:
+    asks = {
+        job.name: isolation.declared_isolation(core.catalog, job)
+        for job in core.definitions.values()
+    }
+    isolated = {
+        name: why
+        for name, why in isolation.isolated_jobs(core.store).items()
+        if name in asks and asks[name] is None
+    }
+    for name, why in isolated.items():
+        yield Finding(
+            "isolated job",
+            f"Workers run {name} in process slots, because {why.reason}{_at(why.line)}.",
+            f"Say so with {_PROCESS_SLOT}. Or mend it, and undo this with isolation='thread'.",
+        )
+    for name, blocker in isolation.blockers(core.store).items():
+        if name in asks and asks[name] != "process" and name not in isolated:
+            check, problem, fix = _BLOCKERS[blocker.kind]
+            yield Finding(check, f"{name} {problem.format(_at(blocker.line))}.", fix)
+
+
+def _at(line: str) -> str:
+    return line and f", at {line}"
 
 
 def _cron(core: Core) -> Iterator[Finding]:

@@ -24,16 +24,24 @@ class Awaited(NamedTuple):
 class RunControl:
     """What passes between a run and the worker that runs it."""
 
-    __slots__ = ("awaited", "deadline", "progress", "saw_stop", "stop")
+    deadline = math.inf  # By the monotonic clock.
+    # Gives that deadline, put off by the time for which other jobs kept this one from running.
+    extended_deadline: Callable[[], float] | None = None
+    stop = False
+    saw_stop = False  # The job knows that it was told to stop, so it may have stopped short.
+    progress: Progress | None = None
+    awaited: Awaited | None = None
+    on_change: Callable[[], None] | None = None  # Of those last two.
 
-    def __init__(self) -> None:
-        self.deadline = math.inf  # By the monotonic clock.
-        self.stop = False
-        self.saw_stop = (
-            False  # The job knows that it was told to stop, so it may have stopped short.
-        )
-        self.progress: Progress | None = None
-        self.awaited: Awaited | None = None
+    def time_left(self) -> float:
+        now = time.monotonic()
+        if now > self.deadline and self.extended_deadline:
+            self.deadline = max(self.deadline, self.extended_deadline())
+        return self.deadline - now
+
+    def changed(self) -> None:
+        if self.on_change:
+            self.on_change()
 
 
 class Run:
@@ -79,7 +87,7 @@ class Run:
         A job that has seen this is not counted as done when it returns.
         """
         control = self._control
-        if control.stop or time.monotonic() > control.deadline:
+        if control.stop or control.time_left() < 0:
             control.saw_stop = True
         return control.saw_stop
 
@@ -94,6 +102,7 @@ class Run:
         if len(message := str(message)) > _LONGEST_MESSAGE:
             message = scrub(message, secrets_in(self._payload, self.headers))
         self._control.progress = Progress(float(done), total, storable(message, _LONGEST_MESSAGE))
+        self._control.changed()
 
 
 current_run: ContextVar[Run] = ContextVar("duly.current")
@@ -114,7 +123,9 @@ def note_waiting_for(job: StoredJob | None) -> None:
     """Tells the worker, if this is one, so that it can see when waiting jobs fill all its slots."""
     if run := current_run.get(None):
         awaited = Awaited(job.name, job.queue, job.state is State.READY) if job else None
-        run._control.awaited = awaited
+        if awaited != run._control.awaited:
+            run._control.awaited = awaited
+            run._control.changed()
 
 
 class Running:

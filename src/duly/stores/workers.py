@@ -26,6 +26,8 @@ class Worker(Struct, omit_defaults=True):
     in_hand: dict[str, int] = {}  # By queue, the running jobs that only a broker has.
     heads: dict[str, float] = {}  # By queue, when the last message that it received was sent.
     receiving: bool = False  # It may start a broker's job without the store knowing.
+    # For each queue whose slots here all wait for other jobs' results, the queues of those jobs.
+    waits_for: dict[str, list[str]] = {}
 
     def belongs_to(self, pool: Pool) -> bool:
         return self.pool == pool.name if self.pool else set(pool.queues).issuperset(self.queues)
@@ -47,6 +49,20 @@ def worker_of(owner: Owner) -> Worker:
 
 def _parse(owner: Owner) -> Worker | None:
     return parse(f"of the lease {owner.id}", owner.info, Worker)
+
+
+def deadlocked_queues(stats: Stats) -> set[str]:
+    """Those whose every slot waits for the result of a job that has no slot for the same reason."""
+    shares = [share for owner in stats.owners if owner.alive and (share := _parse(owner))]
+    found = {queue for share in shares for queue in share.waits_for}
+
+    def can_move(queue: str) -> bool:
+        awaited = [it.waits_for.get(queue) for it in shares if it.serves(queue)]
+        return not all(queues and found.issuperset(queues) for queues in awaited)
+
+    while free := set(filter(can_move, found)):
+        found -= free
+    return found
 
 
 def live_workers(stats: Stats) -> dict[str, Worker]:

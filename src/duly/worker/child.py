@@ -3,8 +3,6 @@
 A child is a fresh interpreter, not a fork, so no connection or lock of the app's is ever shared.
 """
 
-import atexit
-import fcntl
 import os
 import signal
 import sys
@@ -12,97 +10,108 @@ import threading
 import time
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from queue import SimpleQueue
 from typing import NoReturn
 
+from duly.client.core import Core
 from duly.client.loading import load_app
 from duly.model.errors import Error
 from duly.runtime import logs
-from duly.runtime.signals import stop_signals
-from duly.worker import store_rpc
+from duly.worker import process_setup, release, stacks, store_rpc
 from duly.worker.dispatcher.dispatcher import Dispatcher, Wake
-from duly.worker.executors.event_loop import call
-from duly.worker.messages import Assignment, Channel, Failed, Finished, Loaded, Started
+from duly.worker.executors import event_loop
+from duly.worker.executors.processes.fork_safety import open_descriptors
+from duly.worker.executors.processes.launcher import Launcher
+from duly.worker.executors.processes.messages import SlotSettings
+from duly.worker.executors.slots import Slots
+from duly.worker.executors.start_up import run_start_hooks
+from duly.worker.messages import (
+    Assignment,
+    Channel,
+    DumpStacks,
+    Failed,
+    Finished,
+    Loaded,
+    Started,
+)
 from duly.worker.running_jobs import RunningJobs
 
 
 def main() -> NoReturn:
     app, level, *numbers = sys.argv[1:]
-    channel_socket, rpc_socket, table_file, lifeline = descriptors = [*map(int, numbers)]
-    for descriptor in descriptors:
+    channel_socket, rpc_socket, table_file, lifeline, stack_pipe = passed = [*map(int, numbers)]
+    for descriptor in passed:
         os.set_inheritable(descriptor, False)
-    _die_with_supervisor(lifeline)
     channel, inbox = Channel(channel_socket), SimpleQueue[object]()
-    _survive_signals(inbox)
-    # A process that a job forks must die of TERM, or multiprocessing would wait for ever.
-    os.register_at_fork(after_in_child=partial(_on_stop_signals, signal.SIG_DFL))
-    # Python drops its handlers as it exits, and a repeated TERM would then look like a crash.
-    atexit.register(_on_stop_signals, signal.SIG_IGN)
+    survive_signals = partial(process_setup.survive_signals, partial(inbox.put, Wake.TERMINATED))
+    process_setup.die_with_parent(lifeline)
+    survive_signals()
+    process_setup.prepare_for_jobs()
 
-    started = time.monotonic()
-    try:
-        core = load_app(app)
-        store = core.store
-    except Error as error:
-        _fail(channel, str(error))
-    _survive_signals(inbox)  # Again, in case the app installed handlers of its own.
+    folder, before_import = str(Path.cwd()), open_descriptors()
+    core = _load(app, channel)
+    survive_signals()  # Again, in case the app installed handlers of its own.
     logs.set_up(int(level))
-    channel.send(Loaded(core.url, core.namespace, core.catalog, time.monotonic() - started))
 
     orders = iter(channel)
     assignment = next(orders, None)
     assert isinstance(assignment, Assignment)
-    threading.Thread(target=_forward, args=(orders, inbox), daemon=True).start()
-    source = store_rpc.job_source(store, assignment.owner, assignment.plan.has_brokers, rpc_socket)
-    table = RunningJobs(table_file, assignment.plan.concurrency)
-    dispatcher = Dispatcher(core, source, assignment, table, channel, inbox)
+    plan, owner = assignment.plan, assignment.owner
+    launcher = Launcher(
+        SlotSettings(app, folder, int(level), owner, plan, table_file, rpc_socket),
+    )
+    if _expects_process_slots(core, assignment):
+        launcher.start_fork_server(core, before_import, [channel_socket, lifeline, stack_pipe])
+
+    stacks.dump_on_signal(stack_pipe)
+    threading.Thread(target=_forward, args=(orders, inbox, stack_pipe), daemon=True).start()
+    source = store_rpc.job_source(core.store, owner, plan.has_brokers, rpc_socket)
     try:
-        for hook in core.hooks["worker_start"]:
-            call(hook)
-    except BaseException as error:
-        summary, lines = logs.describe(error)
-        logs.error("hook failed", hook="worker_start", traceback=lines)
-        _fail(channel, f"A worker_start hook raised {summary}")
+        start_up = run_start_hooks(core.hooks["worker_start"], event_loop.wait)
+    except Error as error:
+        _fail(channel, str(error))
+    slots = Slots(core, start_up, RunningJobs(table_file, plan.concurrency), launcher, inbox.put)
+    dispatcher = Dispatcher(core, source, assignment, slots, channel, inbox)
     channel.send(Started())
 
     dispatcher.run()
     channel.send(Finished())
     dispatcher.reporter.catch_up()
     dispatcher.reporter.hooks.join()
+    slots.processes.close()
     dispatcher.reporter.hooks.call("worker_stop")
     sys.exit(0)
 
 
-def _die_with_supervisor(lifeline: int) -> None:
-    """The supervisor never writes to this pipe, so its end of file is the supervisor's death."""
-    if sys.platform == "linux":
-        # The kernel then kills the whole process group, even while a job holds the GIL.
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-
-    def watch() -> None:
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, name="duly-lifeline", daemon=True).start()
-
-
-def _survive_signals(inbox: SimpleQueue[object]) -> None:
-    # Some platforms signal every process at once. Handlers, because SIG_IGN would be inherited.
-    for number in stop_signals():
-        signal.signal(number, lambda *_: inbox.put(Wake.TERMINATED))
-    signal.signal(signal.SIGTSTP, lambda *_: None)
+def _load(app: str, channel: Channel) -> Core:
+    started = time.monotonic()
+    try:
+        core = load_app(app)
+        core.open_store()
+        for definition in core.definitions.values():
+            definition.signature.check()
+    except Error as error:
+        _fail(channel, str(error))
+    took = time.monotonic() - started
+    channel.send(Loaded(core.url, core.namespace, core.catalog, took, release.folders_of(core)))
+    return core
 
 
-def _on_stop_signals(handler: signal.Handlers) -> None:
-    for number in stop_signals():
-        signal.signal(number, handler)
+def _expects_process_slots(core: Core, assignment: Assignment) -> bool:
+    """If one is needed after all, it imports the app."""
+    served = set(assignment.plan.queue_names)
+    isolated = {job.queue for name in assignment.isolated if (job := core.definitions.get(name))}
+    declared = {name for name in core.catalog.queues if "process" in core.catalog.isolations(name)}
+    return assignment.is_quarantine or bool(served & (isolated | declared))
 
 
-def _forward(orders: Iterator[object], inbox: SimpleQueue[object]) -> None:
+def _forward(orders: Iterator[object], inbox: SimpleQueue[object], stack_pipe: int) -> None:
     for order in orders:
-        inbox.put(order)
+        if isinstance(order, DumpStacks):  # Here, since the dispatcher may be waiting on the store.
+            stacks.dump(stack_pipe)
+        else:
+            inbox.put(order)
 
 
 def _fail(channel: Channel, error: str) -> NoReturn:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from duly.model.errors import InvalidArguments, InvalidJob
 from duly.model.queues import DEFAULT_CONCURRENCY, Catalog, Pool, Queue, Sizing
@@ -53,16 +54,20 @@ def read_queue(text: str) -> tuple[str, float | None]:
 
 
 def make_plan(catalog: Catalog, request: Request, removed: Sequence[Queue] = ()) -> Plan:
-    known = Catalog(catalog.queues | {queue.name: queue for queue in removed}, catalog.shared)
+    known = replace(catalog, queues=catalog.queues | {queue.name: queue for queue in removed})
     pool = catalog.pool(request.pool) if request.pool else _pool_of(known, request)
     queues = [known.queue(name) for name in pool.queues]
+    caps = {queue.name: queue.sizing.concurrency for queue in queues}
+    if not request.concurrency and not request.pool:  # A queue of process slots has its cores.
+        own = [it for it in known.pools() if it.name in caps and it.name not in known.shared]
+        caps |= {it.name: it.sizing.concurrency for it in own}
     alone = len(queues) == 1 and pool.name not in catalog.shared
     return Plan(
         queues=queues,
         weights=pool.weights,
         concurrency=request.concurrency or pool.concurrency,
         max_memory=request.max_memory or pool.sizing.max_memory,
-        caps={q.name: q.sizing.concurrency for q in queues if q.sizing.concurrency and not alone},
+        caps={name: cap for name, cap in caps.items() if cap and not alone},
         pool=request.pool,
     )
 

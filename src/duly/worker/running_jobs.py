@@ -1,50 +1,148 @@
 """Which job fills each of a child's slots, and until when, in memory shared with its supervisor.
 
-The supervisor can read it even while a job holds the child's GIL, and it costs no message.
+The supervisor can read it even while a job holds the child's GIL, and it costs no message. Each
+field has one writer. Times are by the monotonic clock, which a machine's processes share.
 """
 
+import math
 import mmap
 import os
 import struct
+import time
+from enum import IntEnum
 from typing import NamedTuple
 
-_SLOT = struct.Struct("dQ64s")
-_EMPTY = bytes(_SLOT.size)
+# A job's step on the event loop counts as blocking the others for what it takes beyond this.
+LONG_STEP = 0.01
+
+
+class Place(IntEnum):
+    THREAD = 0
+    LOOP = 1
+    PROCESS = 2
+
+
+class Thread(NamedTuple):
+    native_id: int  # As the kernel knows it. In a process slot, the process id.
+    ident: int  # As Python does.
 
 
 class RunningJob(NamedTuple):
+    slot: int
     job_id: str
     version: int
-    deadline: float  # By the monotonic clock, which a machine's processes share.
+    place: Place
+    thread: Thread
+    started: float
+    deadline: float  # With the time that other jobs cost it added on.
 
 
-def new_table_file() -> int:
-    # It needs no disk, which may be full or read-only. macOS and conda's builds for Linux lack it.
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("duly-running-jobs")
-    import tempfile
+class LoopStep(NamedTuple):
+    slot: int
+    since: float
 
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
+
+# The header: how long the event loop has been blocked in all, and the step that it is in.
+_BLOCKED, _STEP, _HEADER = struct.Struct("d"), struct.Struct("qd"), struct.Struct("dqd")
+# A slot begins with what its executor writes: the job's name and id, its version, place and
+# thread, the loop's blocked time that is not owed to it, its start, and its deadline.
+_JOB = struct.Struct("800s64sQQQQddd")
+_STOP = struct.Struct("Qd")  # From the dispatcher: whether it must stop, and if forced, since when.
+_WAITED = struct.Struct("dd")  # From the supervisor: the run's start, and its wait for the GIL.
+_SLOT = struct.Struct("800x64sQQQQdddQddd")
+_STOP_AT, _WAITED_AT = _JOB.size, _JOB.size + _STOP.size
+_NOT_OWED_AT, _DEADLINE_AT = _JOB.size - 3 * 8, _JOB.size - 8
+_NO_DEADLINE = bytes(8)
 
 
 class RunningJobs:
     def __init__(self, descriptor: int, slots: int) -> None:
         self.slots = slots
+        size = _offset(slots)
         if not os.fstat(descriptor).st_size:
-            os.write(descriptor, _EMPTY * slots)
-        self._memory = mmap.mmap(descriptor, slots * _SLOT.size)
+            os.ftruncate(descriptor, size)
+        self._memory = mmap.mmap(descriptor, size)
+        self._loop_blocked = 0.0
 
-    def set(self, slot: int, job_id: str, version: int, deadline: float) -> None:
-        _SLOT.pack_into(self._memory, slot * _SLOT.size, deadline, version, job_id.encode())
+    def set(
+        self,
+        slot: int,
+        name: str,
+        job_id: str,
+        version: int,
+        place: Place,
+        thread: Thread,
+        started: float,
+        deadline: float,
+    ) -> None:
+        job = name.encode(), job_id.encode(), version, place, *thread
+        _JOB.pack_into(self._memory, _offset(slot), *job, self._loop_blocked, started, deadline)
 
     def clear(self, slot: int) -> None:
-        self._memory[slot * _SLOT.size : (slot + 1) * _SLOT.size] = _EMPTY
+        at = _offset(slot) + _DEADLINE_AT
+        self._memory[at : at + 8] = _NO_DEADLINE
+
+    def set_stop(self, slot: int, must_stop: bool, forced_at: float = 0) -> None:
+        _STOP.pack_into(self._memory, _offset(slot) + _STOP_AT, must_stop, forced_at)
+
+    def must_stop(self, slot: int) -> bool:
+        return bool(_STOP.unpack_from(self._memory, _offset(slot) + _STOP_AT)[0])
+
+    def add_gil_wait(self, job: RunningJob, seconds: float) -> None:
+        at = _offset(job.slot) + _WAITED_AT
+        started, waited = _WAITED.unpack_from(self._memory, at)
+        total = seconds + (waited if started == job.started else 0)
+        # Copied in, since packing in place would show a reader zeros in between.
+        self._memory[at : at + _WAITED.size] = _WAITED.pack(job.started, total)
+
+    def begin_step(self, slot: int, now: float) -> None:
+        _STEP.pack_into(self._memory, _BLOCKED.size, slot, now)
+
+    def end_step(self, slot: int | None, seconds: float) -> None:
+        """A long step delays every job on the loop but its own."""
+        if (blocked := seconds - LONG_STEP) > 0:
+            self._loop_blocked += blocked
+            self._memory[: _BLOCKED.size] = _BLOCKED.pack(self._loop_blocked)
+            if slot is not None:
+                at = _offset(slot) + _NOT_OWED_AT
+                [not_owed] = _BLOCKED.unpack_from(self._memory, at)
+                self._memory[at : at + 8] = _BLOCKED.pack(not_owed + blocked)
+        _STEP.pack_into(self._memory, _BLOCKED.size, 0, 0)
+
+    def loop_step(self) -> LoopStep | None:
+        step = LoopStep(*_STEP.unpack_from(self._memory, _BLOCKED.size))
+        return step if step.since else None
+
+    def name_at(self, slot: int) -> str:
+        return _text(_JOB.unpack_from(self._memory, _offset(slot))[0])
+
+    def entry(self, slot: int) -> RunningJob | None:
+        job_id, version, place, native_id, ident, not_owed, started, deadline, *rest = (
+            _SLOT.unpack_from(self._memory, _offset(slot))
+        )
+        if not (deadline and job_id[0]):  # It is empty, or in the middle of a write.
+            return None
+        _, forced_at, waited_in, waited = rest
+        if waited_in == started:
+            deadline += waited
+        if place == Place.LOOP:
+            blocked, stepping, since = _HEADER.unpack_from(self._memory)
+            deadline += blocked - not_owed
+            if since and stepping != slot:
+                deadline += max(0, time.monotonic() - since - LONG_STEP)
+        deadline, thread = min(deadline, forced_at or math.inf), Thread(native_id, ident)
+        return RunningJob(slot, _text(job_id), version, Place(place), thread, started, deadline)
 
     def entries(self) -> list[RunningJob]:
-        # A slot caught in the middle of a write lacks its deadline or its id.
-        return [
-            RunningJob(job_id.rstrip(b"\0").decode(errors="replace"), version, deadline)
-            for deadline, version, job_id in _SLOT.iter_unpack(self._memory[:])
-            if deadline and job_id[0]
-        ]
+        first, memory = _offset(0) + _DEADLINE_AT, self._memory
+        starts = range(first, len(memory), _SLOT.size)
+        filled = [n for n, at in enumerate(starts) if memory[at : at + 8] != _NO_DEADLINE]
+        return [job for job in map(self.entry, filled) if job]
+
+
+def _offset(slot: int) -> int:
+    return _HEADER.size + slot * _SLOT.size
+
+
+def _text(field: bytes) -> str:
+    return field.rstrip(b"\0").decode(errors="replace")

@@ -2,14 +2,13 @@
 
 from types import SimpleNamespace
 
-from duly.worker.messages import Freed
-from duly.worker.running_jobs import RunningJob
+from duly.worker.messages import Freed, Quarantine, Quiet, TakeOver
 from duly.worker.supervisor.child_process import Phase
 from duly.worker.supervisor.children import Children
 
 
 def fake_child():
-    child = SimpleNamespace(phase=Phase.STARTED, index=None, quarantined=None, owner=object())
+    child = SimpleNamespace(phase=Phase.STARTED, index=None, is_quarantine=False, owner=object())
     child.elsewhere, child.orders, child.jobs = set(), [], []
     child.send, child.running, child.is_out_of_time = child.orders.append, child.jobs.copy, bool
     return child
@@ -21,11 +20,15 @@ def started(processes):
     return children
 
 
+def retire(child, job_id):
+    child.phase = Phase.RETIRING
+    child.jobs.append(SimpleNamespace(job_id=job_id))
+
+
 def test_a_retiring_child_is_replaced_and_its_jobs_fill_its_replacements_slots():
     children = started(2)
     other, old = children.all
-    old.phase = Phase.RETIRING
-    old.jobs.append(RunningJob("long", 1, 0))
+    retire(old, "long")
     children.start_missing()
 
     assert [child.index for child in children] == [0, 1, 1]
@@ -33,21 +36,36 @@ def test_a_retiring_child_is_replaced_and_its_jobs_fill_its_replacements_slots()
     assert children.running_elsewhere(other) == set()
 
 
-def test_quarantined_jobs_get_a_bounded_number_of_processes_and_fill_their_claimants_slots():
+def test_a_second_retiring_child_is_replaced_only_once_one_of_them_has_gone():
+    children = started(1)
+    for job_id in ("first", "second"):
+        retire(children.all[-1], job_id)
+        children.start_missing()
+    assert [child.phase for child in children] == [Phase.RETIRING] * 2
+
+    children.all.pop(0)
+    children.start_missing()
+    assert [child.phase for child in children] == [Phase.RETIRING, Phase.STARTED]
+
+
+def test_quarantined_jobs_share_one_child_and_fill_their_claimants_slots_until_they_end():
     children = started(1)
     [claimant] = children.all
-    for n in range(19):
-        children.quarantine.add(f"job{n}", claimant)
+    for job_id in "ab":
+        children.quarantine.add(Quarantine(job_id, True), claimant)
     children.start_missing(), children.supervise()
-    assert (len(children.all), claimant.orders) == (1 + 16, [])
+    _, host = children.all
+    assert host.orders == [TakeOver(job_id, claimant.owner) for job_id in "ab"]
+    assert claimant.orders == []
 
-    assert children.all.pop(1).quarantined == ("job0", claimant.owner)
-    children.start_missing(), children.supervise()
-    assert (len(children.all), claimant.orders) == (1 + 16, [Freed(["job0"])])
+    for job_id in "ab":
+        children.quarantine.ended([job_id], host), children.supervise()
+    assert claimant.orders == [Freed(["a"]), Freed(["b"])]
+    assert host.orders[2:] == [Quiet(leave=True)]
 
 
 def test_a_quarantined_job_whose_claimant_died_gets_no_process():
     children = started(1)
-    children.quarantine.add("job", children.all.pop())
-    children.start_missing()
-    assert [child.quarantined for child in children] == [None]
+    children.quarantine.add(Quarantine("job", True), children.all.pop())
+    children.supervise(), children.start_missing()
+    assert [child.is_quarantine for child in children] == [False]

@@ -256,12 +256,13 @@ def quarantined_jobs(project, count):
 @pytest.mark.slow
 def test_a_crowd_of_quarantined_jobs_gets_a_bounded_number_of_processes(local):
     local.set_timing(LEASE=30)
-    jobs = quarantined_jobs(local, 19)
-    worker = local.worker("-c", 50)
-    local.wait_for("start", count=16, timeout=120)
-    assert len(worker.children()) == 1 + 16
+    jobs = quarantined_jobs(local, 70)
+    worker = local.worker("-c", 100)
+    local.wait_for("start", count=64, timeout=120)
+    wait_until(lambda: local.store.job(jobs[-1].id).owner.endswith("/solo"), "the last take-over")
+    assert len(worker.children()) == 3 + 64, "two children, a fork server and its slots"
     local.open_gate()
-    assert len({job.result("60s") for job in jobs}) == 19
+    assert len({job.result("60s") for job in jobs}) == 64
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux can limit another process")

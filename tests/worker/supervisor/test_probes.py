@@ -1,5 +1,6 @@
 """Liveness says whether to restart a process, and readiness whether it can do its work."""
 
+import os
 import signal
 
 import pytest
@@ -21,6 +22,17 @@ def test_a_worker_whose_only_job_holds_the_gil_is_alive_and_ready_and_keeps_its_
     wait_until(lambda: local.queue().workers == 1, "its lease to be renewed")
     assert local.keys("start") == ["hog"]
     assert probes.status("/") == 404
+
+
+def test_a_worker_that_can_no_longer_start_a_child_is_not_alive(local):
+    local.set_timing(UNHEALTHY=0.5)
+    worker = local.worker("--probe", "0")
+    probes = Probes(worker)
+    (local.folder / "shop.py").write_text("import a_module_that_was_uninstalled")
+    os.kill(worker.children()[0], signal.SIGKILL)
+    probes.wait_liveness(503)
+    local.deploy()
+    probes.wait_liveness(200)
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,11 @@ class ClaimPlanner:
     def _request(self, tasks: Collection[Task], is_open: bool) -> ClaimRequest:
         now, free = time.monotonic(), self._plan.concurrency - len(tasks) - len(self.elsewhere)
         # With a job past its deadline this process may be replaced, and new jobs with it.
-        if free < 0 or not is_open or any(task.control.deadline < now for task in tasks):
+        if (
+            free < 0
+            or not is_open
+            or any(it.control.deadline < now and it.control.time_left() < 0 for it in tasks)
+        ):
             free = 0
         running = Counter(task.job.queue for task in tasks) if self._plan.caps else {}
         steps = self._shares.steps(free, running) + [(name, free) for name in self.inherited]

@@ -6,7 +6,6 @@ from duly.model.changes import Move, Remove
 from duly.model.errors import Corrupt, JobFailed
 from duly.model.finalizers import arrive, cancelled, wait_again
 from duly.model.jobs import Failure, State, storable
-from duly.model.retry import Snooze
 from duly.model.secrets import scrub, secrets_in
 from duly.worker.dispatcher import retries
 from duly.worker.dispatcher.outcome import Outcome
@@ -34,8 +33,9 @@ def classify(breaker: CircuitBreaker, task: Task, now: float) -> Outcome:
     elif task.limit_lane:
         meta.lane = task.limit_lane
         outcome = Outcome("held", job, attempt, wait_again(job, meta, now))
-    # A job that returns without having seen a stop has done its whole work, however late.
-    elif task.error is None and not task.control.saw_stop:
+    elif task.crash:
+        outcome = retries.crashed(job, meta, now, task.crash)
+    elif not task.has_failed:
         outcome = _done(task, now)
         if meta.probe:
             outcome.changes.append(close_breaker(task.definition.name, job.queue, now))
@@ -61,17 +61,11 @@ def _undecoded(task: Task, error: Exception, now: float) -> Outcome:
 
 
 def _raised(breaker: CircuitBreaker, task: Task, now: float) -> Outcome:
-    job, meta, error = task.job, task.meta, task.error
-    if task.control.saw_stop or error is None:
-        frames = error.__traceback__ if error else None
-        error = retries.timeout_of(task.definition).with_traceback(frames)
-    # A task group wraps even a lone exception, which must still mean what it would unwrapped.
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
-    if isinstance(error, Snooze):
-        later = wait_again(job, meta, now, error.delay)
-        return Outcome("snoozed", job, task.run.attempt, later, delay=error.delay)
-    return retries.retry_or_dead(breaker, job, meta, task.definition, error, now, job.owner)
+    job, meta, raised, error = task.job, task.meta, task.raised, task.exception
+    if raised.kind == "snooze":
+        later = wait_again(job, meta, now, raised.delay)
+        return Outcome("snoozed", job, task.run.attempt, later, delay=raised.delay)
+    return retries.retry_or_dead(breaker, job, meta, task.definition, raised, error, now, job.owner)
 
 
 def _done(task: Task, now: float) -> Outcome:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from duly.client.core import Core
 from duly.features.circuit_breaker import CircuitBreaker
+from duly.features.isolation import must_be_quarantined
 from duly.features.limits.permits import start_rate_periods
 from duly.model.changes import Drop, Put
 from duly.model.jobs import NOT_STORED, StoredJob, meta_of
@@ -23,7 +24,7 @@ from duly.worker.dispatcher.classify import classify
 from duly.worker.dispatcher.outcome import Kind, Outcome
 from duly.worker.dispatcher.prepare import prepare
 from duly.worker.executors.task import StopReason, Task
-from duly.worker.maintenance.recovery import CRASHES_TO_RUN_ALONE, hand_back
+from duly.worker.maintenance.recovery import hand_back
 
 # Progress expires, in case its job ends where this process can't drop it. It is renewed till then.
 _PROGRESS_KEPT, _PROGRESS_RENEWED = 600, 60
@@ -61,9 +62,9 @@ class Cycle:
         return Exchanged(reply, self.buffer.answered(reply.applied))
 
     def prepare(
-        self, jobs: list[StoredJob], now: float, quarantine: Callable[[str], None] | None = None
+        self, jobs: list[StoredJob], now: float, quarantine: Callable[[Task], None] | None = None
     ) -> list[Task]:
-        """Returns the tasks to run. `quarantine` takes the jobs that keep crashing."""
+        """Returns the tasks to run. `quarantine` takes those that another child must run."""
         tasks = []
         for job in jobs:
             if "@" in job.queue:  # From here on it is a job of the queue itself.
@@ -74,8 +75,8 @@ class Cycle:
                 self.doubted.add(job.id)
             elif isinstance(task := prepare(self._core, self._breaker, job, now), Outcome):
                 self.buffer.add(task.changes, task)
-            elif task.meta.crashes >= CRASHES_TO_RUN_ALONE and quarantine:
-                quarantine(job.id)
+            elif job.meta and quarantine and must_be_quarantined(task.meta):
+                quarantine(task)
             else:
                 self.tasks[job.id] = task
                 tasks.append(task)

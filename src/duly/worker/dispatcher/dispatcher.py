@@ -2,15 +2,18 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from msgspec.structs import replace
+
 from duly.client.core import Core
-from duly.model.changes import Move
+from duly.features.isolation import CRASHES_TO_RUN_ALONE, needs_main_thread
 from duly.model.errors import Error, LeaseLost
-from duly.model.jobs import State, StoredJob
+from duly.model.jobs import StoredJob
 from duly.runtime import periodic, timing
 from duly.runtime.periodic import PeriodicTask, store_outage
 from duly.runtime.run import running
@@ -19,16 +22,19 @@ from duly.stores.protocol import ClaimRequest
 from duly.worker import messages
 from duly.worker.dispatcher.claims import ClaimPlanner
 from duly.worker.dispatcher.cycle import Cycle
+from duly.worker.dispatcher.deadlocks import DeadlockDetector
+from duly.worker.dispatcher.hooks import Hooks
 from duly.worker.dispatcher.reporting import Reporter
 from duly.worker.dispatcher.shutdown import Shutdown
+from duly.worker.dispatcher.take_overs import TakeOvers
 from duly.worker.executors.slots import Slots
 from duly.worker.executors.task import Task
 from duly.worker.maintenance.scheduler import Scheduler
-from duly.worker.running_jobs import RunningJobs
 
 _POLL = 1.0
 _RETRY = 0.25
 _REPORT_DELAY = 0.002
+_MEGABYTE = 2**20
 
 
 class Wake(Enum):
@@ -43,7 +49,7 @@ class Dispatcher:
         core: Core,
         source: JobSource,
         assignment: messages.Assignment,
-        table: RunningJobs,
+        slots: Slots,
         channel: messages.Channel,
         inbox: "SimpleQueue[object]",
     ) -> None:
@@ -51,44 +57,46 @@ class Dispatcher:
         self._assignment = assignment
         self._channel = channel
         self._inbox = inbox
-        self._slots = Slots(core.middleware, table, inbox.put)
+        self._slots, slots.isolated = slots, assignment.isolated
         self._scheduler = scheduler = Scheduler(core)
         self._cycle = Cycle(core, source, assignment.owner, scheduler.breaker, self._slots.stop)
         self._claims = ClaimPlanner(assignment)
         self._shutdown = Shutdown(lambda reason: channel.send(messages.Retiring(reason)))
         self._waiter = _Waiter(source, inbox)
-        self.reporter = Reporter(core, scheduler, assignment.plan.queues)
+        self._take_overs = TakeOvers(core.store, assignment.owner)
+        self._deadlocks = DeadlockDetector(assignment.plan)
+        hooks = Hooks(core.hooks, slots.start_up)
+        self.reporter = Reporter(hooks, scheduler, assignment.plan.queues)
         self._health = messages.Health(is_claiming=False)
         self._skew = 0.0  # From the monotonic clock to the store's.
         self._claim_at = self._flush_at = 0.0
         running.runs = lambda: [task.run for task in list(self._cycle.tasks.values())]
 
     def run(self) -> None:
-        cycle, shutdown, quarantined = self._cycle, self._shutdown, self._assignment.quarantined
-        if quarantined:
-            shutdown.go_quiet(leave=True)
+        cycle, shutdown, take_overs = self._cycle, self._shutdown, self._take_overs
+        if self._assignment.is_quarantine:
+            shutdown.go_quiet(leave=False)
         else:
             on_release = partial(self._inbox.put, Wake.JOBS_RELEASED)
             self._scheduler.start(lambda: self.reporter.targets, on_release)
         while time.monotonic() < shutdown.deadline:
             self._listen()
-            leaving = shutdown.is_leaving and not cycle.tasks and not quarantined
+            leaving = shutdown.is_leaving and not cycle.tasks
             if leaving or time.monotonic() >= self._flush_at:
                 self._flush()
             try:
-                if quarantined:
-                    self._take_over(*quarantined)
-                    quarantined = None
+                self._take_over()
                 if cycle.buffer.unsent or time.monotonic() >= self._claim_at:
                     self._exchange()
                 if cycle.doubted and not cycle.buffer.unsettled:
-                    cycle.doubted -= self._claims.elsewhere
+                    cycle.doubted -= self._claims.elsewhere | take_overs.pending.keys()
                     cycle.reconcile(self._now())
             except LeaseLost:
                 cycle.abandon()
                 self._halt()
                 self.reporter.take_statistics(())
-                quarantined, self._claim_at = None, math.inf
+                take_overs.pending.clear()
+                self._claim_at = math.inf
             except Error as error:
                 store_outage.failed(error, self)
                 self._report_health(is_claiming=False)
@@ -111,9 +119,7 @@ class Dispatcher:
             now = self._now()
             while True:
                 if type(item) is Task:
-                    self._slots.release(item)
-                    cycle.finish(item, now)
-                    finished = True
+                    finished |= self._finish(item, now)
                 else:
                     self._obey(item)
                 item = self._inbox.get_nowait()
@@ -121,6 +127,15 @@ class Dispatcher:
             self._claim_at = 0
         if finished and (limit := self._assignment.plan.max_memory):
             self._shutdown.check_memory(limit)
+
+    def _finish(self, task: Task, now: float) -> bool:
+        if not self._slots.release(task):
+            return False
+        is_undecided = task.error is not None and self._slots.would_isolate(task)
+        if is_undecided and needs_main_thread(task.raised.summary):
+            self._channel.send(messages.NeedsMainThread(task.run.job, task.raised.summary))
+        self._cycle.finish(task, now)
+        return True
 
     def _next_item(self, until: float) -> object:
         if self.reporter.is_behind:
@@ -140,7 +155,11 @@ class Dispatcher:
                 self._shutdown.retire("it was sent a signal")
             case messages.OwnedJobs(versions):
                 self._cycle.compare(versions)
-                self._cycle.doubted -= self._claims.elsewhere
+            case messages.TakeOver(job_id, claimant):
+                self._take_overs.pending[job_id] = claimant
+                self._claims.elsewhere.discard(job_id)
+            case messages.Isolate(jobs):
+                self._slots.isolated = jobs
             case messages.Freed(job_ids):
                 self._claims.elsewhere -= set(job_ids)
                 self._claim_at = 0
@@ -163,10 +182,14 @@ class Dispatcher:
         self._cycle.write_progress()
         if statistics := self.reporter.take_statistics(self._cycle.tasks.values()):
             self._cycle.buffer.add([statistics])
-        self._report_health(self._health.is_claiming)
+        self._report_health(
+            unhealthy=periodic.unhealthy(),
+            waits_for=self._deadlocks.check(self._cycle.tasks.values()),
+            slot_memory=self._slots.processes.memory() // _MEGABYTE * _MEGABYTE,
+        )
 
-    def _report_health(self, is_claiming: bool) -> None:
-        if (health := messages.Health(is_claiming, periodic.unhealthy())) != self._health:
+    def _report_health(self, **changes: object) -> None:
+        if (health := replace(self._health, **changes)) != self._health:
             self._health = health
             self._channel.send(health)
 
@@ -181,7 +204,7 @@ class Dispatcher:
             self._report_health(is_claiming=True)
         self.reporter.settled(settled, reply.now)
         self._claims.routed.note(reply.jobs)
-        self._start(reply.jobs)
+        self._start(reply.jobs, self._quarantine)
         pause = math.inf if reply.next_due is None else reply.next_due - reply.now + 0.001
         is_idle = len(reply.jobs) < request.slots
         # While the waiter waits, the end of its wait is the poll.
@@ -190,24 +213,25 @@ class Dispatcher:
         if is_idle and not self._waiter.request:
             self._waiter.wait_for(self._claims.to_wait_for(cycle.tasks.values(), paused))
 
-    def _start(self, jobs: list[StoredJob]) -> None:
-        quarantine = None if self._assignment.quarantined else self._quarantine
+    def _start(self, jobs: list[StoredJob], quarantine: Callable[[Task], None] | None) -> None:
         if tasks := self._cycle.prepare(jobs, self._now(), quarantine):
             self._slots.start(tasks)
             self.reporter.started(tasks)
 
-    def _quarantine(self, job_id: str) -> None:
-        self._claims.elsewhere.add(job_id)
-        self._channel.send(messages.Quarantine(job_id))
+    def _quarantine(self, task: Task) -> None:
+        self._claims.elsewhere.add(task.job.id)
+        is_required = task.meta.crashes >= CRASHES_TO_RUN_ALONE
+        self._channel.send(messages.Quarantine(task.job.id, is_required))
 
-    def _take_over(self, job_id: str, claimant: str) -> None:
-        store, owner = self._core.store, self._assignment.owner
-        self._skew = store.now() - time.monotonic()
-        while (job := store.job(job_id)) and job.owner == claimant:
-            moved = store.apply([Move(job.id, job.version, State.RUNNING, owner=owner)])
-            if not moved and store.job(job_id) == job:
-                raise LeaseLost(owner)
-        self._start([job] if job and job.owner == owner else [])
+    def _take_over(self) -> None:
+        take_overs, tasks = self._take_overs, self._cycle.tasks
+        if self._shutdown.is_leaving:  # The supervisor hands these back, or asks another child.
+            take_overs.pending.clear()
+        while take_overs.pending and len(tasks) < self._assignment.plan.concurrency:
+            self._skew = self._core.store.now() - time.monotonic()
+            self._start(take_overs.take_next(), None)
+        if ended := take_overs.ended(tasks):
+            self._channel.send(messages.Freed(ended))
 
 
 class _Waiter:

@@ -2,24 +2,27 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from queue import Queue
 from typing import Any
 
 from duly.client.extensions import Event
 from duly.model.jobs import StoredJob, meta_of
-from duly.model.secrets import secrets_in
 from duly.runtime import logs
-from duly.runtime.log_masking import about_job
 from duly.runtime.periodic import PeriodicTask
 from duly.worker.executors.event_loop import call
+from duly.worker.executors.start_up import StartUpContext, call_hook
 
 _MOST_BEHIND = 1000
 
 
 class Hooks:
-    def __init__(self, hooks: Mapping[str, list[Callable[..., Any]]]) -> None:
+    def __init__(
+        self, hooks: Mapping[str, list[Callable[..., Any]]], start_up: StartUpContext
+    ) -> None:
         self.kinds = {kind for kind in ("done", "retry", "dead") if hooks.get(kind)}
         self._hooks = hooks
+        self._start_up = start_up
         self._events: Queue[tuple[Event, StoredJob]] = Queue()
         self._were_backed_up = False
         self._task = PeriodicTask("hooks", self._next_event, math.inf)
@@ -46,14 +49,10 @@ class Hooks:
 
     def call(self, moment: str, *event: Event, job: StoredJob | None = None) -> None:
         payload, headers = (job.payload, meta_of(job).headers) if job else (b"", {})
+        context = self._start_up.copy()
         for hook in self._hooks.get(moment, ()):
             self._task.name = f"{moment} hook {getattr(hook, '__qualname__', type(hook).__name__)}"
-            try:
-                with about_job(payload, headers):
-                    call(hook, *event)
-            except BaseException as error:
-                summary, lines = logs.describe(error, secrets_in(payload, headers))
-                logs.error("hook failed", hook=moment, error=summary, traceback=lines)
+            context.run(call_hook, moment, partial(call, hook, *event), payload, headers)
 
     def _next_event(self) -> float:
         if self._events.empty():

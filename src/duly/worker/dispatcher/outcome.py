@@ -10,7 +10,9 @@ from duly.model.jobs import Failure, StoredJob
 from duly.worker.executors.task import Task
 
 # A parked job waits for code that can run it. A held one waits for a limit or the circuit breaker.
-Kind = Literal["done", "retry", "dead", "snoozed", "cancelled", "parked", "held", "handed back"]
+Kind = Literal[
+    "done", "retry", "dead", "crashed", "snoozed", "cancelled", "parked", "held", "handed back"
+]
 
 
 class Outcome(Struct):

@@ -1,10 +1,8 @@
 """Decides whether a claimed job may run. None of the app's own code is called here."""
 
-from functools import cache, partial
-
 from duly.client.core import Core
-from duly.client.workflow import inputs_of
 from duly.features.circuit_breaker import CircuitBreaker
+from duly.features.isolation import CRASHES_TO_DIE
 from duly.features.parking import lane_of
 from duly.model.changes import Move
 from duly.model.errors import Corrupt
@@ -12,9 +10,8 @@ from duly.model.finalizers import cancelled, wait_again
 from duly.model.jobs import CANARY, Metadata, State, StoredJob, meta_of, parse_meta
 from duly.model.signature import members_of
 from duly.worker.dispatcher.outcome import Outcome
-from duly.worker.dispatcher.retries import corrupt, retry_or_dead, timeout_of
-from duly.worker.executors.task import Task
-from duly.worker.maintenance.recovery import CRASHES_TO_DIE
+from duly.worker.dispatcher.retries import corrupt, retry_or_dead
+from duly.worker.executors.task import Raised, Task, new_task, timeout_of
 
 
 def prepare(core: Core, breaker: CircuitBreaker, job: StoredJob, now: float) -> Task | Outcome:
@@ -42,12 +39,10 @@ def _prepare(
         return Outcome("parked", job, attempt, park, note="this worker has no job of that name")
     if worker := meta.timed_out_on:
         meta.timed_out_on = None
-        return retry_or_dead(breaker, job, meta, definition, timeout_of(definition), now, worker)
+        raised = Raised.of(error := timeout_of(definition), definition, job, meta)
+        return retry_or_dead(breaker, job, meta, definition, raised, error, now, worker)
     if meta.expires is not None and meta.is_expired(job.enqueued, job.at):
         return Outcome("cancelled", job, attempt, [cancelled(job, meta.expired())], note="expired")
     if meta.attempts and (lane := breaker.lane_for(definition.name, meta)):
         return Outcome("held", job, attempt, wait_again(job, meta, now, 0, lane))
-    task = Task(job, meta, definition)
-    if meta.step:
-        task.run._inputs = cache(partial(inputs_of, core, meta.step))
-    return task
+    return new_task(core, job, meta, definition)

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
-from duly.client.core import Core
 from duly.features import statistics
 from duly.model.changes import Put
 from duly.model.jobs import StoredJob, meta_of
@@ -20,13 +19,14 @@ from duly.worker.maintenance.scheduler import Scheduler
 
 _LEVELS = dict.fromkeys(("done", "retry", "parked"), logging.WARNING) | {
     "dead": logging.ERROR,
+    "crashed": logging.ERROR,
     "held": logging.DEBUG,
 }
 
 
 class Reporter:
-    def __init__(self, core: Core, scheduler: Scheduler, queues: Iterable[Queue]) -> None:
-        self.hooks = Hooks(core.hooks)
+    def __init__(self, hooks: Hooks, scheduler: Scheduler, queues: Iterable[Queue]) -> None:
+        self.hooks = hooks
         self.targets: dict[str, float | None] = {}
         self._scheduler = scheduler
         self._statistics = StatisticsBuffer()

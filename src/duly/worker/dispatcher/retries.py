@@ -1,15 +1,13 @@
 """Decides whether a failed job is retried, and when, or goes to the dead letters."""
 
 from duly.features.circuit_breaker import CircuitBreaker
+from duly.features.isolation import CRASHES_TO_DIE
 from duly.model.changes import Move
 from duly.model.definition import Definition
-from duly.model.errors import Timeout
 from duly.model.finalizers import wait_again
 from duly.model.jobs import Failure, Metadata, State, StoredJob, storable
-from duly.model.secrets import secrets_in
-from duly.model.units import spell
-from duly.runtime.logs import describe
 from duly.worker.dispatcher.outcome import Outcome
+from duly.worker.executors.task import Raised
 
 
 def retry_or_dead(
@@ -17,20 +15,29 @@ def retry_or_dead(
     job: StoredJob,
     meta: Metadata,
     definition: Definition,
+    raised: Raised,
     error: BaseException,
     now: float,
     worker: str,
 ) -> Outcome:
     meta.attempts += 1
     meta.probe = False
-    summary, lines = describe(error, secrets_in(job.payload, meta.headers))
-    cause = "timeout" if isinstance(error, Timeout) else "error"
-    failure = Failure(now, cause, summary, meta.attempts, worker, lines)
-    if (delay := definition.retry._delay(meta.attempts, error)) is None:
+    failure = Failure(now, raised.kind, raised.summary, meta.attempts, worker, raised.traceback)
+    if (delay := raised.delay) is None:
         return dead(job, meta, failure, error)
     meta.add_failure(failure)
     later = wait_again(job, meta, now, delay, breaker.lane_for(definition.name, meta))
     return Outcome("retry", job, meta.attempts, later, failure, error, delay)
+
+
+def crashed(job: StoredJob, meta: Metadata, now: float, how: str) -> Outcome:
+    """Its process slot died, which nothing else can have caused."""
+    meta.crashes += 1
+    failure = Failure(now, "crash", f"Crashed: {how}", meta.attempts + 1, job.owner)
+    if meta.crashes >= CRASHES_TO_DIE:
+        return dead(job, meta, failure)
+    meta.add_failure(failure)
+    return Outcome("crashed", job, failure.attempt, wait_again(job, meta, now), note=how)
 
 
 def dead(
@@ -47,7 +54,3 @@ def unreadable(job: StoredJob, meta: Metadata, now: float, reason: str) -> Outco
 
 def corrupt(job: StoredJob, meta: Metadata, now: float, error: Exception) -> Outcome:
     return unreadable(job, meta, now, f"The stored job is corrupt: {error}")
-
-
-def timeout_of(definition: Definition) -> Timeout:
-    return Timeout(f"The job timed out: it ran for over {spell(definition.timeout or 0)}.")

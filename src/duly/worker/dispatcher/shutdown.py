@@ -1,10 +1,12 @@
 """A child's way out: it goes quiet, waits for its jobs, and if they take too long, halts them."""
 
 import math
+import os
 import time
 from collections.abc import Callable
 
 from duly.runtime import timing
+from duly.worker.other_processes import memory_of
 
 
 class Shutdown:
@@ -29,7 +31,5 @@ class Shutdown:
             self._on_retire(reason)
 
     def check_memory(self, limit: int) -> None:
-        import psutil
-
-        if not self.is_leaving and (used := psutil.Process().memory_info().rss) > limit:
+        if not self.is_leaving and (used := memory_of(os.getpid())) > limit:
             self.retire(f"it uses {used / 2**20:,.0f} MB and max_memory is {limit / 2**20:,.0f} MB")

@@ -19,7 +19,7 @@ class StatisticsBuffer:
     def running(self, tasks: Iterable[Task]) -> None:
         """A start is counted once the job's arguments are decoded, here or when it is settled."""
         for task in tasks:
-            if task.arguments and not task.is_counted:
+            if (task.arguments or task.pid) and not task.is_counted:
                 task.is_counted, job = True, task.job
                 self._waits[job.queue, minute_of(job.at), task.definition.name].append(task.wait)
 

@@ -1,30 +1,27 @@
 """What every executor does. All of a job's own code runs in one, under the job's time-out."""
 
 import math
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from typing import Any
 
 from duly.client.extensions import Middleware
 from duly.runtime.run import Run, current_run
 from duly.worker.executors.task import Arguments, Task
-from duly.worker.running_jobs import RunningJobs
+from duly.worker.process_setup import flush_output
+from duly.worker.running_jobs import Place, RunningJobs, Thread
 
 _NO_MIDDLEWARE = nullcontext()
 
 
 class Executor(ABC):
-    def __init__(
-        self, middleware: list[Middleware], table: RunningJobs, on_finish: Callable[[Task], None]
-    ) -> None:
-        self._middleware = middleware
-        self._table = table
-        self._on_finish = on_finish
-
     @abstractmethod
     def start(self, tasks: list[Task]) -> None:
-        """Returns at once. Each task is later passed to `on_finish`, from any thread."""
+        """Returns at once. Each task is later reported as finished, from any thread."""
 
     def interrupt(self, task: Task) -> None:  # noqa: B027
         """End a task that has been told to stop, if this kind of executor can."""
@@ -32,24 +29,60 @@ class Executor(ABC):
     def release(self, task: Task) -> None:  # noqa: B027
         """Called on the thread that started the task, once it has seen it finish."""
 
+
+class Caller:
+    """Calls jobs on the thread that made it, and shows each in the table while it runs."""
+
+    def __init__(self, middleware: list[Middleware], table: RunningJobs, place: Place) -> None:
+        self._middleware = middleware
+        self._table = table
+        self._where = place, Thread(threading.get_native_id(), threading.get_ident())
+
+    def run(self, task: Task, call: Callable[..., Any]) -> None:
+        """`call` waits for an awaitable, since a plain decorator may hide an async function."""
+        try:
+            if arguments := self._begin(task):
+                with around(self._middleware, task.run):
+                    task.result = call(task.definition.function, *arguments[0], **arguments[1])
+                task.returned(task.result)
+        except BaseException as error:
+            task.error = error
+        self._end(task)
+
+    async def arun(self, task: Task) -> None:
+        try:
+            if arguments := self._begin(task):
+                with around(self._middleware, task.run):
+                    task.result = await task.definition.function(*arguments[0], **arguments[1])
+                task.returned(task.result)
+        except BaseException as error:
+            task.error = error
+        self._end(task)
+
     def _begin(self, task: Task) -> Arguments | None:
         """Returns the arguments to call the job with, unless it must not be called.
 
         The time-out runs from here, not from the claim: a blocked loop may come in between.
         """
-        control, task.started = task.control, time.monotonic()
+        control, job, now = task.control, task.job, time.monotonic()
+        task.started = now
         if control.stop:
             control.saw_stop = True
             return None
-        control.deadline = task.started + (task.definition.timeout or math.inf)
-        self._table.set(task.slot, task.job.id, task.job.version, control.deadline)
+        control.deadline = deadline = now + (task.definition.timeout or math.inf)
+        control.extended_deadline = partial(self._deadline, task.slot, deadline)
+        self._table.set(task.slot, task.run.job, job.id, job.version, *self._where, now, deadline)
         arguments = task.decode()
         return None if task.run.stopping else arguments
 
-    def _finish(self, task: Task) -> None:
+    def _deadline(self, slot: int, first: float) -> float:
+        entry = self._table.entry(slot)
+        return entry.deadline if entry else first
+
+    def _end(self, task: Task) -> None:
+        flush_output()
         task.finished = time.monotonic()
         self._table.clear(task.slot)
-        self._on_finish(task)
 
 
 def around(middleware: list[Middleware], run: Run) -> AbstractContextManager[object]:

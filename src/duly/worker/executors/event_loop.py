@@ -5,11 +5,15 @@ import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
-from duly.worker.executors.base import Executor, around
+from duly.client.extensions import Middleware
+from duly.worker.executors.base import Caller, Executor
+from duly.worker.executors.loop_steps import StepTimer
+from duly.worker.executors.start_up import StartUpContext
 from duly.worker.executors.task import Task
+from duly.worker.running_jobs import Place, RunningJobs
 
 if TYPE_CHECKING:
     import asyncio
@@ -18,47 +22,83 @@ _starting = threading.Lock()
 
 
 class LoopExecutor(Executor):
+    def __init__(
+        self,
+        middleware: list[Middleware],
+        start_up: StartUpContext,
+        table: RunningJobs,
+        on_finish: Callable[[Task], None],
+    ) -> None:
+        self._middleware = middleware
+        self._start_up = start_up
+        self._table = table
+        self._on_finish = on_finish
+        self._timers: dict[Task, asyncio.TimerHandle] = {}
+
     def start(self, tasks: list[Task]) -> None:
         _loop().call_soon_threadsafe(self._schedule, tasks)
 
     def interrupt(self, task: Task) -> None:
-        _loop().call_soon_threadsafe(_cancel, task)
+        _loop().call_soon_threadsafe(cancel, task)
+
+    # These two are made on the loop's thread.
+    @cached_property
+    def _caller(self) -> Caller:
+        return Caller(self._middleware, self._table, Place.LOOP)
+
+    @cached_property
+    def _steps(self) -> StepTimer:
+        return StepTimer(_loop(), self._table)
 
     def _schedule(self, tasks: list[Task]) -> None:
         loop = _loop()
         for task in tasks:
-            task.coroutine = loop.create_task(self._run(task, loop), context=Context())
+            steps = self._steps.of_job(task, self._run(task, loop))
+            task.coroutine = loop.create_task(steps, context=self._start_up.copy())
 
     async def _run(self, task: Task, loop: "asyncio.AbstractEventLoop") -> None:
-        timeout = task.definition.timeout
-        timer = loop.call_later(timeout, _cancel, task) if timeout else None
-        try:
-            if arguments := self._begin(task):
-                with around(self._middleware, task.run):
-                    task.result = await task.definition.function(*arguments[0], **arguments[1])
-                task.returned(task.result)
-        except BaseException as error:
-            task.error = error
-        if timer:
-            timer.cancel()
-        self._finish(task)
+        if timeout := task.definition.timeout:
+            self._timers[task] = loop.call_later(timeout, self._time_out, task)
+        await self._caller.arun(task)
+        if timeout:
+            self._timers.pop(task).cancel()
+        self._steps.job_ended(task)
+        self._on_finish(task)
+
+    def _time_out(self, task: Task) -> None:
+        if (left := task.control.time_left()) > 0:
+            self._timers[task] = _loop().call_later(left, self._time_out, task)
+        else:
+            cancel(task)
 
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function, and wait on the loop for whatever awaitable it returns."""
     result = function(*args, **kwargs)
-    if result is None or not inspect.isawaitable(result):
-        return result
+    return result if result is None or not inspect.isawaitable(result) else wait(result)
+
+
+def wait(awaitable: Awaitable[Any], context: Context | None = None) -> Any:
+    """What it sets in `context` stays there. Without one, it has a copy of the caller's."""
     import asyncio
 
-    return asyncio.run_coroutine_threadsafe(_awaited(result), _loop()).result()
+    async def in_context() -> Any:
+        return await asyncio.create_task(awaited(awaitable), context=context)
+
+    coroutine = awaited(awaitable) if context is None else in_context()
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop()).result()
 
 
-def _cancel(task: Task) -> None:
+def cancel(task: Task) -> None:
+    """Call it on the task's loop."""
     # Cancelled before its first step, a coroutine would never report that it had finished.
     if task.coroutine and task.started and not task.finished:
         task.control.saw_stop = True
         task.coroutine.cancel()
+
+
+async def awaited(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable
 
 
 def _loop() -> "asyncio.AbstractEventLoop":
@@ -79,7 +119,3 @@ def _start_loop() -> "asyncio.AbstractEventLoop":
     loop = asyncio.new_event_loop()
     threading.Thread(target=spin, name="duly-loop", daemon=True).start()
     return loop
-
-
-async def _awaited(awaitable: Awaitable[Any]) -> Any:
-    return await awaitable

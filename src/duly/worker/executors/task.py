@@ -1,12 +1,21 @@
 """One run of a job, with the steps in which the app's own types are built and encoded."""
 
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
+from msgspec import Struct
+
+from duly.client.core import Core
+from duly.client.workflow import inputs_of
 from duly.features.limits.permits import Lane
 from duly.model.codec import MAX_BYTES, SerializationError
 from duly.model.definition import Definition
-from duly.model.errors import Corrupt, InvalidJob
+from duly.model.errors import Corrupt, InvalidJob, Timeout
 from duly.model.jobs import Metadata, Progress, StoredJob
+from duly.model.retry import Snooze
+from duly.model.secrets import secrets_in
+from duly.model.units import spell
+from duly.runtime.logs import describe
 from duly.runtime.run import Run, RunControl
 from duly.worker.executors.lazy_results import unrun
 
@@ -15,6 +24,25 @@ if TYPE_CHECKING:
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 StopReason = Literal["cancelled", "halted", "lost"]
+
+
+class Raised(Struct):
+    """All that an outcome needs of an exception, which itself may not outlive its process."""
+
+    kind: Literal["error", "timeout", "snooze"]
+    delay: float | None  # Until the job runs again, if it is to.
+    summary: str = ""
+    traceback: str = ""
+
+    @classmethod
+    def of(
+        cls, error: BaseException, definition: Definition, job: StoredJob, meta: Metadata
+    ) -> "Raised":
+        if isinstance(error, Snooze):
+            return cls("snooze", error.delay)
+        delay = definition.retry._delay(meta.attempts + 1, error)
+        summary, lines = describe(error, secrets_in(job.payload, meta.headers))
+        return cls("timeout" if isinstance(error, Timeout) else "error", delay, summary, lines)
 
 
 class Task:
@@ -27,10 +55,14 @@ class Task:
     encoded_result: str | None = None
     encode_error: BaseException | None = None
     error: BaseException | None = None
+    crash: str | None = None  # How its process slot died.
     stopped: StopReason | None = None
+    forced_at = 0.0  # When it was told to stop or be killed.
+    pid = 0  # Of its process slot, while it is in one.
+    needs_other_executor = False  # It has not run, since no process slot could start.
     progress: Progress | None = None  # As last written.
     progress_written_at: float | None = None
-    coroutine: "asyncio.Task[None] | None" = None
+    coroutine: "asyncio.Task[Any] | None" = None
     is_counted = False
     slot = 0
     started = finished = 0.0
@@ -73,5 +105,38 @@ class Task:
         except BaseException as error:  # The work is done, whatever the app's types may raise.
             self.encode_error = error
 
+    @property
+    def has_failed(self) -> bool:
+        """A job that returns without having seen a stop has done its whole work, however late."""
+        return self.error is not None or self.control.saw_stop
+
+    @cached_property
+    def exception(self) -> BaseException:
+        """What a run that has failed is charged with."""
+        error = self.error
+        if self.control.saw_stop or error is None:
+            return timeout_of(self.definition).with_traceback(
+                error.__traceback__ if error is not None else None
+            )
+        # A task group wraps even a lone exception, which must still mean what it would unwrapped.
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        return error
+
+    @cached_property
+    def raised(self) -> Raised:
+        return Raised.of(self.exception, self.definition, self.job, self.meta)
+
     def stop(self, why: StopReason, force: bool = False) -> None:
         self.stopped, self.control.stop = why, True
+
+
+def new_task(core: Core, job: StoredJob, meta: Metadata, definition: Definition) -> Task:
+    task = Task(job, meta, definition)
+    if meta.step:
+        task.run._inputs = cache(partial(inputs_of, core, meta.step))
+    return task
+
+
+def timeout_of(definition: Definition) -> Timeout:
+    return Timeout(f"The job timed out: it ran for over {spell(definition.timeout or 0)}.")

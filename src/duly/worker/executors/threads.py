@@ -2,21 +2,28 @@
 
 import threading
 from collections.abc import Callable
-from contextvars import Context
 from queue import SimpleQueue
 
 from duly.client.extensions import Middleware
-from duly.worker.executors.base import Executor, around
+from duly.worker.executors.base import Caller, Executor
 from duly.worker.executors.event_loop import call
+from duly.worker.executors.start_up import StartUpContext
 from duly.worker.executors.task import Task
-from duly.worker.running_jobs import RunningJobs
+from duly.worker.running_jobs import Place, RunningJobs
 
 
 class ThreadExecutor(Executor):
     def __init__(
-        self, middleware: list[Middleware], table: RunningJobs, on_finish: Callable[[Task], None]
+        self,
+        middleware: list[Middleware],
+        start_up: StartUpContext,
+        table: RunningJobs,
+        on_finish: Callable[[Task], None],
     ) -> None:
-        super().__init__(middleware, table, on_finish)
+        self._middleware = middleware
+        self._start_up = start_up
+        self._table = table
+        self._on_finish = on_finish
         self._waiting: SimpleQueue[Task] = SimpleQueue()
         self._threads = self._busy = 0
 
@@ -32,17 +39,10 @@ class ThreadExecutor(Executor):
         self._busy -= 1
 
     def _work(self) -> None:
+        caller = Caller(self._middleware, self._table, Place.THREAD)
         while True:
-            # A fresh context, so that one job's context variables never reach the next.
-            Context().run(self._run, self._waiting.get())
+            self._run(caller, self._waiting.get())
 
-    def _run(self, task: Task) -> None:
-        try:
-            if arguments := self._begin(task):
-                with around(self._middleware, task.run):
-                    # A plain decorator may hide an async function, whose body must still run.
-                    task.result = call(task.definition.function, *arguments[0], **arguments[1])
-                task.returned(task.result)
-        except BaseException as error:
-            task.error = error
-        self._finish(task)
+    def _run(self, caller: Caller, task: Task) -> None:
+        self._start_up.copy().run(caller.run, task, call)
+        self._on_finish(task)

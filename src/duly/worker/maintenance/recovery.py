@@ -8,22 +8,21 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
+from duly.features.isolation import CRASHES_TO_DIE, CRASHES_TO_RUN_ALONE
 from duly.model.changes import Drop, Group, Move, Revoke
 from duly.model.errors import Unavailable
 from duly.model.finalizers import cancelled, wait_again
-from duly.model.jobs import VANISHED, Failure, State, StoredJob, meta_of
+from duly.model.jobs import RESTART, VANISHED, Failure, State, StoredJob, meta_of
 from duly.model.keys import PROGRESS
 from duly.runtime.logs import log
 from duly.runtime.periodic import PeriodicTask
 from duly.stores.protocol import Store
 
-CRASHES_TO_RUN_ALONE = 2
-CRASHES_TO_DIE = 3
-QUARANTINED = "/solo"  # Ends the name of an owner that runs one quarantined job.
+QUARANTINED = "/solo"  # Ends the name of an owner that runs only quarantined jobs.
 _RETRY = 0.25
 
 
@@ -40,8 +39,14 @@ class Recovery:
         self._pending: deque[tuple[str, Callable[[], None]]] = deque()
         self._task = PeriodicTask("recovery", self._step, _RETRY).start(math.inf)
 
-    def add_dead(self, owner: str, crash: str | None, timed_out: Collection[str] = ()) -> None:
-        self._add(owner, known_dead=True, crash=crash, timed_out=timed_out)
+    def add_dead(
+        self,
+        owner: str,
+        crash: str | None,
+        timed_out: Collection[str] = (),
+        restarted: Mapping[str, str] = {},
+    ) -> None:
+        self._add(owner, known_dead=True, crash=crash, timed_out=timed_out, restarted=restarted)
 
     def add_lapsed(self, owners: Collection[str]) -> None:
         for owner in set(owners) - {owner for owner, _ in self._pending.copy()}:
@@ -82,23 +87,34 @@ def recover(
     known_dead: bool,
     crash: str | None,
     timed_out: Collection[str] = (),
+    restarted: Mapping[str, str] = {},
 ) -> None:
-    """Each job is charged the crash, if there was one, unless it was past its time-out."""
+    """Each job is charged the crash, if there was one, unless it was past its time-out.
+
+    `restarted` has the jobs that were cut short for another's sake, each with the reason.
+    """
     if not store.apply([Revoke(owner, force=known_dead)]):
         return  # It renewed its lease after all.
     while jobs := store.jobs_of(owner):
         now = store.now()
-        groups = [hand_back(job, now, crash, job.id in timed_out) for job in jobs]
+        groups = [
+            hand_back(job, now, crash, job.id in timed_out, restarted.get(job.id)) for job in jobs
+        ]
         for job, applied in zip(jobs, store.apply_each(groups), strict=True):
             if applied:
-                why = "time-out" if job.id in timed_out else crash or "its process was stopped"
+                cause = restarted.get(job.id) or crash
+                why = "time-out" if job.id in timed_out else cause or "its process was stopped"
                 fields = {"job": job.name, "id": job.id, "queue": job.queue, "reason": why}
-                log(logging.WARNING if crash else logging.INFO, "job handed back", **fields)
+                log(logging.WARNING if cause else logging.INFO, "job handed back", **fields)
     store.apply([Revoke(owner, force=True)])
 
 
 def hand_back(
-    job: StoredJob, now: float, crash: str | None = None, timed_out: bool = False
+    job: StoredJob,
+    now: float,
+    crash: str | None = None,
+    timed_out: bool = False,
+    restart: str | None = None,
 ) -> Group:
     """The job keeps its due time, which puts it at the front of its queue."""
     meta, changed = meta_of(job), None
@@ -109,6 +125,11 @@ def hand_back(
         changed = meta.dump()
     if timed_out:
         meta.timed_out_on = job.owner
+        changed = meta.dump()
+    elif restart:
+        meta.add_failure(
+            Failure(now, RESTART, f"Restarted: {restart}", meta.attempts + 1, job.owner)
+        )
         changed = meta.dump()
     # A quarantined job in a shared process was not running, only waiting for its own process.
     elif crash and (meta.crashes < CRASHES_TO_RUN_ALONE or job.owner.endswith(QUARANTINED)):

@@ -2,22 +2,23 @@
 
 import math
 import os
-import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from enum import IntEnum, auto
+from functools import partial
 from queue import SimpleQueue
 
-import psutil
-
-from duly.runtime import timing
-from duly.worker.messages import Assignment, Channel, Halt, Health, Order, Report
-from duly.worker.running_jobs import RunningJob, RunningJobs, new_table_file
+from duly.runtime import shared_memory, timing
+from duly.worker.messages import Assignment, Channel, DumpStacks, Halt, Health, Order
+from duly.worker.other_processes import describe_exit, kill_group, kill_tree, memory_of
+from duly.worker.running_jobs import RunningJob, RunningJobs
+from duly.worker.supervisor.thread_states import ThreadStates
+from duly.worker.supervisor.watchdog import Watchdog
 
 
 class Phase(IntEnum):
@@ -33,12 +34,14 @@ class Child:
         self,
         app: str,
         log_level: int,
-        on_report: Callable[["Child", Report | Order], None],
+        on_report: Callable[["Child", object], None],
         on_exit: Callable[["Child"], None],
     ) -> None:
         self.phase = Phase.IMPORTING
         self.index: int | None = None  # Which of the worker's --processes it is. A spare has none.
-        self.quarantined: tuple[str, str] | None = None  # Its one job, and who claimed that.
+        self.is_quarantine = False
+        self.interpreter_data = 0
+        self.watchdog: Watchdog | None = None
         self.owner = ""
         self.health = Health(is_claiming=False)
         self.was_stopped = False  # By the supervisor, so its death is not a crash.
@@ -46,7 +49,6 @@ class Child:
         # The ids and versions of its jobs that have changed in the store, and of those read since.
         self.changed: set[tuple[str, int]] = set()
         self.checked: set[tuple[str, int]] = set()
-        self._cancelled_at: dict[str, float] = {}
         self._kill_at = math.inf
         self._table: RunningJobs | None = None
         with ExitStack() as ours, ExitStack() as theirs:
@@ -59,16 +61,20 @@ class Child:
             messages, their_messages = share(*(end.detach() for end in socket.socketpair()))
             self._rpc_socket, their_rpc = share(*(end.detach() for end in socket.socketpair()))
             self._lifeline, their_lifeline = share(*reversed(os.pipe()))
-            self._table_file = new_table_file()
+            self._stack_pipe, their_stacks = share(*os.pipe())
+            os.set_blocking(self._stack_pipe, False)
+            self._table_file = shared_memory.new_file()
             ours.callback(os.close, self._table_file)
-            passed = [their_messages, their_rpc, self._table_file, their_lifeline]
+            passed = [their_messages, their_rpc, self._table_file, their_lifeline, their_stacks]
             # -P keeps a file of the user's, such as queue.py, from shadowing Duly's imports.
             command = [sys.executable, "-P", "-m", "duly.worker.child", app, str(log_level)]
             self._process = subprocess.Popen(
                 [*command, *map(str, passed)],
                 pass_fds=passed,
                 stdin=subprocess.DEVNULL,
-                process_group=0,  # So that its jobs' subprocesses can be ended with it.
+                # Its jobs' subprocesses can then be ended with it. And it has no terminal, which
+                # would stop them all if one of them read from it.
+                start_new_session=True,
             )
             ours.pop_all()
         self.pid = self._process.pid
@@ -92,7 +98,12 @@ class Child:
             threading.Thread(target=work, daemon=True).start()
 
     def assign(self, assignment: Assignment, serve: Callable[[socket.socket], None] | None) -> None:
-        self._table = RunningJobs(self._table_file, assignment.plan.concurrency)
+        self._table = table = RunningJobs(self._table_file, assignment.plan.concurrency)
+        states, ask = (
+            ThreadStates(self.pid, self.interpreter_data),
+            partial(self.send, DumpStacks()),
+        )
+        self.watchdog = Watchdog(self.pid, table, states, self._stack_pipe, ask)
         self.phase, self.elsewhere = Phase.ASSIGNED, set(assignment.elsewhere)
         if serve:
             rpc_socket = socket.socket(fileno=os.dup(self._rpc_socket))
@@ -107,9 +118,7 @@ class Child:
         return self._table.entries() if self._table else []
 
     def memory(self) -> int:
-        with suppress(psutil.Error):
-            return psutil.Process(self.pid).memory_info().rss
-        return 0
+        return memory_of(self.pid) + self.health.slot_memory
 
     def halt(self) -> None:
         """Tell its jobs to stop, and kill it if it does not exit in time."""
@@ -123,45 +132,23 @@ class Child:
     def kill_within(self, seconds: float) -> None:
         self._kill_at = min(self._kill_at, time.monotonic() + seconds)
 
-    def force_cancel(self, job_id: str) -> None:
-        self._cancelled_at[job_id] = time.monotonic()
-
     def is_out_of_time(self) -> bool:
-        now, cancelled_at = time.monotonic(), self._cancelled_at
-        return now > self._kill_at or any(
-            now > min(job.deadline, cancelled_at.get(job.job_id, math.inf)) + timing.STOP_WINDOW
-            for job in self.running()
-        )
+        return time.monotonic() > self._kill_at or bool(self.watchdog and self.watchdog.culprits)
 
     def kill(self) -> None:
         if self._process.returncode is not None:
             return
         self.was_stopped = True
-        with suppress(psutil.Error):
-            # Stopped first, or a job would see its subprocess die, and end as if by itself.
-            (child := psutil.Process(self.pid)).suspend()
-            for descendant in child.children(recursive=True):  # Some may have left the group.
-                with suppress(psutil.Error):
-                    descendant.kill()
-        self._kill_group()
+        kill_tree(self.pid)
 
     def close(self) -> str:
         """Clean up after its exit, and say how it ended."""
         if self.was_stopped or self.running():  # Its jobs will rerun, so end their subprocesses.
-            self._kill_group()
+            kill_group(self.pid)
         self._orders.put(None)
-        os.close(self._rpc_socket)
-        os.close(self._lifeline)
-        os.close(self._table_file)
-        if (code := self._process.returncode) >= 0:
-            return f"its process exited with status {code}"
-        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-        hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
-        return f"its process was killed by {name}{hint}"
+        for descriptor in (self._rpc_socket, self._lifeline, self._stack_pipe, self._table_file):
+            os.close(descriptor)
+        return describe_exit(self._process.returncode)
 
     def exited_cleanly(self) -> bool:
         return self._process.returncode == 0
-
-    def _kill_group(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)

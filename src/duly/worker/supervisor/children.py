@@ -5,11 +5,14 @@ from collections.abc import Callable, Iterator
 
 from duly.model.queues import Queue
 from duly.runtime import logs
-from duly.worker.messages import Freed, Inherit, Quiet
+from duly.worker.messages import Freed, Inherit, Isolate, Quiet
 from duly.worker.supervisor.child_process import Child, Phase
 from duly.worker.supervisor.quarantine import Quarantine
 
 _RESPAWN_DELAY = 1.0
+# For each of --processes: one that is finishing its jobs, and its replacement. Any more, and a leak
+# beside long jobs would fill the machine with children that are each past `max_memory`.
+_MOST_AT_ONCE = 2
 
 
 class Children:
@@ -19,18 +22,21 @@ class Children:
         self.quarantine = Quarantine(self.all)
         self.needs_spare = False
         self.inherited: list[Queue] = []
+        self.isolated: set[str] = set()
         self.quiet: Quiet | None = None  # Once set, a child that starts later is sent it too.
         self._spawn = spawn
         self._spawn_at = 0.0
+        self._unfilled: set[int] = set()  # The indexes that wait for a child to finish.
 
     def __iter__(self) -> Iterator[Child]:
         return iter(self.all.copy())  # Other threads read it too.
 
     def takes_jobs(self, child: Child) -> bool:
-        is_leaving = child.quarantined or child.was_stopped or self.quiet
+        is_leaving = child.is_quarantine or child.was_stopped or self.quiet
         return child.phase is Phase.STARTED and not is_leaving
 
     def supervise(self) -> None:
+        self.quarantine.supervise()
         for child in self.all:
             if child.is_out_of_time():
                 child.kill()
@@ -47,11 +53,9 @@ class Children:
     def start_missing(self) -> None:
         if time.monotonic() < self._spawn_at:
             return
-        filled = {it.index for it in self.all if not it.quarantined and it.phase < Phase.RETIRING}
         for index in range(self.processes):
-            if index not in filled:
-                self._spare().index = index
-        self.quarantine.start_waiting(self._spare)
+            self._fill(index)
+        self.quarantine.start_missing(self._spare)
         if self.needs_spare and all(it.phase > Phase.IMPORTING for it in self.all):
             self._spare()
 
@@ -65,6 +69,27 @@ class Children:
                 child.send(Inherit(queues))
             if names := [queue.name for queue in queues]:
                 logs.info("draining queues that left the code", queues=names)
+
+    def isolate(self, jobs: set[str]) -> None:
+        if not jobs <= self.isolated:
+            self.isolated = self.isolated | jobs
+            for child in self.all:
+                child.send(Isolate(self.isolated))
+
+    def _fill(self, index: int) -> None:
+        present = [it for it in self.all if it.index == index and not it.is_quarantine]
+        if any(child.phase < Phase.RETIRING for child in present):
+            return
+        if len(present) < _MOST_AT_ONCE:
+            self._spare().index = index
+            self._unfilled.discard(index)
+        elif index not in self._unfilled and all(child.running() for child in present):
+            self._unfilled.add(index)
+            logs.warning(
+                "taking no jobs until one of two children that are being replaced has finished",
+                ids=[job.job_id for child in present for job in child.running()][:20],
+                fix="Give the job that leaks isolation='process', or raise max_memory.",
+            )
 
     def _spare(self) -> Child:
         """A child with no index yet, which is started if there is none."""

@@ -11,6 +11,7 @@ from duly.features.removed_queues import removed_queues
 from duly.model.queues import Queue
 from duly.stores import open_store
 from duly.stores.protocol import HeartbeatResult, Lease
+from duly.worker.maintenance.isolated_jobs import IsolatedJobs
 from duly.worker.maintenance.tasks import Maintenance
 from duly.worker.messages import Loaded
 from duly.worker.plan import Request, make_plan
@@ -18,7 +19,12 @@ from duly.worker.plan import Request, make_plan
 
 class Connection:
     def __init__(
-        self, app: Loaded, request: Request, worker: str, inherit: Callable[[list[Queue]], None]
+        self,
+        app: Loaded,
+        request: Request,
+        worker: str,
+        inherit: Callable[[list[Queue]], None],
+        isolate: Callable[[set[str]], None],
     ) -> None:
         self.url, catalog = app.url, app.catalog
         self.store = store = open_store(app.url, app.namespace)
@@ -33,10 +39,12 @@ class Connection:
         self._broker_upkeep = BrokerUpkeep(store, brokers, served)
         backends = AllBackends(store, brokers, served)
         self._maintenance = Maintenance(store, metrics, backends, catalog, served, inherit)
+        self.isolated_jobs = IsolatedJobs(store, isolate)
 
     def renew(self, leases: Sequence[Lease]) -> HeartbeatResult:
         result = self.store.heartbeat(self.messages.add_counts(leases) if self.messages else leases)
         # Not before, or each task would report a store that is unusable.
+        self.isolated_jobs.start()
         self._maintenance.start()
         self._broker_upkeep.start()
         return result
@@ -50,6 +58,7 @@ class Connection:
             self.messages.stop()
 
     def close(self, deadline: float) -> None:
+        self.isolated_jobs.task.finish(deadline - time.monotonic())
         self._maintenance.folding.finish(deadline - time.monotonic())
         if self.messages:
             self.messages.close()

@@ -52,7 +52,7 @@ class Heartbeat:
     def grant_leases(self) -> None:
         for child in self._children:
             if child.phase is Phase.LOADED and child.index is not None and not child.owner:
-                suffix = QUARANTINED if child.quarantined else ""
+                suffix = QUARANTINED if child.is_quarantine else ""
                 child.owner = f"{self._worker.name}/{new_id()[-8:]}{suffix}"
                 self._leases[child.owner] = child
                 self.task.hurry()
@@ -90,6 +90,7 @@ class Heartbeat:
             pool=plan.pool,
             slots=plan.concurrency if self._children.takes_jobs(child) else 0,
             memory=child.memory(),
+            waits_for=child.health.waits_for,
         )
         return Lease(child.owner, timing.LEASE, dump(info), new=child.owner not in self._registered)
 
@@ -116,9 +117,11 @@ class Heartbeat:
     def _assign(self, child: Child) -> None:
         worker, children, connection = self._worker, self._children, self._connection
         owner, plan = child.owner, connection.plan
-        elsewhere = [] if child.quarantined else list(children.running_elsewhere(child))
+        elsewhere = [] if child.is_quarantine else list(children.running_elsewhere(child))
         own = [*addresses(worker.host, worker.name, worker.tags), process_address(owner)]
-        assignment = Assignment(owner, worker.name, plan, elsewhere, child.quarantined, own)
+        assignment = Assignment(
+            owner, worker.name, plan, elsewhere, child.is_quarantine, children.isolated, own
+        )
         child.assign(assignment, store_rpc.server(connection.store, owner, connection.messages))
         child.send(Inherit(children.inherited))
         if children.quiet:
@@ -130,7 +133,7 @@ class Heartbeat:
             changed = child.changed
             for job_id, _ in changed - child.checked:
                 job = self._connection.store.job(job_id)
-                if job and (cancel := meta_of(job).cancel) and cancel.force:
-                    child.force_cancel(job_id)
+                if job and (cancel := meta_of(job).cancel) and cancel.force and child.watchdog:
+                    child.watchdog.force_cancel(job_id)
             child.checked = changed
         return math.inf

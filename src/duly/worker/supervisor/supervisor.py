@@ -4,6 +4,7 @@ Other threads only put calls in its inbox, so its state changes on one thread. T
 for neither the store nor the log, so time-outs are enforced through an outage.
 """
 
+import math
 import os
 import signal
 import socket
@@ -13,19 +14,22 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from duly.features.isolation import Isolated
 from duly.model.errors import Error
 from duly.model.ids import new_id
 from duly.runtime import log_buffer, logs, timing
 from duly.runtime.signals import stop_signals
 from duly.stores.urls import redact
 from duly.stores.workers import Worker
-from duly.worker import messages
+from duly.worker import messages, release
 from duly.worker.plan import Request
+from duly.worker.running_jobs import Place, RunningJob
 from duly.worker.supervisor.child_process import Child, Phase
 from duly.worker.supervisor.children import Children
 from duly.worker.supervisor.connection import Connection
 from duly.worker.supervisor.heartbeat import Heartbeat
 from duly.worker.supervisor.shutdown import Shutdown
+from duly.worker.supervisor.watchdog import Culprit
 
 _TICK = 0.25
 _EXIT_TIMEOUT = 2.0  # How long to try handing jobs back to a store that doesn't answer.
@@ -57,6 +61,7 @@ class Supervisor:
         self._heartbeat: Heartbeat | None = None
         self._has_started = False
         self._looped_at = time.monotonic()
+        self._failing_since = math.inf  # When a child first failed to start, if none has since.
 
     def run(self) -> None:
         """Returns once it has been told to stop and has handed back what was unfinished."""
@@ -66,7 +71,7 @@ class Supervisor:
             self._looped_at = time.monotonic()
             self._supervise()
             with suppress(Empty):
-                self._inbox.get(timeout=_TICK)()
+                self._inbox.get(timeout=self._pause())()
         if self._heartbeat:
             deadline = time.monotonic() + (_EXIT_TIMEOUT if self._has_started else _TICK)
             if not self._heartbeat.recovery.wait(deadline) and self._has_started:
@@ -78,8 +83,12 @@ class Supervisor:
         logs.info("worker stopped", worker=self._worker.name)
 
     def is_alive(self) -> bool:
-        is_looping = time.monotonic() - self._looped_at < timing.LEASE
-        return is_looping and not any(child.health.unhealthy for child in self._children)
+        now = time.monotonic()
+        if now - self._looped_at > timing.LEASE:
+            return False
+        if any(child.phase >= Phase.STARTED for child in self._children):
+            return not any(child.health.unhealthy for child in self._children)
+        return now - self._failing_since < timing.UNHEALTHY
 
     def is_ready(self) -> bool:
         """Whether it can claim jobs, once it has a free slot."""
@@ -91,8 +100,17 @@ class Supervisor:
         """A callback for any thread, which runs the method in the main loop."""
         return lambda *arguments: self._inbox.put(partial(method, *arguments))
 
+    def _pause(self) -> float:
+        looks = [
+            it.watchdog.look_at for it in self._children if it.watchdog and it.watchdog.look_at
+        ]
+        return min(_TICK, max(0, min(looks, default=math.inf) - time.monotonic()))
+
     def _supervise(self) -> None:
         self._shutdown.enforce_grace()
+        for child in self._children:
+            for job, blocker in child.watchdog.look().items() if child.watchdog else ():
+                self._connection.isolated_jobs.add(job, blocker)
         self._children.supervise()
         if not self._shutdown.is_stopping:
             try:
@@ -108,20 +126,24 @@ class Supervisor:
         is_stopping = self._shutdown.is_stopping
         match report:
             case messages.Loaded() if not is_stopping:
-                child.phase = Phase.LOADED
+                child.phase, child.interpreter_data = Phase.LOADED, report.interpreter_data
                 self._children.needs_spare = report.import_time > timing.SLOW_IMPORT
                 if not self._heartbeat:
                     self._connect(report)
             case messages.Failed(error):
                 child.kill()
-                self._could_not_start(error)
+                self._could_not_start(error, child)
             case messages.Started():
-                child.phase = Phase.STARTED
+                child.phase, self._failing_since = Phase.STARTED, math.inf
                 self._started()
             case messages.Health():
                 child.health = report
-            case messages.Quarantine(job_id) if not is_stopping:
-                self._children.quarantine.add(job_id, child)
+            case messages.Quarantine() if not is_stopping:
+                self._children.quarantine.add(report, child)
+            case messages.Freed(job_ids):
+                self._children.quarantine.ended(job_ids, child)
+            case messages.NeedsMainThread(job, error):
+                self._isolate(job, Isolated(f"it needs the main thread ({error})"))
             case messages.Retiring(reason) if not is_stopping:
                 child.phase = Phase.RETIRING
                 logs.info("replacing a child", pid=child.pid, reason=reason)
@@ -130,9 +152,13 @@ class Supervisor:
                 child.kill_within(timing.GRACE)
 
     def _connect(self, loaded: messages.Loaded) -> None:
-        inherit, stop = self._defer(self._children.inherit), self._shutdown.stop
+        inherit, isolate = self._defer(self._children.inherit), self._defer(self._children.isolate)
+        stop = self._shutdown.stop
+        release.watch(loaded.folders, self._defer(stop))
         try:
-            self._connection = Connection(loaded, self._request, self._worker.name, inherit)
+            self._connection = Connection(
+                loaded, self._request, self._worker.name, inherit, isolate
+            )
         except Error as error:
             stop(error)
         else:
@@ -159,8 +185,18 @@ class Supervisor:
             self._connection.stop_receiving()
             self._heartbeat.task.hurry()
 
-    def _could_not_start(self, error: str) -> None:
+    def _isolate(self, job: str, why: Isolated) -> None:
+        if job not in self._children.isolated:
+            self._children.isolate({job})
+            self._connection.isolated_jobs.add(job, why)
+            message = "a job runs in a process slot from now on, unless it says isolation='thread'"
+            logs.warning(message, job=job, reason=why.reason, line=why.line)
+
+    def _could_not_start(self, error: str, child: Child | None = None) -> None:
+        if child and child.is_quarantine:
+            self._children.quarantine.give_up()
         if self._has_started:
+            self._failing_since = min(self._failing_since, time.monotonic())
             logs.error("a child could not start, retrying", error=error)
             self._children.back_off()
         else:
@@ -168,16 +204,34 @@ class Supervisor:
 
     def _exited(self, child: Child) -> None:
         self._children.all.remove(child)
-        now = time.monotonic()
-        timed_out = [job.job_id for job in child.running() if job.deadline < now]
+        now, running = time.monotonic(), child.running()
+        culprits = child.watchdog.culprits if child.watchdog else []
+        timed_out = [job.job_id for job in running if job.deadline < now]
         reason = child.close()
         crash = None if child.was_stopped else reason
         if crash and child.phase < Phase.STARTED:
-            self._could_not_start(f"The app did not start: {reason}.")
-        elif timed_out:
-            message = "child replaced: a job would not stop"
-            logs.warning(message, pid=child.pid, ids=timed_out)
-        elif crash and (child.running() or not child.exited_cleanly()):
+            self._could_not_start(f"The app did not start: {reason}.", child)
+        elif culprits:
+            ids, lines = [it.job_id for it in culprits], [it.line for it in culprits if it.line]
+            logs.warning(
+                "child replaced: a job would not stop", pid=child.pid, ids=ids, lines=lines
+            )
+        elif crash and (running or not child.exited_cleanly()):
             logs.error("child crashed", pid=child.pid, reason=reason)
+        for culprit in culprits:
+            self._isolate(culprit.name, Isolated("it would not stop when told to", culprit.line))
         if self._heartbeat and child.owner:
-            self._heartbeat.recovery.add_dead(child.owner, crash, timed_out)
+            restarted = _restarted(running, culprits, crash)
+            self._heartbeat.recovery.add_dead(child.owner, crash, timed_out, restarted)
+
+
+def _restarted(
+    running: list[RunningJob], culprits: list[Culprit], crash: str | None
+) -> dict[str, str]:
+    """The jobs that a child's end cut short through no fault of their own, each with the reason."""
+    if culprits:
+        name, job_id, _ = culprits[0]
+        why = f"{name} ({job_id}) would not stop, so the process that they shared was killed"
+        return {job.job_id: why for job in running}
+    why = f"the child that its process slot belonged to crashed: {crash}"
+    return {job.job_id: why for job in running if crash and job.place is Place.PROCESS}

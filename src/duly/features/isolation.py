@@ -1,0 +1,77 @@
+"""Which jobs run in a process slot, and what workers have seen of jobs that block their neighbours.
+
+A job has a process slot if its code says so, or if its name has shown that it needs one. A single
+job that must not be restarted again is quarantined: its slot belongs to a child that runs no other
+kind of job, so nothing that a neighbour does can end it.
+"""
+
+from typing import Literal, TypeVar
+
+from msgspec import Struct
+
+from duly.model.changes import Put
+from duly.model.definition import Definition
+from duly.model.jobs import RESTART, Metadata
+from duly.model.keys import BLOCKER, ISOLATED
+from duly.model.queues import Catalog, Isolation
+from duly.stores.protocol import RecordStore
+from duly.stores.records import dump, parse
+
+CRASHES_TO_RUN_ALONE = 2
+CRASHES_TO_DIE = 3
+_BLOCKER_KEPT = 86400
+# How Python and its library say that code must run on the thread that imported it.
+_NEEDS_MAIN_THREAD = (
+    "only works in main thread",
+    "There is no current event loop in thread",
+    "SQLite objects created in a thread can only be used in that same thread",
+)
+T = TypeVar("T")
+
+
+class Isolated(Struct, frozen=True):
+    """Why the jobs of one name run in process slots, though their code doesn't ask for it."""
+
+    reason: str
+    line: str = ""
+
+
+class Blocker(Struct, frozen=True):
+    """A job that kept the others in its process from running."""
+
+    kind: Literal["loop", "gil", "cpu"]
+    line: str = ""
+
+
+def declared_isolation(catalog: Catalog, job: Definition) -> Isolation | None:
+    return job.isolation or catalog.queues[job.queue].isolation
+
+
+def must_be_quarantined(meta: Metadata) -> bool:
+    if meta.crashes >= CRASHES_TO_RUN_ALONE:
+        return True
+    return bool(meta.failures) and any(failure.kind == RESTART for failure in meta.failures)
+
+
+def needs_main_thread(error: str) -> bool:
+    return any(sign in error for sign in _NEEDS_MAIN_THREAD)
+
+
+def record_of(job: str, seen: Isolated | Blocker) -> Put:
+    if isinstance(seen, Isolated):
+        return Put(ISOLATED + job, dump(seen))
+    return Put(BLOCKER + job, dump(seen), _BLOCKER_KEPT)
+
+
+def isolated_jobs(store: RecordStore) -> dict[str, Isolated]:
+    return _by_job(store, ISOLATED, Isolated)
+
+
+def blockers(store: RecordStore) -> dict[str, Blocker]:
+    """Those of the last day."""
+    return _by_job(store, BLOCKER, Blocker)
+
+
+def _by_job(store: RecordStore, prefix: str, kind: type[T]) -> dict[str, T]:
+    found = {key: parse(key, text, kind) for key, text in store.all_records(prefix).items()}
+    return {key.removeprefix(prefix): it for key, it in found.items() if it}

@@ -1,0 +1,173 @@
+"""A process slot's life: call the start hooks, run the jobs that its child sends, and exit.
+
+It is either forked by the fork server, or run as a module, and then it imports the app itself.
+"""
+
+import inspect
+import math
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from duly.client.core import Core
+from duly.client.loading import load_app
+from duly.model.errors import Error, Timeout
+from duly.model.jobs import meta_of
+from duly.runtime import logs
+from duly.runtime.periodic import PeriodicTask
+from duly.worker import process_setup, store_rpc
+from duly.worker.executors import event_loop
+from duly.worker.executors.base import Caller
+from duly.worker.executors.processes import outcomes
+from duly.worker.executors.processes.messages import (
+    LOOK_AT_TABLE,
+    Ran,
+    Ready,
+    RunJob,
+    SlotSettings,
+    Update,
+    decode,
+)
+from duly.worker.executors.start_up import StartUpContext, call_hook, run_start_hooks
+from duly.worker.executors.task import Task, new_task, timeout_of
+from duly.worker.messages import Channel
+from duly.worker.running_jobs import Place, RunningJobs
+
+if TYPE_CHECKING:
+    import asyncio
+
+_UPDATE_DELAY = 0.1
+
+
+class Slot:
+    def __init__(self, core: Core, settings: SlotSettings, channel: Channel) -> None:
+        self._core = core
+        self._channel = channel
+        self._table = RunningJobs(settings.table_file, settings.plan.concurrency)
+        self._caller = Caller(core.middleware, self._table, Place.PROCESS)
+        self._task: Task | None = None
+        self._pid = os.getpid()
+        store_rpc.job_source(
+            core.store, settings.owner, settings.plan.has_brokers, settings.rpc_socket
+        )
+
+    def serve(self) -> None:
+        # The child learns of this process's death from the socket, so no fork may keep it open.
+        os.register_at_fork(after_in_child=self._channel.close)
+        process_setup.survive_signals()
+        try:
+            start_up = run_start_hooks(self._core.hooks["worker_start"], self._wait)
+        except Error as error:
+            self._channel.send(Ready(str(error)))
+            return
+        self._channel.send(Ready())
+        for request in self._channel:
+            if not isinstance(request, RunJob):
+                break
+            self._channel.send(self._run(request, start_up))
+        context = start_up.copy()
+        for hook in self._core.hooks["worker_stop"]:
+            context.run(call_hook, "worker_stop", partial(self._call, hook), b"", {})
+
+    def _run(self, request: RunJob, start_up: StartUpContext) -> Ran:
+        job = request.job
+        if not (definition := self._core.definitions.get(job.name)):
+            mismatch = "the code on disk has changed, and no longer has this job"
+            return Ran(0, 0, decode_error=("mismatch", mismatch))
+        task = new_task(self._core, job, meta_of(job), definition)
+        task.slot, task.control.on_change = request.slot, self._send_update_soon
+        if signal.getsignal(LOOK_AT_TABLE) != self._look_at_table:  # A job may have taken it.
+            signal.signal(LOOK_AT_TABLE, self._look_at_table)
+        try:
+            self._task = task
+            task.control.stop = self._table.must_stop(task.slot)
+            self._call_job(task, start_up.copy())
+            self._task = None
+        except Timeout as error:  # It came just as the job ended.
+            task.error = error
+        self._task = None
+        if os.getpid() != self._pid:  # The job forked, and this is its copy.
+            os._exit(0)
+        signal.setitimer(signal.ITIMER_REAL, 0)  # Or its alarm would go off in the next job.
+        return outcomes.pack(task, request.hooks)
+
+    def _call_job(self, task: Task, context: Context) -> None:
+        if task.definition.is_async:
+            self._wait(self._caller.arun(task), context)
+        else:
+            context.run(self._caller.run, task, self._call)
+
+    def _look_at_table(self, *_: object) -> None:
+        if not (task := self._task):
+            return
+        control = task.control
+        control.stop = self._table.must_stop(task.slot)
+        has_timed_out = not control.stop and control.time_left() <= 0
+        if not (control.stop or has_timed_out):
+            return
+        if task.coroutine and not task.coroutine.done():
+            import asyncio
+
+            self._loop.call_soon_threadsafe(event_loop.cancel, task)
+            if not asyncio.current_task(self._loop):  # It is at an `await`, where that reaches it.
+                return
+        if has_timed_out and not task.finished:
+            self._task, control.saw_stop = None, True  # Only once, so that its clean-up can run.
+            raise timeout_of(task.definition)
+
+    def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        return result if result is None or not inspect.isawaitable(result) else self._wait(result)
+
+    def _wait(self, awaitable: Awaitable[Any], context: Context | None = None) -> Any:
+        coroutine = self._loop.create_task(event_loop.awaited(awaitable), context=context)
+        if self._task:
+            self._task.coroutine = coroutine
+        return self._loop.run_until_complete(coroutine)
+
+    @cached_property
+    def _loop(self) -> "asyncio.AbstractEventLoop":
+        """It lasts as long as the process, since what a start hook opens may be bound to it."""
+        import asyncio
+
+        return asyncio.new_event_loop()
+
+    @cached_property
+    def _updates(self) -> PeriodicTask:
+        """Its thread starts only if a job needs it, as some libraries want a process with none."""
+        return PeriodicTask("progress", self._send_update, math.inf).start(math.inf)
+
+    def _send_update_soon(self) -> None:
+        self._updates.hurry(_UPDATE_DELAY)
+
+    def _send_update(self) -> None:
+        if task := self._task:
+            self._channel.send(Update(task.job.id, task.control.progress, task.control.awaited))
+
+
+def main() -> None:
+    settings = msgspec.json.decode(sys.argv[1], type=SlotSettings)
+    channel_socket, lifeline = map(int, sys.argv[2:])
+    for descriptor in (channel_socket, lifeline, settings.table_file, settings.rpc_socket):
+        os.set_inheritable(descriptor, False)
+    process_setup.die_with_parent(lifeline)
+    process_setup.survive_signals()
+    process_setup.prepare_for_jobs()
+    channel = Channel(channel_socket, decode)
+    try:
+        core = load_app(settings.app)
+    except Error as error:
+        channel.send(Ready(str(error)))
+        return
+    logs.set_up(settings.log_level)
+    Slot(core, settings, channel).serve()
+
+
+if __name__ == "__main__":
+    main()
