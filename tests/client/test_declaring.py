@@ -156,9 +156,13 @@ def test_the_type_checker_knows_a_jobs_arguments_and_result(tmp_path, checker):
         "wrong: str = count.enqueue('a').result()\n"
         "count.with_options(delay='1s').prepare(word='a', extra=1)\n"
         "duly.testing.Jobs().assert_enqueued(count, 1)\n"
+        "@app.job(within='5s', injected=('db',))\n"
+        "def load(db: object, order: int) -> int: return 1\n"
+        "loaded: int = load.enqueue(7).result()\n"
+        "app.job(within='5s', timout='1s')\n"
     )
     command = [sys.executable, "-m", "mypy", "--strict"]
     if checker == "pyright":
         command = [find_program("pyright"), "--pythonpath", sys.executable]
     report = subprocess.run([*command, "typed.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert re.findall(r"typed\.py:(\d+).* error: ", report.stdout) == ["6", "7", "8", "9"]
+    assert {*re.findall(r"typed\.py:(\d+).* error: ", report.stdout)} == {"6", "7", "8", "9", "13"}

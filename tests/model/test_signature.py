@@ -1,15 +1,14 @@
 """Arguments come back as they went, or are refused."""
 
 import enum
-from collections import OrderedDict
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 from uuid import UUID, uuid4
-from zoneinfo import ZoneInfo
 
+import msgspec
 import pydantic
 import pytest
 
@@ -98,10 +97,8 @@ def test_a_models_unset_fields_stay_unset_and_its_generated_ones_keep_their_valu
     assert travel(Draft, draft := Draft()) == draft
 
 
-def test_an_int_may_stand_for_a_float_and_a_named_zone_for_its_offset():
+def test_an_int_may_stand_for_a_float():
     assert repr(travel(float, 3)) == "3.0"
-    twice = datetime(2027, 10, 31, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Paris"))
-    assert travel(datetime, twice).isoformat() == "2027-10-31T02:30:00+01:00"
 
 
 @pytest.mark.parametrize(
@@ -112,7 +109,6 @@ def test_an_int_may_stand_for_a_float_and_a_named_zone_for_its_offset():
         (int, None),
         (float, float("nan")),
         (float, 2**53 + 1),
-        (str, Colour.RED),
         (str, uuid4()),
         (str, "\ud800"),
         (UUID, str(uuid4())),
@@ -120,15 +116,21 @@ def test_an_int_may_stand_for_a_float_and_a_named_zone_for_its_offset():
         (Decimal, Decimal("sNaN")),
         (date, datetime.now(UTC)),
         (tuple[int, ...], [1]),
-        (dict, OrderedDict()),
         (Address, {"town": "Lyon", "moved": date(2020, 1, 1), "floor": 3}),
         (Line, SpecialLine(Decimal(1), frozenset())),
         (Line, Line(1.5, frozenset())),
-        (Customer, Customer(customerId=uuid4(), extra=(1,))),
-        (Customer, Customer(customerId=uuid4(), secret="masked when dumped")),
-        (Any, (1, 2)),
-        (Any, {1: "a"}),
-        (Any, datetime.now(UTC)),
+        (Colour, "red"),
+        (Customer, Customer(customerId=uuid4(), extra=object())),
+        (Customer, {"customerId": uuid4()}),
+        (pydantic.SecretStr, "plain"),
+        (Annotated[list[int], msgspec.Meta(max_length=1)], (1, 2)),
+        (list[Annotated[int, msgspec.Meta(gt=0)]], (0,)),
+        (list[int], {1}),
+        (int | UUID | str, 1.5),
+        (Any, Line(Decimal(1), frozenset())),
+        (Any, Point(1, 2.5)),
+        (Any, enum.Enum("Size", "SMALL").SMALL),
+        (Any, iter([1])),
         (Any, object()),
         (Any, nested(150)),
         (Any, nested(5000)),
@@ -140,7 +142,9 @@ def test_a_value_that_would_come_back_different_is_refused(annotation, value):
         travel(annotation, value)
 
 
-@pytest.mark.parametrize("annotation", ["Undefined", "the charge id", UUID | str])
+@pytest.mark.parametrize(
+    "annotation", ["Undefined", "the charge id", 5, "list[UUID | str | Undefined]"]
+)
 def test_an_annotation_that_cannot_be_used_is_named(annotation):
     with pytest.raises(duly.InvalidJob, match=r"annotation of 'item' in shop\.job"):
         travel(annotation, "x")
@@ -165,9 +169,12 @@ def test_the_size_limit_is_one_megabyte():
 @pytest.mark.parametrize(
     "arguments",
     [
-        {"password": Decimal("987654321")},
-        {"options": ("postgres://bob:987654321-and-longer-than-the-cut@db/x",)},
-        {"options": {"token": Decimal("987654321")}},
+        {"password": [Decimal("987654321"), object()]},
+        {"options": ("postgres://bob:987654321-and-longer-than-the-cut@db/x", object())},
+        {"options": {"token": Decimal("987654321"), "copy": "987654321", "bad": object()}},
+        {"options": [("Authorization", "987654321"), object()]},
+        {"options": [pydantic.SecretStr("987654321"), "987654321", Point(1, 2.5)]},
+        {"options": [pydantic.SecretStr("987654321"), "987654321", object()]},
     ],
 )
 def test_a_refused_argument_shows_no_secret(arguments):

@@ -12,9 +12,10 @@ from msgspec.structs import asdict, astuple
 
 from duly.features.cancel import progress_of
 from duly.model import keys
+from duly.model.codec.tags import readable
 from duly.model.errors import Corrupt
 from duly.model.jobs import State, StoredJob, meta_of
-from duly.model.secrets import MASK, masked, members, scrub, secrets_in
+from duly.model.secrets import MASK, masked, members, scrub, secrets_in, showable
 from duly.model.signature import members_of
 from duly.stores.protocol import RecordStore
 
@@ -51,11 +52,13 @@ class Redactor:
 
     def json(self, data: bytes, limit: int = 0) -> Any:
         """Without a limit, JSON that has no secret is kept as stored, so no number is rounded."""
+        also = () if data is self._job.payload else secrets_in(data)
+        data = readable(data) if self._show_secrets else showable(data)
         try:
             value = msgspec.json.decode(data)
         except (ValueError, RecursionError):
             return _UNREADABLE if limit else self.value(data.decode(errors="backslashreplace"))
-        shown = self.value(value, limit, also=() if data is self._job.payload else secrets_in(data))
+        shown = self.value(value, limit, also)
         return msgspec.Raw(data) if not limit and shown == value else shown
 
     def arguments(self, limit: int) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from duly.brokers import job_records
 from duly.client.core import Core
 from duly.model.errors import InvalidArguments
 from duly.model.jobs import State, StoredJob
-from duly.model.secrets import is_secret, masked
+from duly.model.secrets import is_secret, masked, showable
 from duly.stores.protocol import Cursor
 from duly.stores.records import dump
 
@@ -84,7 +84,7 @@ def _matcher(text: str) -> Callable[[StoredJob], bool]:
 
     def matches(job: StoredJob) -> bool:
         try:
-            arguments = msgspec.json.decode(job.payload)
+            arguments = msgspec.json.decode(showable(job.payload))
         except (ValueError, RecursionError):
             return False
         # A masked value must not match, or a search could confirm a guess at it.

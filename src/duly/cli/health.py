@@ -96,7 +96,8 @@ def check(app: AppFlag = None, json: JsonFlag = False) -> None:
             plural(count, "schedule") if state == "schedules" else f"{count:,} {state}"
             for state, count in it.counts.items()
         )
-        say(f"{it.job}{it.queue and ' on '}{it.queue}: {counts}, such as {it.example}")
+        stored = counts and f": {counts}, such as {it.example}"
+        say(f"{it.job}{it.queue and ' on '}{it.queue}{stored}")
         say(f"  {it.problem}\n  Fix: {it.fix}")
         if it.counts.keys() == {"dead"}:
             say(f"  Or, if they are never to run: duly dead purge --job {shlex.quote(it.job)}")

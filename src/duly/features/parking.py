@@ -58,7 +58,7 @@ class Unparker:
 def _is_due(job: StoredJob, definition: Definition, now: float) -> bool:
     """Whether a worker should see the job again: to run it, or to give up on it."""
     try:
-        definition.signature.unpack(job.payload)
+        definition.signature.verify(job.payload)
     except (SerializationError, InvalidJob):
         # One that was parked for its unknown name must go to a worker, to start its time-out.
         parked_at = meta_of(job).parked_at

@@ -18,7 +18,7 @@ from duly.stores.urls import redact
 
 # In the order that jobs move, so one that moves during the walk is met again, and not missed.
 STATES = State.SCHEDULED, State.BLOCKED, State.READY, State.RUNNING, State.DEAD
-Kind = Literal["unknown_job", "queue_gone", "arguments"]
+Kind = Literal["unknown_job", "queue_gone", "arguments", "annotation"]
 _PAGE, _LOAD = 1000, 2**23
 
 
@@ -51,6 +51,8 @@ def compare(core: Core, on_progress: Callable[[int, int], None]) -> Compatibilit
         counts = found.setdefault(key, mismatch).counts
         counts[state] = counts.get(state, 0) + 1
 
+    for mismatch in _unusable_types(core):
+        found[(mismatch.job,)] = mismatch
     stats = store.stats()
     total = sum(queue.count(state) for queue in stats.queues.values() for state in STATES)
     for page in _pages(store, stats):
@@ -68,6 +70,15 @@ def compare(core: Core, on_progress: Callable[[int, int], None]) -> Compatibilit
             note(mismatch, "schedules")
     result.problems = [found[key] for key in sorted(found)]
     return result
+
+
+def _unusable_types(core: Core) -> Iterator[Mismatch]:
+    for job in {it.name: it for it in core.definitions.values()}.values():
+        try:
+            job.signature.check(result=job.keep is not None)
+        except InvalidJob as error:
+            problem, _, fix = str(error).rpartition(". ")
+            yield Mismatch("annotation", job.name, job.queue, f"{problem}.", fix, "")
 
 
 def _pages(store: Store, stats: Stats) -> Iterator[list[StoredJob]]:
@@ -96,7 +107,7 @@ def _mismatches(core: Core, name: str, queue: str, payload: bytes, what: str) ->
         yield Mismatch("unknown_job", name, queue, "The code has no job of that name.", fix, what)
     else:
         try:
-            definition.signature.unpack(payload)
+            definition.signature.verify(payload)
         except (SerializationError, InvalidJob) as error:
             why = storable(scrub(str(error), secrets_in(payload)), 300).removesuffix(".")
             fix = (

@@ -1,7 +1,6 @@
 """What a test sees of its jobs, and does with them."""
 
 import asyncio
-import inspect
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -99,7 +98,7 @@ class Jobs:
         """Exactly one such call must be waiting. An argument may be `unittest.mock.ANY`."""
         __tracebackhide__ = True
         definition = _checked(job)._definition
-        bound = inspect.signature(definition.function).bind(*args, **kwargs)
+        bound = definition.signature.bind(args, kwargs)
         bound.apply_defaults()
         same = [it for it in self.enqueued(job) if bound.arguments == it.arguments]
         if len(same) != 1:
@@ -262,7 +261,7 @@ def _checked(job: Any) -> Job[..., Any, Any]:
 
 
 def _shown(core: Core, job: StoredJob) -> Enqueued:
-    arguments = dict(core.definition(job.name).signature.values(job.payload))
+    arguments = dict(core.definition(job.name).signature.arguments(job.payload))
     due = moment(job.due)
     return Enqueued(job.id, job.name, split(job.queue)[0], arguments, job.state, due, job.priority)
 

@@ -1,6 +1,5 @@
 """Turns a message into a job, or into the reason why it can't be one."""
 
-import inspect
 import math
 from collections.abc import Mapping
 from datetime import date, time
@@ -79,34 +78,40 @@ class Translator:
 class _ArgumentEncoder:
     def __init__(self, job: Definition) -> None:
         self.job = job
-        self._signature = inspect.signature(job.function)
 
     def encode(self, call: ForeignCall) -> bytes:
         """JSON is read as the parameters' annotations say. Raises `SerializationError`."""
-        arguments = self._bind(call)
-        payload = msgspec.json.encode(arguments)
-        if len(payload) > MAX_BYTES:
-            raise SerializationError(
-                f"they take {len(payload):,} bytes and the limit is {MAX_BYTES:,}"
-            )
+        signature, (arguments, positional) = self.job.signature, self._bind(call)
+        members = {name: msgspec.json.encode(it) for name, it in arguments.items()}
+        payload = _within_limit(signature.join(members, positional))
         try:
-            received = self.job.signature.values(payload)
+            received = signature.arguments(payload)
+            for name, sent in arguments.items():
+                if _lost_type(sent, received[name]):  # No annotation gave the type back.
+                    members[name] = self._with_types(name, sent)
         except SerializationError as error:
             raise SerializationError(scrub(str(error), secrets_in(payload))) from None
-        for name, sent in arguments.items():
-            if kind := _lost_type(sent, received[name]):
-                raise SerializationError(
-                    f"the {kind} in {name!r} would arrive as a str, unless it's annotated"
-                )
-        return payload
+        return _within_limit(signature.join(members, positional))
 
-    def _bind(self, call: ForeignCall) -> Mapping[str, Any]:
+    def _with_types(self, name: str, value: object) -> bytes:
         try:
-            return self._signature.bind(*call.args, **call.kwargs).arguments
+            return self.job.signature.encode(name, value)
+        except SerializationError as error:
+            raise SerializationError(f"argument {name!r} does not fit: {error}") from None
+
+    def _bind(self, call: ForeignCall) -> tuple[Mapping[str, Any], int]:
+        try:
+            return self.job.signature.bind(call.args, call.kwargs).arguments, len(call.args)
         except TypeError as error:
             if not call.or_positional:
                 raise SerializationError(str(error)) from None
         return self._bind(ForeignCall(call.name, [*call.args, call.kwargs]))
+
+
+def _within_limit(payload: bytes) -> bytes:
+    if len(payload) > MAX_BYTES:
+        raise SerializationError(f"they take {len(payload):,} bytes and the limit is {MAX_BYTES:,}")
+    return payload
 
 
 def _entry(encoder: _ArgumentEncoder, call: ForeignCall, now: float) -> Entry:
@@ -130,13 +135,13 @@ def _id_headers(call: ForeignCall) -> dict[str, str]:
     return dict.fromkeys(names, storable(call.id, 200))
 
 
-def _lost_type(sent: Any, received: Any) -> str | None:
+def _lost_type(sent: Any, received: Any) -> bool:
     if isinstance(sent, _ENCODED_AS_TEXT) and type(received) is str:
-        return type(sent).__name__
+        return True
     if isinstance(sent, dict) and isinstance(received, dict):
         pairs = [(value, received.get(key)) for key, value in sent.items()]
     elif isinstance(sent, list | tuple) and isinstance(received, list | tuple):
         pairs = list(zip(sent, received, strict=False))
     else:
-        return None
-    return next(filter(None, (_lost_type(*pair) for pair in pairs)), None)
+        return False
+    return any(_lost_type(*pair) for pair in pairs)

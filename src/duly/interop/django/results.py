@@ -12,6 +12,7 @@ from django.utils import timezone
 from msgspec import Struct
 
 from duly.interop.django.tasks_api import base
+from duly.model.codec.tags import readable
 from duly.model.jobs import ENDED, Failure, Metadata, State, StoredJob, meta_of
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
@@ -77,11 +78,13 @@ def stored_result(task: Any, signature: inspect.Signature, job: StoredJob) -> An
     if job.state is State.RUNNING:
         info.started = info.started or job.at
         info.attempted, info.worker = job.at, job.owner
-    arguments = as_passed(signature, msgspec.json.decode(job.payload), info)
+    arguments = as_passed(signature, msgspec.json.decode(readable(job.payload)), info)
     result = result_of(as_enqueued(task, info), job.id, job.state, info, arguments, meta)
     if job.state in ENDED:
         set_frozen(result, finished_at=to_datetime(job.at))
-    set_frozen(result, _return_value=msgspec.json.decode(meta.result or "null"))
+    set_frozen(
+        result, _return_value=msgspec.json.decode(readable((meta.result or "null").encode()))
+    )
     return result
 
 

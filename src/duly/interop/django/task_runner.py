@@ -15,6 +15,8 @@ from asgiref.sync import sync_to_async
 from duly.interop.django import results
 from duly.interop.django.results import HEADER, TaskInfo, result_of, set_frozen
 from duly.interop.django.tasks_api import base, normalize_json, signals
+from duly.model.callables import signature_of
+from duly.model.codec.tags import readable
 from duly.model.jobs import State
 from duly.model.retry import Retry, Snooze
 from duly.runtime.run import current
@@ -28,7 +30,7 @@ def plain_json(value: Any) -> Any:
 
 
 def function_for(task: Any, retry: Retry, sender: type) -> Callable[..., Any]:
-    own = inspect.signature(task.func, follow_wrapped=False)  # A decorator may supply arguments.
+    own = signature_of(task.func, follow_wrapped=False)  # A decorator may supply arguments.
     # Django ignores annotations, so a task's may be wrong, or not importable.
     parameters = [each.replace(annotation=each.empty) for each in own.parameters.values()]
     if task.takes_context and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
@@ -69,7 +71,7 @@ class Attempt:
         info.worker = f"{socket.gethostname()}:{os.getpid()}"
         run._meta.headers[HEADER] = dump(info)  # Stored with the outcome.
         self._task = task = results.as_enqueued(task, info)
-        arguments = results.as_passed(signature, json.loads(run._payload), info)
+        arguments = results.as_passed(signature, json.loads(readable(run._payload)), info)
         self._result = result_of(task, run.id, State.RUNNING, info, arguments, run._meta)
         # Robustly, or a receiver's mistake would be charged to the task, and could repeat it.
         signals.task_started.send_robust(sender, task_result=self._result)

@@ -14,7 +14,7 @@ from redis.retry import Retry
 
 from duly.interop.foreign.lists import Lists, reason_of
 from duly.interop.sidekiq.formats import WRAPPERS
-from duly.model.codec import Codec, SerializationError
+from duly.model.codec import Codec, SerializationError, tags
 from duly.model.errors import InvalidArguments, Unavailable
 from duly.model.units import LONGEST, Duration, seconds
 
@@ -71,7 +71,9 @@ def _job(name: str, args: Sequence[object], queue: str, active_job: bool) -> dic
         if not isinstance(text, str) or not text or not text.isprintable():
             raise InvalidArguments(f"{text!r:.60} can't name a Sidekiq {what}. Give it as text.")
     try:
-        arguments = msgspec.Raw(_JSON.encode(list(args)))
+        if (data := _JSON.encode(list(args))).startswith(tags.PREFIX):
+            raise SerializationError("one of these would not arrive as it was sent")
+        arguments = msgspec.Raw(data)
     except SerializationError as error:
         raise InvalidArguments(
             f"{name} was not enqueued: Sidekiq takes only plain JSON, and {error}. "

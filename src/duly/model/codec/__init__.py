@@ -1,144 +1,95 @@
-"""Values to JSON and back, refusing any that would not come back the same."""
+"""Values to JSON and back, refusing any that would not come back the same.
 
-import dataclasses
-from contextlib import suppress
-from datetime import UTC, datetime, time
-from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
-from enum import Enum
-from functools import partial
-from pathlib import PurePath
+A value travels as plain JSON if its annotation is enough to rebuild it, and else in its tagged
+form. That takes more modules, which are imported when the first such value is met.
+"""
+
 from typing import Any
 
 import msgspec
 
+from duly.model.codec import plain, tags
+from duly.model.codec.custom import CustomTypes
+from duly.model.codec.errors import DecodeFailed, SerializationError, UnknownClass
+from duly.model.codec.plain import EXACT, canonical
+
+__all__ = ["MAX_BYTES", "Codec", "SerializationError", "canonical"]
+
 MAX_BYTES = 1024 * 1024
-MAX_DEPTH = 100
-
-_EXACT = (int, bool, type(None))
-_UNROUNDED = Context(MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX)
-
-
-class SerializationError(Exception):
-    """A value cannot travel as the type that it is declared to be."""
-
-
-def _is_model(kind: type) -> bool:
-    # Asking by shape spares those who don't use pydantic from installing or importing it.
-    return hasattr(kind, "model_validate_json")
-
-
-def _encode_other(value: Any) -> object:
-    if _is_model(type(value)):
-        dump = partial(value.model_dump_json, by_alias=True, round_trip=True, warnings=False)
-        # Unset fields stay unset, as a partial update needs, unless a default would then differ.
-        with suppress(ValueError):
-            if dict(value.model_validate_json(text := dump(exclude_unset=True))) == dict(value):
-                return msgspec.Raw(text)
-        return msgspec.Raw(dump())
-    if isinstance(value, PurePath):
-        return str(value)
-    raise TypeError(f"a {type(value).__name__} has no JSON form")
-
-
-def _decode_other(kind: Any, value: object) -> object:
-    if _is_model(kind):
-        return kind.model_validate_json(msgspec.json.encode(value))
-    if isinstance(kind, type) and issubclass(kind, PurePath) and isinstance(value, str):
-        return kind(value)
-    if kind is object:
-        return value
-    raise TypeError(f"a {getattr(kind, '__name__', kind)} cannot be built from JSON")
-
-
-_encode = msgspec.json.Encoder(enc_hook=_encode_other).encode
 
 
 class Codec:
-    """Carries values of one annotated type. Raises TypeError for a type that JSON can't carry."""
+    """Carries values of one annotated type."""
 
-    def __init__(self, annotation: Any) -> None:
-        self._annotation = annotation
-        self._decode = msgspec.json.Decoder(annotation, dec_hook=_decode_other).decode
+    def __init__(self, annotation: Any, custom: CustomTypes | None = None) -> None:
+        self.annotation = annotation
+        self._custom = CustomTypes() if custom is None else custom
+        self._decode = plain.decoder(annotation)
+        if self._decode is None:
+            self.check()
+
+    def check(self) -> None:
+        """Raises if some part of the annotation is undefined, or is no type."""
+        from duly.model.codec.classes import resolve
+
+        resolve(self.annotation, fields=self._decode is None, seen=[])
 
     def encode(self, value: object) -> bytes:
-        try:
-            data, kind = _encode(value), type(value)
-            exact = kind is self._annotation and (kind is str or kind in _EXACT)
-            if not exact and len(data) <= MAX_BYTES:  # Anything larger is refused for its size.
-                _compare(value, self._decode(data), MAX_DEPTH)
-        except Exception as error:  # Users' serialisers, validators and == all run here.
-            raise SerializationError(str(error) or type(error).__name__) from None
-        return data
+        """A tagged value begins with `tags.PREFIX`."""
+        if data := self._plain(value):
+            return data
+        from duly.model.codec.reading import Reader, parse
+        from duly.model.codec.writing import Writer, compare
 
-    def decode(self, data: bytes | msgspec.Raw) -> Any:
+        writer, arrival, secrets = Writer(self._custom), list[object](), list[object]()
         try:
-            return self._decode(data)
-        except Exception as error:  # Users' validators run here, and may raise anything.
+            data = tags.dump(tree := writer.write(value))
+            if len(data) > MAX_BYTES:  # It will be refused for its size.
+                return tags.PREFIX + data
+            tags.untag(tree, secrets.append)
+            reader = Reader(self._custom, writer.originals)
+            arrival.append(reader.read(parse(msgspec.json.decode(data)), self.annotation))
+            tags.untag(back := writer.write(arrival[0]), secrets.append)
+            compare(tree, back)
+        except Exception as error:  # Users' codecs, validators and == all run here.
+            is_ours = isinstance(error, SerializationError)
+            refusal = SerializationError(f"{'' if is_ours else f'{type(error).__name__}: '}{error}")
+            refusal.arrival, refusal.secrets = tuple(arrival), secrets
+            raise refusal from None
+        # What it arrives as may need no tags, like the list for a tuple, or a lazy string's text.
+        return self._plain(arrival[0]) or tags.PREFIX + tags.dump(back)
+
+    def decode(self, data: bytes | msgspec.Raw, *, dry: bool = False) -> Any:
+        """What an app's own `decode` raises passes through. With `dry`, none of those is called."""
+        is_tagged = type(data) is bytes and data.startswith(tags.PREFIX)
+        if self._decode and not is_tagged:
+            try:
+                return self._decode(data)
+            except Exception as error:  # Users' validators run here, and may raise anything.
+                if not (self._custom or isinstance(error, UnknownClass)):
+                    raise SerializationError(str(error)) from None
+        from duly.model.codec.reading import Reader, parse
+
+        try:
+            value = msgspec.json.decode(bytes(data)[is_tagged:])
+            is_dry = dry and (not is_tagged or tags.has_codec(bytes(data)))
+            reader = Reader(self._custom, dry=is_dry)
+            return reader.read(parse(value) if is_tagged else value, self.annotation)
+        except DecodeFailed as failed:
+            raised = failed.error
+        except Exception as error:
             raise SerializationError(str(error)) from None
+        raise raised
 
-
-def canonical(value: Any) -> bytes:
-    """One spelling for equal values, whatever their order of keys, precision or time zone."""
-    if isinstance(value, set | frozenset):
-        return b"{%b}" % b",".join(sorted(map(canonical, value)))
-    if (parts := _parts(value)) is not None:
-        return b"%b[%b]" % (type(value).__name__.encode(), b",".join(map(canonical, parts)))
-    if type(value) in (int, float, Decimal) and (number := Decimal(value)).is_finite():
-        return b"0" if number.is_zero() else str(number.normalize(_UNROUNDED)).encode()
-    if isinstance(value, datetime) and value.utcoffset() is not None:
-        return b"@%b" % str(value - datetime.fromtimestamp(0, UTC)).encode()
-    try:
-        return _encode(value)
-    except TypeError:  # A default, which never travels, may be anything.
-        return type(value).__name__.encode()
-
-
-def _compare(sent: Any, back: Any, depth: int) -> None:
-    """Stricter than ==, by which a tuple's enum equals its int and True equals 1.
-
-    Its errors quote no value, since it can't tell which are secrets.
-    """
-    kind = type(sent)
-    if kind is not type(back):
-        # Type checkers let an int stand for a float, so callers will too.
-        if not (kind is int and type(back) is float and sent == back):
-            raise SerializationError(
-                f"a value of type {kind.__name__} would come back as {type(back).__name__}"
-            )
-    elif kind is str or kind in _EXACT or (parts := _parts(sent)) is None:
-        if _identity(sent) != _identity(back):
-            raise SerializationError(f"a value of type {kind.__name__} would come back changed")
-    elif depth == 0:
-        raise SerializationError(f"it is nested more than {MAX_DEPTH} levels deep")
-    elif len(parts) != len(returned := _parts(back) or []):
-        raise SerializationError(f"a value of type {kind.__name__} would come back changed")
-    else:
-        for before, after in zip(parts, returned, strict=True):
-            _compare(before, after, depth - 1)
-
-
-def _parts(value: Any) -> list[Any] | None:
-    """What a container holds, in an order that its copy shares. None for anything else."""
-    if isinstance(value, Enum):
+    def _plain(self, value: object) -> bytes | None:
+        try:
+            data, kind = plain.encode(value), type(value)
+            if kind is self.annotation and (kind is str or kind in EXACT):
+                return data
+            if len(data) > MAX_BYTES:  # It will be refused for its size.
+                return data
+            if self._decode and plain.is_same(value, self._decode(data), self._custom):
+                return data
+        except Exception:  # The tagged form is tried next, and explains any refusal.
+            return None
         return None
-    if isinstance(value, list | tuple):
-        return list(value)
-    if isinstance(value, dict):
-        # A TypedDict comes back with its keys in any order.
-        return [part for key in sorted(value, key=_encode) for part in (key, value[key])]
-    if isinstance(value, set | frozenset):
-        return sorted(value, key=_encode)
-    if dataclasses.is_dataclass(value):
-        return [getattr(value, field.name) for field in dataclasses.fields(value)]
-    if isinstance(value, msgspec.Struct):
-        return list(msgspec.structs.astuple(value))
-    if _is_model(type(value)):
-        return [dict(value), value.__pydantic_private__]
-    return None
-
-
-def _identity(value: object) -> object:
-    # A named zone travels as its offset, and == would call the two unequal in a repeated hour.
-    if isinstance(value, datetime | time):
-        return value.replace(tzinfo=None), value.utcoffset()
-    return value

@@ -14,9 +14,10 @@ from typing import Any
 
 import msgspec
 
+from duly.model.codec.tags import readable
 from duly.model.secrets.names import hides, is_label, is_pair, is_secret, is_secret_flag, is_value
 
-__all__ = ["MASK", "hides", "is_secret", "masked", "members", "scrub", "secrets_in"]
+__all__ = ["MASK", "hides", "is_secret", "masked", "members", "scrub", "secrets_in", "showable"]
 
 MASK = "***"
 _SHORTEST = 4  # Blanking a shorter one wherever it occurs would make the text unreadable.
@@ -90,6 +91,11 @@ def _names_next(name: str, member: object, length: int) -> bool:
     return length == 2 and is_pair(name, member)
 
 
+def showable(data: bytes) -> bytes:
+    """A payload or a result as plain JSON, with only what is secret by its type masked."""
+    return readable(data, lambda _: MASK)
+
+
 def secrets_in(payload: bytes, headers: Mapping[str, str] | None = None) -> Sequence[str]:
     """The secrets in a job's arguments and headers, in each way that an error might spell them."""
     return _secrets_in(payload, tuple(headers.items()) if headers else ())
@@ -97,7 +103,9 @@ def secrets_in(payload: bytes, headers: Mapping[str, str] | None = None) -> Sequ
 
 @lru_cache(16)  # A job may log many lines.
 def _secrets_in(payload: bytes, headers: tuple[tuple[str, str], ...]) -> Sequence[str]:
-    values = set(_secrets([payload.decode(errors="replace"), dict(headers)], len(payload)))
+    typed: list[Any] = []  # Such as pydantic's SecretStr.
+    text = readable(payload, typed.append).decode(errors="replace")
+    values = set(_secrets([text, dict(headers), {"secret": typed}], len(payload)))
     parts = {part for value in values for part in _parts(value) if len(part) >= _SHORTEST}
     found = {text for part in parts for text in _spellings(part) if len(text) >= _SHORTEST}
     return tuple(sorted(found, key=len, reverse=True))
