@@ -265,9 +265,9 @@ def test_a_lazy_annotation_is_resolved_at_first_use(app):
     @app.job(within="5s")
     def broken(user: OnlyForCheckers | None): ...  # noqa: F821
 
-    Later = date
+    Later = date  # noqa: F841
     signature = fine._definition.signature
     signature.check()
     assert signature.unpack(b'{"on":["2027-01-31"]}')[1] == {"on": [DAY]}
-    with pytest.raises(duly.InvalidJob, match="OnlyForCheckers.*TYPE_CHECKING"):
+    with pytest.raises(duly.InvalidJob, match=r"OnlyForCheckers.*TYPE_CHECKING"):
         broken._definition.signature.check()

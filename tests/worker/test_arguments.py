@@ -43,7 +43,7 @@ APP = """
         return value
 
     @app.job(within="5s", keep="1h", retry=once)
-    async def key_of(row: Row) -> str:
+    def key_of(row: Row) -> str:
         return row.key
 
     @app.job(within="5s", keep="1h", retry=once)
@@ -105,12 +105,11 @@ def test_tagged_values_are_shown_plainly_and_their_secrets_are_masked(local):
 )
 def test_a_type_that_cannot_be_resolved_fails_the_check(local, source):
     local.deploy(f"""
-        import dataclasses, pydantic, typing
+        import pydantic, typing
         if typing.TYPE_CHECKING:
             from accounts import User
 
-        @dataclasses.dataclass
-        class Member:
+        class Member(typing.TypedDict):
             user: "User"
 
         class Form(pydantic.BaseModel):
@@ -127,6 +126,10 @@ def test_a_type_that_cannot_be_resolved_fails_the_check(local, source):
     assert "'User' is not defined" in report
     assert "TYPE_CHECKING" in report
     assert "1 problem" in report
+    if "user" in source:
+        worker = local.start("worker")
+        assert worker.wait() != 0
+        assert "shop.greet" in worker.log.read_text()
 
 
 BOTH = """

@@ -1,5 +1,6 @@
 """Looking through decorators, partials and callable objects, at the function beneath."""
 
+import dis
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -61,10 +62,12 @@ def enclosed(function: Any) -> Iterator[Any]:
 
 
 def passes_by_keyword(function: Callable[..., Any], name: str) -> bool:
-    """Whether one of its decorators spells this name, as it must to pass it as a keyword."""
+    """A guess: one of its decorators spells this name, and puts nothing before `*args`."""
     for layer in [*layers(function)][:-1]:
-        constants = getattr(getattr(entry_point(layer), "__code__", None), "co_consts", ())
-        for value in (*constants, *enclosed(layer)):
+        code = getattr(entry_point(layer), "__code__", None)
+        if not code or any(it.opname == "LIST_EXTEND" for it in dis.get_instructions(code)):
+            continue
+        for value in (*code.co_consts, *enclosed(layer)):
             words = value if type(value) in (tuple, list, set, frozenset, dict) else [value]
             if any(type(word) is str and word == name for word in words):
                 return True
