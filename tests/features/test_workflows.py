@@ -291,12 +291,12 @@ def not_an_int(key: str) -> int:
 
 
 def unannotated(key: str):
-    return 1, 2
+    return object()
 
 
 @pytest.mark.parametrize(
     ("function", "why"),
-    [(too_large, "the limit is"), (not_an_int, "Expected `int`"), (unannotated, "come back as")],
+    [(too_large, "the limit is"), (not_an_int, "Expected `int`"), (unannotated, "no JSON form")],
 )
 def test_a_step_whose_result_cannot_be_stored_holds_its_flow(desk, function, why):
     copy, job, flow = desk.job(function, name="copy"), desk.job(), desk.app.workflow()

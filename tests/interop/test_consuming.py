@@ -4,7 +4,7 @@ import base64
 import json
 import time
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import pytest
@@ -17,6 +17,7 @@ from duly.interop.celery import workers
 from duly.interop.consuming import mover, processing_list
 from duly.model.changes import Move, Remove
 from duly.model.jobs import STORED, State, meta_of
+from duly.model.signature import Signature
 from duly.runtime import logs, timing
 from tests.support.proxy import Proxy
 from tests.support.servers import PASSWORD
@@ -400,9 +401,17 @@ def test_active_jobs_keywords_may_fill_parameters_or_one_hash(release, old):
 def test_a_celery_value_never_turns_into_text_unnoticed(release, old):
     def untyped(rows): ...
 
-    old.lpush("mail", task([{"at": {"__type__": "date", "__value__": "2027-01-31"}}]))
-    [dead] = release(duly.Celery, Welcome=untyped).drain()
-    assert "the date in 'rows' would arrive as a str" in meta_of(dead).error
+    def as_text(rows: dict[str, str]): ...
+
+    message = [{"at": {"__type__": "date", "__value__": "2027-01-31"}}]
+    old.lpush("mail", task(message))
+    [stored] = release(duly.Celery, Welcome=untyped).drain()
+    assert Signature(untyped, "job").unpack(stored.payload)[1] == {
+        "rows": {"at": date(2027, 1, 31)}
+    }
+    old.lpush("mail", task(message))
+    jobs = release(duly.Celery, Welcome=as_text).drain()
+    assert any("Expected `str`, got `date`" in (meta_of(it).error or "") for it in jobs)
 
 
 @pytest.mark.parametrize("denied", ["client", "publish", "rpush", "zrem"])
