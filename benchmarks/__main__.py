@@ -15,6 +15,7 @@ from benchmarks import (
     idle,
     pages,
     recovery,
+    slots,
     snapshot,
     workloads,
 )
@@ -25,6 +26,7 @@ PARTS = {
     for part in (
         drain,
         workloads,
+        slots,
         brokers,
         enqueue,
         idle,

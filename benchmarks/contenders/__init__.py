@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 URL, JOBS = os.environ["BENCH_URL"], int(os.environ["BENCH_JOBS"])
-WORK = os.environ["BENCH_WORK"]  # "no-op", "1 ms" or "async".
+WORK = os.environ["BENCH_WORK"]  # "no-op", "1 ms", "async", "compute" or "fresh".
 PAUSE = 0.001 if WORK == "1 ms" else 0
 _calls = itertools.count(1)
 _seen = set()
@@ -47,3 +47,24 @@ def one_by_one(enqueue):
 def lull():
     """Uneven, so as not to fall in step with a poll."""
     return random.uniform(0.03, 0.08)
+
+
+# A pool's processes share no memory, so they count by appending a byte each to one file.
+_TALLY = os.environ["BENCH_LEDGER"] + "-tally"
+_opened = {}
+
+
+def start_tally():
+    os.close(os.open(_TALLY, os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
+
+
+def count_across_processes(number):
+    if number == 0:
+        note("first", time.time())
+    if WORK == "compute":
+        sum(n * n for n in range(2_000_000))
+    if (pid := os.getpid()) not in _opened:
+        _opened[pid] = os.open(_TALLY, os.O_WRONLY | os.O_APPEND)
+    os.write(_opened[pid], b".")
+    if number >= JOBS - 2000 and os.fstat(_opened[pid]).st_size >= JOBS:
+        note("all", time.time())
