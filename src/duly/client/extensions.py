@@ -19,6 +19,7 @@ AlertKind = Literal[
     "unreachable",
     "platform",
     "expiring",
+    "deadlock",
 ]
 
 

@@ -73,10 +73,14 @@ class Pool(Struct, frozen=True):
     queues: tuple[str, ...]
     weights: tuple[float, ...] | None = None  # None means strict order.
     sizing: Sizing = Sizing()
+    is_sized_by_cores: bool = False  # So its workers may have another concurrency than it has here.
 
     @property
     def concurrency(self) -> int:
         return self.sizing.concurrency or DEFAULT_CONCURRENCY
+
+    def with_concurrency(self, concurrency: int) -> "Pool":
+        return replace(self, sizing=replace(self.sizing, concurrency=concurrency))
 
 
 class Catalog(Struct):
@@ -114,8 +118,9 @@ class Catalog(Struct):
         """A pool that has only process slots has one for each core, unless it says otherwise."""
         if pool.sizing.concurrency or any("thread" in self.isolations(it) for it in pool.queues):
             return pool
-        cores = math.ceil(pool.sizing.cpu) if pool.sizing.cpu else usable_cores()
-        return replace(pool, sizing=replace(pool.sizing, concurrency=cores))
+        if pool.sizing.cpu:
+            return pool.with_concurrency(math.ceil(pool.sizing.cpu))
+        return replace(pool.with_concurrency(usable_cores()), is_sized_by_cores=True)
 
     def pool(self, name: str) -> Pool:
         pools = {pool.name: pool for pool in self.pools()}

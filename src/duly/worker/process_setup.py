@@ -9,7 +9,6 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 from duly.runtime.signals import stop_signals
@@ -49,10 +48,10 @@ def prepare_for_jobs() -> None:
 
 def flush_output() -> None:
     """For a last line that has no newline."""
-    for stream in (sys.stdout, sys.stderr):
-        # The app may have closed or replaced it. A full disk has already failed the job's print.
-        with suppress(AttributeError, OSError, ValueError):
-            stream.flush()
+    try:  # noqa: SIM105  # Cheaper than `suppress`, and it follows every job.
+        sys.stdout.flush()
+    except (AttributeError, OSError, ValueError):
+        pass  # The app closed or replaced it, or a full disk has already failed the job's print.
 
 
 def _watch(lifeline: int) -> None:

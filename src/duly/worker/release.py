@@ -3,6 +3,7 @@
 import inspect
 import math
 import sys
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -22,9 +23,14 @@ def folders_of(core: Core) -> list[str]:
 
 def watch(folders: Iterable[str], stop: Callable[[Error], None]) -> None:
     """Calls `stop` once the current folder, or one of these, is gone."""
+    whole_at = time.monotonic()
 
     def check() -> float | None:
+        nonlocal whole_at
         if not (gone := _deleted(folders)):
+            whole_at = time.monotonic()
+        # A package that is being upgraded in place is gone only for a moment.
+        if not gone or time.monotonic() - whole_at < 3 * timing.HEARTBEAT:
             return None
         logs.error("stopping: its code has been deleted", deleted=gone)
         stop(

@@ -7,12 +7,13 @@ makes it do so without the GIL, which is only safe because no Python code is run
 import faulthandler
 import os
 import re
+import select
 import signal
 import sysconfig
-from contextlib import suppress
 from pathlib import Path
 
 DUMP = signal.SIGWINCH  # Its default is to do nothing, and a child has no terminal to send it.
+_PAUSE = 0.05
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x(\w+).*:\n((?:  .*\n)*)", re.MULTILINE)
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _ESCAPE = re.compile(r"\\(?:x\w{2}|u\w{4}|U\w{8})")
@@ -32,11 +33,13 @@ def dump(pipe: int) -> None:
     faulthandler.dump_traceback(pipe)
 
 
-def read(pipe: int) -> str:
-    chunks = []
-    with suppress(BlockingIOError):
-        while chunk := os.read(pipe, 2**16):
-            chunks.append(chunk)
+def read(pipe: int, timeout: float = 0) -> str:
+    """A dump is written in many pieces, so once one has begun, this waits for a pause."""
+    readable, chunks = select.poll(), []
+    readable.register(pipe)
+    while readable.poll(1000 * timeout) and (chunk := os.read(pipe, 2**16)):
+        chunks.append(chunk)
+        timeout = _PAUSE
     return b"".join(chunks).decode(errors="replace")
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import duly
 from duly.autoscale.controller import journal
+from duly.model.cores import usable_cores
 from duly.stores.workers import live_workers
 from tests.support.project import is_gone
 from tests.support.waiting import wait_until
@@ -62,6 +63,14 @@ def test_a_dry_run_says_what_it_would_do_and_does_nothing(project):
         None,
         [],
     )
+
+
+def test_a_pool_with_a_slot_for_each_core_is_counted_by_its_workers_cores(local):
+    local.deploy('app.queue(within="5m", isolation="process")')
+    assert decided(local)["concurrency"] == usable_cores()
+    local.worker("--pool", BULK, "-c", usable_cores() + 5)  # As on a larger machine.
+    wait_for_workers(local, 1)
+    assert decided(local)["concurrency"] == usable_cores() + 5
 
 
 def test_a_dry_run_ends_when_its_reader_goes_away(local):

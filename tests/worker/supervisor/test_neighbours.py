@@ -10,7 +10,8 @@ import termios
 import psutil
 import pytest
 
-from duly.admin.overview import list_reports
+from duly.admin.overview import list_reports, queue_overviews
+from duly.observe.alerts import conditions
 from duly.observe.doctor import examine
 from tests.support.project import Running
 from tests.support.waiting import wait_until
@@ -69,8 +70,11 @@ def test_a_job_name_that_forced_a_kill_has_a_process_slot_in_every_worker_from_t
     assert worker.stop() == 0
     local.worker()
     local.wait_state(shop.first.enqueue(), "dead")
+    wait_until(lambda: local.queue().workers, "the worker to be listed")
+    shop.first.broadcast()
 
-    assert [it["main"] for it in local.events("hang")] == [False, True, False, False, True]
+    on_main_thread = [it["main"] for it in local.wait_for("hang", count=6)]
+    assert on_main_thread == [False, True, False, False, True, False]
     [problem] = finding(local, "isolated job")
     assert "run a in process slots" in problem
     assert line_with(local, "time.sleep(600)") in problem
@@ -306,6 +310,9 @@ def test_jobs_that_fill_their_pool_waiting_for_results_are_a_deadlock(local, kin
     assert (said["jobs"], said["waiting_for"]) == (["shop.whole"], ["shop.add"])
     wait_until(lambda: "Deadlock" in causes(local).get("within_5_seconds", ""), "the cause")
     assert "Deadlock" in local.cli("status").stderr
+    stats = local.store.stats()
+    [overview, _] = queue_overviews(local.app._core, stats)
+    assert "deadlock" in [it.kind for it in conditions.of_queue(local.store, overview, stats.now)]
 
     local.worker()
     assert [job.result("30s") for job in jobs] == [3, 3]

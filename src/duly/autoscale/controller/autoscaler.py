@@ -42,6 +42,13 @@ class _LeasedPool:
     reconciler: PoolReconciler
     decision: Entry | None = None
 
+    def learn_concurrency(self, workers: Iterable[Worker]) -> None:
+        """A worker with a slot for each core may be on a machine that is unlike this one."""
+        if self.pool.is_sized_by_cores:
+            slots = [it.slots for it in workers if it.slots and it.belongs_to(self.pool)]
+            self.checkpoint.slots = min(slots, default=self.checkpoint.slots)
+            self.pool = self.pool.with_concurrency(self.checkpoint.slots or self.pool.concurrency)
+
 
 class Autoscaler:
     def __init__(
@@ -140,6 +147,8 @@ class Autoscaler:
         stats = self._core.metrics.stats()  # First, since it finds another system's pools.
         workers = live_workers(stats)
         pools = [leased for pool in self._pools() if (leased := self._lease(pool))]
+        for it in pools:
+            it.learn_concurrency(workers.values())
         unread = [it.reconciler for it in pools if self._dry_run or not it.reconciler.fleet]
         _wait([reconciler for reconciler in unread if reconciler.start(None)], timeout)
         pools = [it for it in pools if it.reconciler.fleet or it.reconciler.trouble]

@@ -26,6 +26,7 @@ class Checkpoint(Struct):
     boots: Boots = field(default_factory=Boots)
     counted: Counted = {}
     quiet: list[str] = []
+    slots: int = 0  # What its workers had when last seen, if their cores decide that.
 
     def put(self, pool: str) -> Put:
         return Put(POOL_KNOWLEDGE + pool, dump(self), _CHECKPOINT_TTL)

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from duly.admin.overview import QueueOverview, why_waiting
+from duly.admin.queues import DEADLOCK
 from duly.autoscale.controller import journal
 from duly.client.extensions import AlertKind
 from duly.model.changes import Put
@@ -43,6 +44,8 @@ def of_queue(store: Store, it: QueueOverview, now: float) -> Iterator[Condition]
         yield Condition("unreachable", name, summary, timing.ALERT_CALM)
     if queue.expiring:
         yield Condition("expiring", name, f"{name} is losing jobs, or about to. {queue.expiring}")
+    if queue.deadlocked and queue.should_alert:
+        yield Condition("deadlock", name, f"{name} is stuck. {DEADLOCK}")
     if queue.is_late():
         yield Condition("late", name, f"{name} is late: {against}")
     if queue.is_late() or it.at_risk:

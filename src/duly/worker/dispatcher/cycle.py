@@ -14,7 +14,7 @@ from duly.features.limits.permits import start_rate_periods
 from duly.model.changes import Drop, Put
 from duly.model.jobs import NOT_STORED, StoredJob, meta_of
 from duly.model.keys import PROGRESS
-from duly.model.routes import split
+from duly.model.routes import PROCESS, split
 from duly.runtime import logs
 from duly.stores.job_source import JobSource, Reply
 from duly.stores.protocol import ClaimRequest, OnWait
@@ -67,8 +67,9 @@ class Cycle:
         """Returns the tasks to run. `quarantine` takes those that another child must run."""
         tasks = []
         for job in jobs:
+            address = ""
             if "@" in job.queue:  # From here on it is a job of the queue itself.
-                job.queue = split(job.queue)[0]
+                job.queue, address = split(job.queue)
             if job.id in self.tasks:  # A store that lost its last writes may offer a job twice.
                 self.tasks[job.id].job = job
             elif job.meta and meta_of(job).cancel:
@@ -80,6 +81,8 @@ class Cycle:
             else:
                 self.tasks[job.id] = task
                 tasks.append(task)
+                if address:
+                    task.is_broadcast = address.startswith(PROCESS)
                 if task.meta.permits and (used := start_rate_periods(task.meta, now)):
                     self.buffer.add(used)
         return tasks

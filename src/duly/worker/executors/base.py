@@ -80,9 +80,9 @@ class Caller:
         return entry.deadline if entry else first
 
     def _end(self, task: Task) -> None:
-        flush_output()
         task.finished = time.monotonic()
         self._table.clear(task.slot)
+        flush_output()
 
 
 def around(middleware: list[Middleware], run: Run) -> AbstractContextManager[object]:

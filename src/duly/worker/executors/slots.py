@@ -78,7 +78,7 @@ class Slots:
         isolation = declared_isolation(self._catalog, task.definition)
         if isolation == "process":
             return self.processes
-        is_isolated = isolation is None and task.definition.name in self.isolated
+        is_isolated = task.run.job in self.isolated and not (isolation or task.is_broadcast)
         if (is_isolated or must_be_quarantined(task.meta)) and self.processes.can_start():
             return self.processes
         return self._shared_executor(task)

@@ -63,6 +63,7 @@ class Task:
     progress: Progress | None = None  # As last written.
     progress_written_at: float | None = None
     coroutine: "asyncio.Task[Any] | None" = None
+    is_broadcast = False  # It is meant for this very process.
     is_counted = False
     slot = 0
     started = finished = 0.0

@@ -62,7 +62,6 @@ class Child:
             self._rpc_socket, their_rpc = share(*(end.detach() for end in socket.socketpair()))
             self._lifeline, their_lifeline = share(*reversed(os.pipe()))
             self._stack_pipe, their_stacks = share(*os.pipe())
-            os.set_blocking(self._stack_pipe, False)
             self._table_file = shared_memory.new_file()
             ours.callback(os.close, self._table_file)
             passed = [their_messages, their_rpc, self._table_file, their_lifeline, their_stacks]

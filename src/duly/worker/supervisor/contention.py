@@ -30,6 +30,7 @@ class Suspect(NamedTuple):
 class _Sample(NamedTuple):
     state: ThreadState
     cpu: float  # Since the last sample.
+    was_blocked: bool  # At the last sample.
     jobs: list[RunningJob]  # Those on this thread.
 
 
@@ -56,9 +57,12 @@ class Contention:
         samples = self._take([job for job in jobs if job.place is not Place.PROCESS])
         if any(it.state.doing == "waiting for the GIL" for it in samples.values()):
             self._waiting_seen_at = now
-        # One that has just been woken to try for the GIL shows as running, and uses no CPU.
-        for sample in samples.values() if now - self._waiting_seen_at < _LONGEST_GAP else ():
-            for job in sample.jobs if sample.state.doing != "blocked" else ():
+        is_contended = now - self._waiting_seen_at < _LONGEST_GAP
+        for sample in samples.values():
+            doing = sample.state.doing
+            # Threads that take turns with the GIL are often caught running, or woken to try for it.
+            takes_turns = is_contended and doing == "running" and not sample.was_blocked
+            for job in sample.jobs if takes_turns or doing == "waiting for the GIL" else ():
                 self._table.add_gil_wait(job, max(0, min(gap - sample.cpu, now - job.started)))
         return [
             *self._blocking_the_loop(jobs, samples, now),
@@ -74,7 +78,7 @@ class Contention:
         last = self._last
         self._last = {it: state for it in threads if (state := self._states.of(it))}
         return {
-            it: _Sample(state, state.cpu - last[it].cpu, threads[it])
+            it: _Sample(state, state.cpu - last[it].cpu, last[it].doing == "blocked", threads[it])
             for it, state in self._last.items()
             if it in last
         }
@@ -120,7 +124,8 @@ class Contention:
             if not self._stalled_since:
                 self._stalled_since, self._may_hold = now, blocked
             self._may_hold = {it: call for it, call in self._may_hold.items() if it in blocked}
-            self.is_stalled = now - self._stalled_since >= _LONG_BLOCK
+            is_long = now - self._stalled_since >= _LONG_BLOCK
+            self.is_stalled = is_long and self._waiting_seen_at > self._stalled_since
             holders = list(self._may_hold) if self.is_stalled else []
         else:  # If a stall has just ended, its cause has moved on, and the others sleep as before.
             moved = [it for it, call in self._may_hold.items() if blocked.get(it) != call]

@@ -106,8 +106,7 @@ class Watchdog:
     def _culprits(self, overdue: list[RunningJob]) -> list[Culprit]:
         stacks.read(self._stack_pipe)
         self._force_stacks()  # Safe enough, as the process is about to be killed.
-        time.sleep(0.02)
-        dumped, step = stacks.read(self._stack_pipe), self._table.loop_step()
+        dumped, step = stacks.read(self._stack_pipe, _ANSWER_TIME), self._table.loop_step()
         found = []
         for job in overdue:
             is_on_thread = job.place is Place.THREAD or (step and step.slot == job.slot)

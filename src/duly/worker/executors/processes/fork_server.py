@@ -9,9 +9,11 @@ import logging
 import os
 import socket
 import struct
+import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
@@ -33,7 +35,7 @@ class ForkServer:
         """`serve` runs in each slot, with its socket. The server closes the `unwanted` files."""
         self._socket, theirs = socket_pair()
         self._lock = threading.Lock()
-        process_setup.flush_output()
+        _flush_streams()  # Or each fork would write it again.
         gc.freeze()  # A collection writes to every object, which would copy the shared pages.
         self.pid = os.fork()
         if not self.pid:
@@ -125,5 +127,11 @@ def _run_and_exit(work: Callable[[], None]) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        process_setup.flush_output()
+        _flush_streams()
         os._exit(status)
+
+
+def _flush_streams() -> None:
+    process_setup.flush_output()
+    with suppress(AttributeError, OSError, ValueError):  # There is nowhere left to say so.
+        sys.stderr.flush()

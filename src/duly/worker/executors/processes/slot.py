@@ -114,8 +114,9 @@ class Slot:
         if task.coroutine and not task.coroutine.done():
             import asyncio
 
-            self._loop.call_soon_threadsafe(event_loop.cancel, task)
-            if not asyncio.current_task(self._loop):  # It is at an `await`, where that reaches it.
+            # Cancelling reaches it only at an `await`, and one that is in a step may be blocked.
+            if not (has_timed_out and asyncio.current_task(self._loop)):
+                self._loop.call_soon_threadsafe(event_loop.cancel, task)
                 return
         if has_timed_out and not task.finished:
             self._task, control.saw_stop = None, True  # Only once, so that its clean-up can run.
