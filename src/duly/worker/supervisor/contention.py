@@ -48,7 +48,7 @@ class Contention:
         self._at = self._waiting_seen_at = 0.0
         self._last: dict[int, ThreadState] = {}
         self._usage: dict[str, _Usage] = defaultdict(_Usage)
-        self._stalled_since = 0.0
+        self._stalled_since = self._same_since = 0.0
         self._may_hold: dict[Suspect, bytes] = {}  # Each with the call that it is blocked in.
 
     def sample(self, jobs: list[RunningJob]) -> list[Suspect]:
@@ -120,17 +120,18 @@ class Contention:
         }
         main = samples.get(self._pid)
         is_idle = all(it.cpu < gap / 10 for it in samples.values())
-        if main and main.state.doing != "blocked" and is_idle:
-            if not self._stalled_since:
-                self._stalled_since, self._may_hold = now, blocked
-            self._may_hold = {it: call for it, call in self._may_hold.items() if it in blocked}
-            is_long = now - self._stalled_since >= _LONG_BLOCK
-            self.is_stalled = is_long and self._waiting_seen_at > self._stalled_since
-            holders = list(self._may_hold) if self.is_stalled else []
-        else:  # If a stall has just ended, its cause has moved on, and the others sleep as before.
+        if not (main and main.state.doing != "blocked" and is_idle):
+            # If a stall has just ended, its cause has moved on, and the others sleep as before.
             moved = [it for it, call in self._may_hold.items() if blocked.get(it) != call]
             holders = moved if self.is_stalled else []
             self.is_stalled, self._stalled_since, self._may_hold = False, 0, {}
+        else:
+            self._stalled_since = since = self._stalled_since or now
+            self.is_stalled = now - since >= _LONG_BLOCK and self._waiting_seen_at > since
+            if blocked != self._may_hold:
+                self._may_hold, self._same_since = blocked, now
+            is_sure = self.is_stalled and now - self._same_since >= _LONG_BLOCK
+            holders = list(blocked) if is_sure else []
         if len(holders) == 1:
             yield holders[0]
 
