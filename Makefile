@@ -1,5 +1,14 @@
+VENV := .venv
+# Another version than .venv has gets an environment of its own, such as .venv-3.14.
+ifdef PYTHON
+version = $(shell $(1) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+VERSION := $(or $(call version,$(PYTHON)),$(error PYTHON=$(PYTHON) can't be run. Give its full path))
+ifneq ($(if $(wildcard .venv/bin/python),$(call version,.venv/bin/python),$(VERSION)),$(VERSION))
+VENV := .venv-$(VERSION)
+endif
+endif
 PYTHON ?= python3
-BIN := .venv/bin
+BIN := $(VENV)/bin
 # Most tests spend their time waiting on other processes, so more run at once than there are cores.
 PYTEST := $(BIN)/pytest -n 4
 # The parts of `make test-all`: each folder of tests, and `top` for the files beside them.
@@ -9,7 +18,7 @@ UNKNOWN_PARTS = $(filter-out $(TEST_PARTS),$(PART))
 
 .PHONY: demo test test-all test-parts lint docs bench chaos soak compiled
 
-demo: .venv/.demo
+demo: $(VENV)/.demo
 	$(BIN)/python -m examples.shop.demo
 
 test: compiled
@@ -22,13 +31,13 @@ test-all: compiled
 test-parts:
 	@echo $(TEST_PARTS)
 
-lint: .venv/.dev
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: .venv/.dev
+docs: $(VENV)/.dev
 	$(BIN)/mkdocs build
 
 # pip compiled the peers as it installed them.
@@ -44,16 +53,16 @@ soak: compiled
 	$(BIN)/python -m tests.chaos --soak 30 sqlite redis postgres rabbitmq
 
 # Tests start thousands of processes, which may not be allowed to cache their own bytecode.
-compiled: .venv/.dev
+compiled: $(VENV)/.dev
 	$(BIN)/python -m compileall -q src
 
-.venv/.demo: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+$(VENV)/.demo: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[web]"
 	touch $@
 
-.venv/.dev: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+$(VENV)/.dev: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 

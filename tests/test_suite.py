@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -28,6 +29,18 @@ def test_an_unknown_part_fails_and_names_the_real_ones():
     assert (done.returncode, done.stdout) == (2, "")
     assert "no part 'storse'" in done.stderr
     assert "interop" in done.stderr
+
+
+def test_a_python_of_another_version_gets_its_own_environment(tmp_path):
+    def plan():
+        options = "--dry-run", "-C", tmp_path, "-f", ROOT / "Makefile", f"VPATH={ROOT}"
+        return make(*options, "lint", f"PYTHON={sys.executable}").stdout
+
+    assert ".venv/bin/ruff" in plan()
+    (python := tmp_path / ".venv/bin/python").parent.mkdir(parents=True)
+    python.write_text("#!/bin/sh\necho 3.0")
+    python.chmod(0o755)
+    assert f".venv-3.{sys.version_info.minor}/bin/ruff" in plan()
 
 
 @pytest.mark.parametrize(
