@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
 
 from duly.autoscale.platforms.protocol import Capped, Fleet, Platform, PlatformError, placeholders
@@ -23,6 +22,7 @@ from duly.model.jobs import storable
 from duly.model.secrets import is_secret, scrub
 from duly.model.units import plural
 from duly.runtime import timing
+from duly.runtime.shared_memory import new_file
 
 _NAME = re.compile(r"(?a)\w[\w.:-]{0,252}")  # What `duly worker --name` takes.
 
@@ -100,7 +100,7 @@ class Command:
     def _run(self, *arguments: str) -> str:
         what = f"`{Path(self._words[0]).name} {' '.join(arguments)}`"
         # A pipe would stay open for as long as any worker that the command left running.
-        with TemporaryFile() as out, TemporaryFile() as err:
+        with os.fdopen(new_file(), "r+b") as out, os.fdopen(new_file(), "r+b") as err:
             process = subprocess.Popen(
                 [*self._words, *arguments],
                 stdin=subprocess.DEVNULL,

@@ -11,7 +11,7 @@ from duly.client.core import Core, JobSystem
 from duly.interop.foreign.layout import Layout
 from duly.interop.foreign.metrics import ForeignMetrics
 from duly.interop.foreign.system import System
-from duly.model.errors import InvalidArguments, InvalidJob, Unavailable
+from duly.model.errors import Error, InvalidArguments, InvalidJob, Unavailable
 from duly.observe.alerts.channels import PagerDuty, Slack, Webhook
 from duly.stores import resolve
 
@@ -26,7 +26,14 @@ def open_foreign(system: System, broker: str, layout: Layout, *, lasting: bool) 
     """A `lasting` command keeps running: it sends alerts, and shares records via $DULY_URL."""
     hooks = [_hook(name) for name in _CHANNELS if lasting and os.environ.get(name, "").strip()]
     if not (url := os.environ.get("DULY_URL") if lasting else None):
-        folder = tempfile.mkdtemp(prefix="duly-")
+        try:
+            folder = tempfile.mkdtemp(prefix="duly-")
+        except OSError as error:
+            other_way = ", or DULY_URL to a store" if lasting else ""
+            raise Error(
+                f"Watching {system.name} needs a place for Duly's records: {error.strerror}. "
+                f"Set TMPDIR to a folder that can be written to{other_way}."
+            ) from None
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         url = f"sqlite:///{folder}/records.db"
     core = Core(resolve(url), system.name.lower(), None)

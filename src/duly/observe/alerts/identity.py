@@ -30,8 +30,7 @@ class Identity:
         self._has_stored_id = not watched or bool(os.environ.get("DULY_URL"))
         self._id = _digest(address_of(watched or core.url))
         # For a process that starts while the store is down, and can't ask.
-        name = _digest(f"{os.getuid()} {core.namespace} {address_of(core.url)}")
-        self._cache = Path(tempfile.gettempdir(), f"duly-store-{name}")
+        self._cache_name = _digest(f"{os.getuid()} {core.namespace} {address_of(core.url)}")
         self._cached_id = self._read_cache() if self._has_stored_id else None
         self._id = self._cached_id or self._id
 
@@ -45,6 +44,11 @@ class Identity:
             if self._id != self._cached_id:
                 self._cached_id = self._id
                 self._write_cache()
+
+    @property
+    def _cache(self) -> Path:
+        """Raises OSError if no folder can be written to."""
+        return Path(tempfile.gettempdir(), f"duly-store-{self._cache_name}")
 
     def _read_cache(self) -> str | None:
         try:
