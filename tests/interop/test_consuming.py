@@ -401,13 +401,13 @@ def test_active_jobs_keywords_may_fill_parameters_or_one_hash(release, old):
 def test_a_celery_value_never_turns_into_text_unnoticed(release, old):
     def untyped(rows): ...
 
-    def as_text(rows: dict[str, str]): ...
+    def as_text(rows: list[dict[str, str]]): ...
 
     message = [{"at": {"__type__": "date", "__value__": "2027-01-31"}}]
     old.lpush("mail", task(message))
     [stored] = release(duly.Celery, Welcome=untyped).drain()
     assert Signature(untyped, "job").unpack(stored.payload)[1] == {
-        "rows": {"at": date(2027, 1, 31)}
+        "rows": [{"at": date(2027, 1, 31)}]
     }
     old.lpush("mail", task(message))
     jobs = release(duly.Celery, Welcome=as_text).drain()
