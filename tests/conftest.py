@@ -20,6 +20,8 @@ from tests.support.receiver import Receiver
 from tests.support.redis_shapes import Rack
 from tests.support.servers import RedisServer
 
+pytest_plugins = ["tests.support.brokers"]
+
 SERVED = {
     "redis": RedisStore,
     "postgres": PostgresStore,

@@ -214,3 +214,19 @@ def test_the_urgent_queue_goes_first_whichever_has_the_broker(local, broker, put
     local.worker("-c", "2")
     local.wait_for("end", count=620, timeout=90)
     assert "urgent" not in local.keys("end")[500:]
+
+
+def test_a_message_runs_in_a_process_slot_and_survives_that_slots_crash(brokered):
+    shop = brokered.deploy("""
+        @app.job(within="5s", isolation="process", keep="1h")
+        def fragile() -> int:
+            begin("fragile")
+            if not is_open("main"):
+                (HERE / "gate-main").touch()
+                os._exit(3)
+            return add.enqueue(1, 2).result("30s")
+    """)
+    job = shop.fragile.enqueue()
+    brokered.worker()
+    assert job.result("60s") == 3
+    assert brokered.charges(job) == (1, 1)

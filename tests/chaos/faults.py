@@ -21,7 +21,21 @@ def _parent(node):
 
 
 def _child(node):
-    return node.family()[1:][-1:]
+    return _generation(node, 1)
+
+
+def _slot(node):
+    return _generation(node, 3)  # After the child and its fork server.
+
+
+def _generation(node, depth):
+    """The last process that is so far below the node's own."""
+    found = node.family()[:1]
+    with suppress(psutil.NoSuchProcess):
+        for _ in range(depth):
+            found = [child for parent in found for child in parent.children()]
+        return found[-1:]
+    return []
 
 
 def kill(choose):
@@ -84,6 +98,7 @@ WORKER = {
     "kill the supervisor of": kill(_parent),
     "freeze the supervisor of": freeze(_parent),
     "kill a child of": kill(_child),
+    "kill a process slot of": kill(_slot),
     "freeze a child of": freeze(_child),
 }
 SERVER = {"crash": crash_server, "freeze": freeze_server}

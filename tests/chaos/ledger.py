@@ -21,7 +21,7 @@ class Span:
     kind: str
     key: str
     node: str
-    pids: list[int]  # Its process, and that one's parent.
+    pids: list[int]  # Its process, its child's and its supervisor's.
     start: float
     end: float | None = None
     id: str = ""

@@ -15,7 +15,7 @@ from tests.chaos.constants import AT_ONCE, ATTEMPTS, DELAY, PARTS, PER_PERIOD, P
 from tests.chaos.ledger import note
 
 LEDGER, NODE = os.environ["CHAOS_LEDGER"], os.environ["CHAOS_NODE"]
-PIDS = [os.getpid(), os.getppid()]
+PIDS = [os.getpid(), os.getppid()]  # A forked slot inherits its child's.
 
 app = duly.App()
 app.queue(within="5s", concurrency=SLOTS)
@@ -25,7 +25,7 @@ app.queue(SCALED, concurrency=SLOTS, max_workers=2, scaling=duly.Depth(3, cooldo
 @contextmanager
 def span(of, kind, key, **details):
     token, ending = uuid.uuid4().hex, {}
-    who = {"node": NODE, "pids": PIDS}
+    who = {"node": NODE, "pids": [os.getpid(), *PIDS]}
     note(LEDGER, "start", of=of, token=token, kind=kind, key=key, **who, **details)
     yield ending
     note(LEDGER, "end", of=of, token=token, **ending)
@@ -49,6 +49,11 @@ def plain(key: str, seconds: float) -> None:
 async def awaited(key: str, seconds: float) -> None:
     with running("awaited", key):
         await asyncio.sleep(seconds)
+
+
+@app.job(within="5s", isolation="process")
+def apart(key: str, seconds: float) -> None:
+    work("apart", key, seconds)
 
 
 @app.job(within="5s")
@@ -135,7 +140,7 @@ def produce(seed, rate, doomed):
     weights = {"plain": 8, "awaited": 3, "delayed": 2, "failing": 3, "unique": 3, "join": 1}
     # These come in bursts, so that limits bind and a pool has to grow.
     bursts = {"narrow": 2 * AT_ONCE + 1, "paced": 2 * PER_PERIOD, "scaled": 10}
-    weights |= {"narrow": 0.3, "paced": 0.06, "scaled": 0.15}
+    weights |= {"apart": 3, "narrow": 0.3, "paced": 0.06, "scaled": 0.15}
     numbers = itertools.count()
     drawn = (rng.choices([*weights], [*weights.values()])[0] for _ in itertools.count())
     rare = [*bursts, *["join"] * (PER_PERIOD + 1)]  # Faults wait until each kind has run.

@@ -6,8 +6,6 @@ import textwrap
 
 import pytest
 
-from tests.brokers.conftest import broker, broker_url, brokered, put_on, shared_rabbitmq  # noqa: F401
-
 PROGRAM = """
 import threading, psutil
 from shop import app, add

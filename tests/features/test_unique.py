@@ -214,12 +214,12 @@ def test_the_key_of_a_killed_workers_job_stays_with_it(project):
 
 
 def test_a_batch_that_fails_halfway_does_not_say_that_nothing_was_stored(desk, monkeypatch):
-    def fail(key):
+    def fail(keys):
         raise duly.Unavailable("It went down.")
 
     job = desk.job(unique=True)
     job.enqueue("old")
-    monkeypatch.setattr(desk.store, "record", fail)
+    monkeypatch.setattr(desk.store, "read_records", fail)
     with pytest.raises(duly.Unavailable, match="may or may not be stored"):
         desk.app.enqueue_many(map(job.prepare, ["new", "old"]))
 

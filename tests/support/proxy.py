@@ -1,8 +1,58 @@
 """A loopback proxy that can lose replies, and cut or stall connections."""
 
 import contextlib
+import queue
 import socket
 import threading
+import time
+
+
+class Delay:
+    """A loopback proxy that delivers every reply late, as from a distant server."""
+
+    def __init__(self, port, seconds=0.0):
+        self.seconds = seconds
+        self.requests = 0
+        self._target = ("127.0.0.1", port)
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=200)
+        self.port = self._listener.getsockname()[1]
+        self._sockets = [self._listener]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self):
+        for end in self._sockets:
+            hang_up(end)
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                ends = self._listener.accept()[0], socket.create_connection(self._target)
+                self._sockets += ends
+                for end in ends:
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                replies = queue.SimpleQueue()
+                for pump in (self._requests, self._collect, self._deliver):
+                    threading.Thread(target=pump, args=(*ends, replies), daemon=True).start()
+
+    def _requests(self, client, server, replies):
+        with contextlib.suppress(OSError):
+            while data := client.recv(2**20):
+                self.requests += 1
+                server.sendall(data)
+        hang_up(server)
+
+    def _collect(self, client, server, replies):
+        with contextlib.suppress(OSError):
+            while data := server.recv(2**20):
+                replies.put((time.monotonic() + self.seconds, data))
+        replies.put(None)
+
+    def _deliver(self, client, server, replies):
+        with contextlib.suppress(OSError):
+            for due, data in iter(replies.get, None):
+                time.sleep(max(due - time.monotonic(), 0))
+                client.sendall(data)
+        hang_up(client)
 
 
 class Proxy:

@@ -24,6 +24,7 @@ class Traits(NamedTuple):
     groups: bool = False  # It delivers each group's messages in order.
     one_queue: bool = False  # Its URL names a queue, and not a server that has many.
     expires: bool = False  # It deletes a message that has waited too long.
+    batch: int = 0  # The most messages in one call, if it has a limit.
 
 
 def is_broker(url: str) -> bool:

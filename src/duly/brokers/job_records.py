@@ -10,8 +10,14 @@ from duly.model.changes import Drop, Insert, Put
 from duly.model.ids import is_broker_id, new_id
 from duly.model.jobs import NOT_STORED, Cancellation, Metadata, State, StoredJob
 from duly.model.keys import SENT, TOMBSTONE, TOMBSTONES_VERSION
-from duly.stores.protocol import JobStore, RecordStore
+from duly.runtime.operations import Operation
+from duly.stores.protocol import RecordStore
 from duly.stores.records import dump, parse
+from duly.stores.requests import (
+    ReadRecords,
+    read_job,
+    store_operation,
+)
 
 _KEPT = 14 * 86400  # As long as SQS keeps a message.
 _CANCEL_KEPT = 400 * 86400  # RabbitMQ keeps one for as long as its queue is paused.
@@ -47,19 +53,25 @@ def drop_tombstone(store: RecordStore, job_id: str, pending: str) -> None:
 
 
 def tombstone(store: RecordStore, job_id: str, *, or_pending: bool) -> Cancellation | None:
-    found = parse(TOMBSTONE + job_id, store.record(TOMBSTONE + job_id), _Tombstone)
+    return _cancellation(job_id, store.record(TOMBSTONE + job_id), or_pending)
+
+
+def _cancellation(job_id: str, text: str | None, or_pending: bool) -> Cancellation | None:
+    found = parse(TOMBSTONE + job_id, text, _Tombstone)
     if found and (or_pending or not found.pending):
         return Cancellation(found.reason, found.force)
     return None
 
 
-def find(store: JobStore, job_id: str) -> StoredJob | None:
+@store_operation
+def find(job_id: str) -> Operation[StoredJob | None]:
     """The stored job, or one of version `NOT_STORED` if there is only a record of it."""
-    if (job := store.job(job_id)) or not is_broker_id(job_id):
+    if (job := (yield from read_job(job_id))) or not is_broker_id(job_id):
         return job
-    sent, cancel = store.record(SENT + job_id), tombstone(store, job_id, or_pending=False)
+    sent, text = yield ReadRecords((SENT + job_id, TOMBSTONE + job_id))
+    cancel = _cancellation(job_id, text, or_pending=False)
     if not (sent or cancel):
-        return store.job(job_id)  # It may have reached the store since the first look.
+        return (yield from read_job(job_id))  # It may have reached the store since the first look.
     sent_at, queue, name = (sent or "0  ").split(" ", 2)
     at = float(sent_at)
     state, meta = State.CANCELLED if cancel else State.READY, Metadata(cancel=cancel).dump()

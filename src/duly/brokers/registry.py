@@ -102,11 +102,14 @@ class Brokers:
     @property
     def expiring(self) -> list[str]:
         """Those whose broker deletes a message that has waited too long."""
-        return [name for name in self.queues if traits(self._catalog.queue(name).url).expires]
+        return [name for name in self.queues if traits(self.url_of(name)).expires]
+
+    def url_of(self, queue: str) -> str:
+        return self._catalog.queue(queue).url
 
     def of(self, queue: str) -> Transport:
         if queue not in self._open:
-            url = self._catalog.queue(queue).url
+            url = self.url_of(queue)
             self._open.setdefault(queue, open_transport(url, self._namespace, queue))
         return self._open[queue]
 

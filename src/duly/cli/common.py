@@ -111,7 +111,7 @@ def _configured_app() -> str | None:
     return None if path is None else str(path)
 
 
-def open_app(flag: str | None) -> Core:
+def open_app(flag: str | None, *, lasting: bool = False) -> Core:
     # Whatever the app prints as it is imported must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr):
-        return load_app(app_path(flag))
+        return load_app(app_path(flag), lasting=lasting)

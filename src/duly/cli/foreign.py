@@ -78,6 +78,7 @@ def open_subject(
     most: list[str] | None,
     *,
     lasting: bool = True,
+    once: bool = False,
 ) -> Subject:
     if sum(flag is not None for flag in (app, sidekiq, celery)) > 1:
         raise InvalidArguments("Give only one of --app, --sidekiq and --celery.")
@@ -87,7 +88,7 @@ def open_subject(
                 "--within, --pool, --min and --max go with --sidekiq or --celery. "
                 "An app sets them in its code."
             )
-        core = open_app(app)
+        core = open_app(app, lasting=lasting and not once)
         return Subject(core, core.catalog.pools)
     from duly.interop.foreign.layout import Layout
     from duly.interop.foreign.opening import open_foreign

@@ -82,7 +82,7 @@ def check(app: AppFlag = None, json: JsonFlag = False) -> None:
     """Compare this code with the stored jobs. Exits 1 if it could not run them all."""
     from duly.observe.compatibility import compare
 
-    core = open_app(app)
+    core = open_app(app, lasting=True)  # As a worker does, to refuse what it would.
     (durability := core.backends.durability()).require()
     for unknown in durability.unknown:
         warn(unknown)

@@ -52,7 +52,7 @@ def run(
     log_buffer.install()
     if not reload:
         token = os.environ.pop(_RELOAD_TOKEN, None)  # Workers and jobs are not to inherit it.
-        _serve_if_possible(open_app(app), host, port, log_level, token)
+        _serve_if_possible(open_app(app, lasting=True), host, port, log_level, token)
         autoscale(grace=grace, tick=tick, log_level=log_level, app=app)
         return
     import watchfiles
@@ -110,10 +110,11 @@ def autoscale(
     from duly.runtime.probes import serve_probes
     from duly.worker import release
 
-    log_buffer.install()  # It does nothing if `run` has called it.
+    if not once:  # Then the app may apply a monkey-patch, which would hang the buffer's thread.
+        log_buffer.install()  # It does nothing if `run` has called it.
     interval, flags = positive_seconds(tick, "tick"), _worker_flags(read_grace(grace), log_level)
     chosen = PlatformFlags(platform, namespace, prefix, command, grace)
-    subject = foreign.open_subject(app, sidekiq, celery, within, pools, least, most)
+    subject = foreign.open_subject(app, sidekiq, celery, within, pools, least, most, once=once)
     subject = subject.select(only or [])
     core = subject.core
     if json:  # The app's handlers may write to standard output too.

@@ -12,7 +12,7 @@ from duly.model.errors import InvalidArguments
 from duly.model.queues import MAX_CONCURRENCY, check_name
 from duly.model.routes import read_tag
 from duly.model.units import seconds, size_in_bytes
-from duly.runtime import logs, timing
+from duly.runtime import logs, monkey_patches, timing
 from duly.runtime.signals import terminate_when_stdin_closes
 from duly.worker.plan import Request, read_queue
 
@@ -63,6 +63,7 @@ def worker(
     from duly.autoscale.platforms.formation import fitted_grace
     from duly.worker.supervisor.supervisor import Supervisor
 
+    monkey_patches.refuse_if_applied()  # Such as one in manage.py. Each child checks the app's own.
     if pool and queues:
         raise InvalidArguments("Both --pool and -q choose the queues: give only one.")
     wanted = [read_queue(text) for text in queues or ()]

@@ -13,7 +13,7 @@ from duly.client.enqueue import Call, asend_many, check_call, send_many
 from duly.client.extensions import Middleware, Moment
 from duly.client.handle import Handle
 from duly.client.job import Job
-from duly.client.workflow import Workflow, WorkflowHandle
+from duly.client.workflow import Workflow, WorkflowHandle, find_workflow
 from duly.features.cron import schedules
 from duly.model.callables import entry_point, signature_of
 from duly.model.codec.custom import CustomTypes
@@ -22,11 +22,11 @@ from duly.model.cron import Cron
 from duly.model.definition import Definition
 from duly.model.errors import InvalidJob
 from duly.model.jobs import storable
-from duly.model.keys import WORKFLOW
 from duly.model.queues import Isolation
 from duly.model.retry import Retry
 from duly.model.signature import Signature
 from duly.model.units import Duration, optional_seconds, positive_seconds, whole_number
+from duly.runtime.operations import Operation
 from duly.stores import resolve
 
 P = ParamSpec("P")
@@ -278,22 +278,42 @@ class App:
 
     def get_workflow(self, flow_id: str) -> WorkflowHandle | None:
         """The handle of a workflow that the store has a record of."""
-        handle = WorkflowHandle(self._core, storable(str(flow_id), 100))
-        return handle if handle._store().record(WORKFLOW + handle.id) else None
+        return self._core.run(find_workflow(self._core, flow_id))
+
+    async def aget_workflow(self, flow_id: str) -> WorkflowHandle | None:
+        return await self._core.arun(find_workflow(self._core, flow_id))
 
     def schedule(self, name: str, call: Call, cron: Cron | str) -> None:
         """Store a schedule for a call made by `job.prepare`, replacing any of that name."""
+        self._core.run(self._schedule(name, call, cron))
+
+    async def aschedule(self, name: str, call: Call, cron: Cron | str) -> None:
+        await self._core.arun(self._schedule(name, call, cron))
+
+    def unschedule(self, name: str) -> bool:
+        """Remove what `schedule` stored. Returns False if there was none."""
+        return self._core.run(self._unschedule(name))
+
+    async def aunschedule(self, name: str) -> bool:
+        return await self._core.arun(self._unschedule(name))
+
+    def get(self, job_id: str) -> Handle[Any] | None:
+        """The handle of a job that the store has a record of."""
+        return self._core.run(self._get(job_id))
+
+    async def aget(self, job_id: str) -> Handle[Any] | None:
+        return await self._core.arun(self._get(job_id))
+
+    def _schedule(self, name: str, call: Call, cron: Cron | str) -> Operation[None]:
         core, cron = self._core, declare.cron_of(cron)
         check_call(core, call)
         check_printable_name(name, "job")
         declare.check_schedule(core.definitions, name, cron, call._options)
-        schedules.add(core.store, name, call._definition, call._payload, call._options, cron)
+        return schedules.add.operation(name, call._definition, call._payload, call._options, cron)
 
-    def unschedule(self, name: str) -> bool:
-        """Remove what `schedule` stored. Returns False if there was none."""
-        return schedules.remove(self._core.store, storable(str(name), 200))
+    def _unschedule(self, name: str) -> Operation[bool]:
+        return schedules.remove.operation(storable(str(name), 200))
 
-    def get(self, job_id: str) -> Handle[Any] | None:
-        """The handle of a job that the store has a record of."""
-        job = self._core.job(storable(str(job_id), 100))
+    def _get(self, job_id: str) -> Operation[Handle[Any] | None]:
+        job = yield from self._core.find(storable(str(job_id), 100))
         return Handle(self._core, job.id) if job else None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -20,12 +20,17 @@ from duly.model.definition import Definition
 from duly.model.errors import Error, InvalidJob, suggestion
 from duly.model.jobs import StoredJob
 from duly.model.queues import Catalog
+from duly.runtime.batching import Batcher
+from duly.runtime.operations import Blocking, Operation, run
 from duly.runtime.threads import join_calls
 from duly.stores import open_store
 from duly.stores.protocol import QueueMetrics, Store
+from duly.stores.urls import redact
 
 if TYPE_CHECKING:
     from duly.brokers.upkeep import BrokerUpkeep
+
+T = TypeVar("T")
 
 CALLER_COMMITS = ContextVar("duly.caller_commits", default=True)
 _LONGEST_CALL = 5.0
@@ -75,7 +80,7 @@ class Core:
         self.external_metrics: QueueMetrics | None = None  # Of a system that is not Duly.
         self.brokers = Brokers(namespace, self.catalog)
         self._placed: dict[str, str | None] = {}
-        self.outages: dict[frozenset[str], tuple[float, str]] = {}  # By the queues written to.
+        self.batcher = Batcher(lambda: self.store, f"The store at {redact(url)}")
         self.open_store: Callable[[], Store] = self._own_store
         self._opened: list[Store] = []
         self.health_checks: list[Callable[[], list[str]]] = []  # Each gives warnings.
@@ -111,15 +116,27 @@ class Core:
 
         Everything reconnects at its next use.
         """
+        self.batcher.stop()
         join_calls(_LONGEST_CALL)  # First, since a late one would leave its connection open.
         for store in self._opened:
             store.disconnect()
         self.brokers.disconnect()
 
+    def run(self, operation: Operation[T]) -> T:
+        return run(operation, self.store)
+
+    async def arun(self, operation: Operation[T]) -> T:
+        return await self.batcher.arun(operation)
+
     def job(self, job_id: str) -> StoredJob | None:
+        return self.run(self.find(job_id))
+
+    def find(self, job_id: str) -> Operation[StoredJob | None]:
         """The job with this id, or the earlier one that it was a duplicate of."""
-        job = job_records.find(self.store, job_id)
-        return self.outbox.job(job_id) if self.outbox and not job else job
+        job = yield from job_records.find.operation(job_id)
+        if (outbox := self.outbox) and not job:
+            job = yield Blocking(lambda _: outbox.job(job_id))
+        return job
 
     def place(self, name: str, url: str | None) -> None:
         """Sets a queue's back end. The environment overrides the code."""

@@ -1,7 +1,6 @@
 """Turning prepared calls into batches, and passing each through the middleware to be stored."""
 
-import time
-from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
@@ -17,11 +16,13 @@ from duly.features.entries import Entry, make_entry
 from duly.model.batches import batches
 from duly.model.changes import Put
 from duly.model.definition import Definition, Options
-from duly.model.errors import InvalidArguments
+from duly.model.errors import InvalidArguments, Unavailable
 from duly.model.ids import broker_id, new_ids
 from duly.model.jobs import read_meta
 from duly.model.routes import routed
+from duly.runtime.batching import Deadline
 from duly.runtime.log_context import bound_headers
+from duly.runtime.operations import Blocking
 from duly.runtime.run import running
 from duly.stores.caller_connection import (
     AsyncCallerConnection,
@@ -64,7 +65,7 @@ class FrameworkTransaction(Protocol):
     def take(self, batch: EnqueueBatch) -> bool:
         """Store the batch, now or at the commit. False leaves it to be stored as usual."""
 
-    async def atake(self, batch: EnqueueBatch) -> bool: ...
+    async def atake(self, batch: EnqueueBatch, deadline: Deadline) -> bool: ...
 
 
 def send(core: Core, calls: Sequence[Call], connection: object = None) -> Sequence[Entry]:
@@ -72,8 +73,10 @@ def send(core: Core, calls: Sequence[Call], connection: object = None) -> Sequen
     return batch.entries
 
 
-async def asend(core: Core, calls: Sequence[Call], connection: object = None) -> Sequence[Entry]:
-    await adeliver(core, batch := _batch_of(core, calls, connection))
+async def asend(
+    core: Core, calls: Sequence[Call], connection: object = None, deadline: Deadline | None = None
+) -> Sequence[Entry]:
+    await adeliver(core, batch := _batch_of(core, calls, connection), deadline)
     return batch.entries
 
 
@@ -84,30 +87,40 @@ def deliver(core: Core, batch: EnqueueBatch) -> None:
 
 
 def store_batch(core: Core, batch: EnqueueBatch, connection: object) -> None:
-    if connection is None:
-        write(core, batch.entries, batch.records)
-    elif isinstance(caller := wrap_connection(connection), CallerConnection):
-        caller.run(_in_transaction(core, batch, caller.database))
-    else:
-        raise InvalidArguments("connection= is async. Await aenqueue or aenqueue_many instead.")
-
-
-async def adeliver(core: Core, batch: EnqueueBatch) -> None:
-    import asyncio
-
-    with _through_middleware(core, batch):
-        if core.framework_transaction and await core.framework_transaction.atake(batch):
+    if connection is not None:
+        if not isinstance(caller := wrap_connection(connection), CallerConnection):
+            raise InvalidArguments("connection= is async. Await aenqueue or aenqueue_many instead.")
+        if caller.run(_in_transaction(core, batch, caller.database)):
             return
-        if batch.connection is None:
-            await asyncio.to_thread(write, core, batch.entries, batch.records, time.monotonic())
-        elif isinstance(caller := wrap_connection(batch.connection), AsyncCallerConnection):
-            await caller.run(_in_transaction(core, batch, caller.database))
-        else:
-            # On another thread, Django's would be another connection, outside the transaction.
-            raise InvalidArguments(
-                "connection= is not async. Call enqueue or enqueue_many instead, "
-                "on the thread that holds its transaction."
-            )
+    core.run(write(core, batch.entries, batch.records))
+
+
+async def adeliver(core: Core, batch: EnqueueBatch, deadline: Deadline | None = None) -> None:
+    deadline = deadline or Deadline()
+    with _through_middleware(core, batch):
+        if core.framework_transaction and await core.framework_transaction.atake(batch, deadline):
+            return
+        if batch.connection is None or not await _in_async_transaction(core, batch, deadline):
+            await core.batcher.arun(write(core, batch.entries, batch.records), deadline)
+
+
+async def _in_async_transaction(core: Core, batch: EnqueueBatch, deadline: Deadline) -> bool:
+    async def call(function: Callable[[], object]) -> object:
+        deadline.restart()  # The caller's own statements have its driver's time-outs.
+        try:
+            return (await core.batcher.ask([Blocking(lambda _: function())], deadline))[0]
+        except Unavailable as error:
+            raise Unavailable(str(error)) from None  # The jobs go by the caller's connection.
+
+    if not isinstance(caller := wrap_connection(batch.connection), AsyncCallerConnection):
+        # On another thread, Django's would be another connection, outside the transaction.
+        raise InvalidArguments(
+            "connection= is not async. Call enqueue or enqueue_many instead, "
+            "on the thread that holds its transaction."
+        )
+    joined = await caller.run(_in_transaction(core, batch, caller.database), call)
+    deadline.restart()
+    return joined
 
 
 def send_many(core: Core, calls: Iterable[Call], connection: object) -> Handles:
@@ -145,7 +158,7 @@ def check_call(core: Core, call: Call) -> None:
         )
 
 
-def _in_transaction(core: Core, batch: EnqueueBatch, database: str) -> Script[None]:
+def _in_transaction(core: Core, batch: EnqueueBatch, database: str) -> Script[bool]:
     for call in batch.calls:
         if call._options.group:
             check_options(core.catalog, call._definition, replace(call._options, connection=True))

@@ -1,20 +1,26 @@
 """Following a job after it is enqueued."""
 
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar, overload
 
 from duly.brokers import job_records
 from duly.client.core import Core
 from duly.features.cancel import cancel, progress_of
 from duly.model.codec import SerializationError
-from duly.model.errors import Error, JobFailed, Timeout
+from duly.model.errors import Error, JobFailed, Timeout, Unavailable
 from duly.model.ids import ID_LENGTH
 from duly.model.jobs import ENDED, Progress, State, StoredJob, meta_of
 from duly.model.units import Duration, seconds
+from duly.runtime.batching import Deadline
+from duly.runtime.operations import Blocking, Operation, Pause
 from duly.runtime.run import note_waiting_for
 
 R = TypeVar("R", covariant=True)
+
+# A read may outlast a time-out: the last by a moment, and the first so that timeout=0 can answer.
+_LAST_READ, _FIRST_READ = 0.1, 0.5
 
 
 class Handle(Generic[R]):
@@ -36,12 +42,17 @@ class Handle(Generic[R]):
         return hash(self.id)
 
     def state(self) -> State:
-        job = self._core.job(self.id)
-        return job.state if job else State.UNKNOWN
+        return self._core.run(self._state())
+
+    async def astate(self) -> State:
+        return await self._core.arun(self._state())
 
     def progress(self) -> Progress | None:
         """What the job last reported, while it runs."""
-        return progress_of(self._core.store, self._stored_id())
+        return self._core.run(self._progress())
+
+    async def aprogress(self) -> Progress | None:
+        return await self._core.arun(self._progress())
 
     def cancel(self, reason: str = "cancelled by request", *, force: bool = False) -> bool:
         """Returns False if the job had already ended.
@@ -52,54 +63,66 @@ class Handle(Generic[R]):
         For a job on a broker it waits for the workers to answer, usually under a second. If they
         don't within 5, it returns False, and still keeps the job from starting.
         """
-        if self._core.outbox and not job_records.find(self._core.store, self.id):
-            self._core.outbox.relay(self.id)
-        return cancel(self._core.store, self._stored_id(), reason, force, self._core.broker_stats)
+        return self._core.run(self._cancel(reason, force))
+
+    async def acancel(self, reason: str = "cancelled by request", *, force: bool = False) -> bool:
+        return await self._core.arun(self._cancel(reason, force))
 
     def result(self, timeout: Duration | None = None) -> R:
         """Wait for the job to end. Raises `JobFailed` if it is dead or cancelled."""
-        pause = self._pacer(timeout)
-        try:
-            while (job := self._core.job(self.id)) and job.state not in ENDED:
-                note_waiting_for(job)
-                time.sleep(pause(job))
-        finally:
-            note_waiting_for(None)
-        return self._result(job)
+        if timeout is None:
+            return self._core.run(self._wait(math.inf))
+        limit = seconds(timeout, "timeout")
+        return self._core.batcher.run(self._wait(limit), _deadline(limit))
 
     async def aresult(self, timeout: Duration | None = None) -> R:
-        import asyncio
+        limit = math.inf if timeout is None else seconds(timeout, "timeout")
+        return await self._core.batcher.arun(self._wait(limit), _deadline(limit))
 
-        pause, read = self._pacer(timeout), self._core.job
+    def _state(self) -> Operation[State]:
+        job = yield from self._core.find(self.id)
+        return job.state if job else State.UNKNOWN
+
+    def _progress(self) -> Operation[Progress | None]:
+        return (yield from progress_of.operation((yield from self._stored_id())))
+
+    def _cancel(self, reason: str, force: bool) -> Operation[bool]:
+        core = self._core
+        if (outbox := core.outbox) and not (yield from job_records.find.operation(self.id)):
+            yield Blocking(lambda _: outbox.relay(self.id))
+        job_id = yield from self._stored_id()
+        return (yield from cancel.operation(job_id, reason, force, core.broker_stats))
+
+    def _wait(self, limit: float) -> Operation[R]:
+        started, job = time.monotonic(), None
         try:
-            while (job := await asyncio.to_thread(read, self.id)) and job.state not in ENDED:
+            while (job := (yield from self._core.find(self.id))) and job.state not in ENDED:
                 note_waiting_for(job)
-                await asyncio.sleep(pause(job))
+                yield Pause(self._pause(job, time.monotonic() - started, limit))
+        except Unavailable as error:
+            if time.monotonic() - started < limit:
+                raise
+            seen = f"was {job.state} when last seen" if job else "could not be read"
+            raise Timeout(f"The job {self.id} {seen}, after {limit:g} s. {error}") from None
         finally:
             note_waiting_for(None)
         return self._result(job)
 
-    def _stored_id(self) -> str:
-        job = self._core.job(self.id) if self._core.outbox else None
+    def _stored_id(self) -> Operation[str]:
+        job = (yield from self._core.find(self.id)) if self._core.outbox else None
         return job.id if job else self.id
 
-    def _pacer(self, timeout: Duration | None) -> Callable[[StoredJob], float]:
-        """Its function says how long to sleep between reads, and raises once the time is up."""
-        limit = float("inf") if timeout is None else seconds(timeout, "timeout")
-        started = time.monotonic()
-
-        def pause(job: StoredJob) -> float:
-            if (waited := time.monotonic() - started) < limit:
-                return min(0.002 + waited / 10, 0.25, limit - waited)
-            definition = self._core.definitions.get(job.name)
-            unkept = definition and definition.keep is None
-            raise Timeout(
-                f"{job.name} ({self.id}) is still {job.state} after {limit:g} s. "
-                "Wait longer, or check with `duly status` that a worker serves its queue."
-                + (" To get a result at all, set keep= on the job." if unkept else "")
-            )
-
-        return pause
+    def _pause(self, job: StoredJob, waited: float, limit: float) -> float:
+        """How long to sleep before the next read. Raises once the time is up."""
+        if waited < limit:
+            return min(0.002 + waited / 10, 0.25, limit - waited)
+        definition = self._core.definitions.get(job.name)
+        unkept = definition and definition.keep is None
+        raise Timeout(
+            f"{job.name} ({self.id}) is still {job.state} after {limit:g} s. "
+            "Wait longer, or check with `duly status` that a worker serves its queue."
+            + (" To get a result at all, set keep= on the job." if unkept else "")
+        )
 
     def _result(self, job: StoredJob | None) -> R:
         if job is None:
@@ -120,6 +143,10 @@ class Handle(Generic[R]):
         except SerializationError as error:
             raise Error(f"The result of {label} no longer fits its return type: {error}") from None
         return result
+
+
+def _deadline(limit: float) -> Deadline:
+    return Deadline(until=time.monotonic() + max(limit + _LAST_READ, _FIRST_READ))
 
 
 class Handles(Sequence[Handle[Any]]):

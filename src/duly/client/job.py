@@ -18,6 +18,8 @@ from duly.model.errors import InvalidArguments
 from duly.model.jobs import storable
 from duly.model.routes import read_address
 from duly.model.units import LONGEST, Duration, positive_seconds, seconds
+from duly.runtime.batching import Deadline
+from duly.runtime.operations import Operation
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -43,17 +45,14 @@ class Enqueuer(Generic[P, R]):
 
     def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> list[Handle[R]]:
         """Run it once in each worker process that serves its queue now, or each that `to` names."""
-        core, call, options = self._core, self.prepare(*args, **kwargs), self._options
-        if self._definition.unique or options.idempotency_key or options.group:
-            raise InvalidArguments(
-                f"{self._definition.name} can't be broadcast with unique=, idempotency_key= or "
-                "group=, since its copies would give way to each other."
-            )
-        calls = [
-            replace(call, _options=replace(options, to=address))
-            for address in recipients(core.store, self._definition.queue, options.to)
-        ]
-        return [Handle(core, entry.id) for entry in send(core, calls)] if calls else []
+        calls = self._core.run(self._copies(self.prepare(*args, **kwargs)))
+        return [Handle(self._core, entry.id) for entry in send(self._core, calls)] if calls else []
+
+    async def abroadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> list[Handle[R]]:
+        core, deadline = self._core, Deadline()
+        calls = await core.batcher.arun(self._copies(self.prepare(*args, **kwargs)), deadline)
+        entries = await asend(core, calls, deadline=deadline) if calls else ()
+        return [Handle(core, entry.id) for entry in entries]
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Call:
         """Check the arguments now, for `app.enqueue_many` to store."""
@@ -111,6 +110,17 @@ class Enqueuer(Generic[P, R]):
         options = replace(self._options, **changes)
         routing.check_options(self._core.catalog, self._definition, options)
         return Enqueuer(self._core, self._definition, options)
+
+    def _copies(self, call: Call) -> Operation[list[Call]]:
+        """One for each process that a broadcast is for."""
+        options = self._options
+        if self._definition.unique or options.idempotency_key or options.group:
+            raise InvalidArguments(
+                f"{self._definition.name} can't be broadcast with unique=, idempotency_key= or "
+                "group=, since its copies would give way to each other."
+            )
+        addresses = yield from recipients.operation(self._definition.queue, options.to)
+        return [replace(call, _options=replace(options, to=address)) for address in addresses]
 
 
 class Job(Enqueuer[P, R], Generic[P, R, Returned]):

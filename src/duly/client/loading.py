@@ -8,14 +8,21 @@ from pathlib import Path
 from duly.client.app import App
 from duly.client.core import Core
 from duly.model.errors import Error
+from duly.runtime import log_records, monkey_patches
 
 
-def load_app(path: str) -> Core:
-    """`path` is module:attribute, importable from the current folder. The attribute is `app`."""
+def load_app(path: str, *, lasting: bool = True) -> Core:
+    """`path` is module:attribute, importable from the current folder. The attribute is `app`.
+
+    A `lasting` process, such as a worker, relies on real threads, and refuses a monkey-patch.
+    """
+    if lasting:
+        monkey_patches.forbid()
     name, _, attribute = path.partition(":")
     name, attribute = name.removesuffix(".py").replace("/", ".").lstrip("."), attribute or "app"
     if (folder := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, folder)
+    log_records.install()  # The app may log as it is imported, in a format that names job fields.
     try:
         module = importlib.import_module(name)
     except (Exception, SystemExit) as error:

@@ -1,5 +1,6 @@
 """Building a graph of jobs, and following it."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +13,13 @@ from duly.client.enqueue import Call, EnqueueBatch
 from duly.client.handle import Handle
 from duly.features import workflows
 from duly.features.entries import Entry, make_entry
-from duly.features.workflows import FlowState, Graph, step_id
-from duly.model.batches import batches
+from duly.features.workflows import FlowState, Graph, WorkflowStatus, step_id
 from duly.model.errors import InvalidArguments, JobFailed
 from duly.model.finalizers import retake_keys
-from duly.model.jobs import Metadata, Step, read_meta
+from duly.model.jobs import Metadata, State, Step, read_meta, storable
 from duly.model.keys import WORKFLOW
-from duly.stores.protocol import Store
+from duly.runtime.operations import Blocking, Operation
+from duly.stores.requests import read_record
 
 
 @dataclass(frozen=True)
@@ -44,28 +45,73 @@ class WorkflowHandle:
 
     def state(self) -> FlowState:
         """It is `held` while a step is dead, or waits for one that was cancelled."""
-        status = workflows.read(self._store(), self.id)
-        return status.state if status else "unknown"
+        return self._core.run(self._state())
+
+    async def astate(self) -> FlowState:
+        return await self._core.arun(self._state())
+
+    def counts(self) -> Counter[State]:
+        """How many steps are in each state. One that was purged is `unknown`."""
+        return self._core.run(self._counts())
+
+    async def acounts(self) -> Counter[State]:
+        return await self._core.arun(self._counts())
 
     def steps(self) -> Sequence[Handle[Any]]:
-        status = workflows.read(self._store(), self.id)
-        numbers = range(status.flow.steps if status else 0)
-        return [Handle(self._core, step_id(self.id, number)) for number in numbers]
+        return self._core.run(self._steps())
+
+    async def asteps(self) -> Sequence[Handle[Any]]:
+        return await self._core.arun(self._steps())
 
     def held_by(self) -> Sequence[Handle[Any]]:
-        status = workflows.read(self._store(), self.id)
-        return [Handle(self._core, job_id) for job_id in (status.holders if status else ())]
+        return self._core.run(self._held_by())
+
+    async def aheld_by(self) -> Sequence[Handle[Any]]:
+        return await self._core.arun(self._held_by())
 
     def cancel(self, reason: str = "its workflow was cancelled") -> bool:
         """Cancel every step that is not done. Returns False if there was none."""
-        return workflows.cancel(self._store(), self.id, reason)
+        return self._core.run(self._cancel(reason))
 
-    def _store(self) -> Store:
-        """The store, once it has the workflow if that was waiting in a framework's outbox."""
-        core = self._core
-        if core.outbox and not core.store.record(WORKFLOW + self.id):
-            core.outbox.relay(self.id)
-        return core.store
+    async def acancel(self, reason: str = "its workflow was cancelled") -> bool:
+        return await self._core.arun(self._cancel(reason))
+
+    def _state(self) -> Operation[FlowState]:
+        status = yield from self._status()
+        return status.state if status else "unknown"
+
+    def _counts(self) -> Operation[Counter[State]]:
+        if not (status := (yield from self._status())):
+            return Counter()
+        return status.counts + Counter({State.UNKNOWN: status.flow.steps - len(status.jobs)})
+
+    def _steps(self) -> Operation[Sequence[Handle[Any]]]:
+        yield from self._relay()
+        flow = yield from workflows.flow_of.operation(self.id)
+        return [Handle(self._core, step_id(self.id, n)) for n in range(flow.steps if flow else 0)]
+
+    def _held_by(self) -> Operation[Sequence[Handle[Any]]]:
+        status = yield from self._status()
+        return [Handle(self._core, job_id) for job_id in (status.holders if status else ())]
+
+    def _cancel(self, reason: str) -> Operation[bool]:
+        yield from self._relay()
+        return (yield from workflows.cancel.operation(self.id, reason))
+
+    def _status(self) -> Operation[WorkflowStatus | None]:
+        yield from self._relay()
+        return (yield from workflows.read.operation(self.id))
+
+    def _relay(self) -> Operation[None]:
+        """Stores the workflow, if it is waiting in a framework's outbox."""
+        if (outbox := self._core.outbox) and not (yield from read_record(WORKFLOW + self.id)):
+            yield Blocking(lambda _: outbox.relay(self.id))
+
+
+def find_workflow(core: Core, flow_id: str) -> Operation[WorkflowHandle | None]:
+    handle = WorkflowHandle(core, storable(str(flow_id), 100))
+    yield from handle._relay()
+    return handle if (yield from read_record(WORKFLOW + handle.id)) else None
 
 
 class Workflow(WorkflowHandle):
@@ -145,8 +191,12 @@ class Workflow(WorkflowHandle):
 
 
 def inputs_of(core: Core, step: Step) -> list[Any]:
+    return core.run(read_inputs(core, step))
+
+
+def read_inputs(core: Core, step: Step) -> Operation[list[Any]]:
     ids = [step_id(step.flow, number) for number in step.parents]
-    jobs = {job.id: job for some in batches(ids, 500) for job in core.store.read(some)}
+    jobs = {job.id: job for job in (yield from workflows.read_steps(step.flow, step.parents))}
     inputs: list[Any] = []
     for job_id in ids:
         job = jobs.get(job_id)

@@ -3,17 +3,21 @@
 from duly.model.finalizers import cancelled
 from duly.model.jobs import Cancellation, State, meta_of
 from duly.model.routes import PROCESS, process_address, routed, split
-from duly.stores.protocol import JobStore, QueueMetrics, Stats
+from duly.runtime.operations import Operation
+from duly.stores.protocol import JobStore, Stats
+from duly.stores.requests import ReadStats, store_operation
 from duly.stores.workers import worker_of
 
 _WAITING = (State.SCHEDULED, State.BLOCKED, State.READY)
 _GONE = Cancellation("it was broadcast to a process that has since stopped")
 
 
-def recipients(metrics: QueueMetrics, queue: str, address: str) -> list[str]:
+@store_operation
+def recipients(queue: str, address: str) -> Operation[list[str]]:
+    stats: Stats = yield ReadStats()
     return [
         process_address(owner.id)
-        for owner in metrics.stats().owners
+        for owner in stats.owners
         if owner.alive and worker_of(owner).serves(routed(queue, address))
     ]
 

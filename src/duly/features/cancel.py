@@ -8,6 +8,7 @@ queue has had since it was sent has answered or stopped cleanly, and none lists 
 import time
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
@@ -21,8 +22,13 @@ from duly.model.ids import is_broker_id, made_at, may_belong_to
 from duly.model.jobs import ENDED, Cancellation, Progress, State, storable
 from duly.model.keys import OUTBOX_LANE, PROGRESS, TOMBSTONES_VERSION
 from duly.model.routes import split
+from duly.runtime.operations import Blocking, Operation
 from duly.stores.cancel import cancel_stored
-from duly.stores.protocol import RecordStore, Store
+from duly.stores.protocol import Store
+from duly.stores.requests import (
+    read_record,
+    store_operation,
+)
 from duly.stores.workers import live_workers
 
 ANSWER_WITHIN = 5.0
@@ -30,27 +36,40 @@ _POLL = 0.02
 _SEARCHED, _BATCH = 100, 10
 
 
-def progress_of(store: RecordStore, job_id: str) -> Progress | None:
-    text = store.record(PROGRESS + job_id)
+@store_operation
+def progress_of(job_id: str) -> Operation[Progress | None]:
+    text = yield from read_record(PROGRESS + job_id)
     return None if text is None else msgspec.json.decode(text, type=Progress)
 
 
+@store_operation
 def cancel(
-    store: Store, job_id: str, reason: str, force: bool, brokers: CombinedStats | None = None
-) -> bool:
+    job_id: str, reason: str, force: bool, brokers: CombinedStats | None = None
+) -> Operation[bool]:
     """Says whether the job was unfinished, in which case it ends as cancelled.
 
     One that went by a broker may be impossible to find. Then it says no, and still bars its start.
     """
     if not is_broker_id(job_id):
-        return cancel_stored(store, job_id, reason, force)
-    job = job_records.find(store, job_id)
+        return (yield from cancel_stored.operation(job_id, reason, force))
+    job = yield from job_records.find.operation(job_id)
     if job and job.state in ENDED:
         return False
     if job and job.version and not job.lane.startswith(OUTBOX_LANE):
-        return cancel_stored(store, job_id, reason, force)
+        return (yield from cancel_stored.operation(job_id, reason, force))
+    stop = partial(_cancel_message, job_id, job.queue if job else None, reason, force, brokers)
+    return bool((yield Blocking(stop, seconds=2 * ANSWER_WITHIN)))
+
+
+def _cancel_message(
+    job_id: str,
+    queue: str | None,
+    reason: str,
+    force: bool,
+    brokers: CombinedStats | None,
+    store: Store,
+) -> bool:
     request = Cancellation(storable(str(reason), 1000), force)
-    queue = job.queue if job else None
     is_stopped = _stop_message(store, brokers.brokers if brokers else None, job_id, queue, request)
     if not (job := store.job(job_id)):
         return is_stopped

@@ -14,8 +14,17 @@ from duly.model.definition import Definition
 from duly.model.errors import Corrupt, Unavailable
 from duly.model.jobs import ENDED, State, StoredJob, meta_of, read_meta
 from duly.model.signature import digest
+from duly.runtime.operations import Operation, together
 from duly.stores.caller_connection import Script
 from duly.stores.protocol import JobStore
+from duly.stores.requests import (
+    ReadTime,
+    Write,
+    apply,
+    read_job,
+    read_record,
+    store_operation,
+)
 from duly.stores.transactional import JobSnapshot, Lock, TransactionalEnqueue
 
 Definitions = Mapping[str, Definition]
@@ -79,52 +88,55 @@ def has_keys(entries: Sequence[Entry]) -> bool:
     return any(entry.idempotency or entry.unique for entry in entries)
 
 
+@store_operation
 def store_entries(
-    store: JobStore, entries: Sequence[Entry], records: Sequence[Put], jobs: Definitions
-) -> None:
-    """`records` go with entries that have no keys."""
+    entries: Sequence[Entry], records: Sequence[Put], jobs: Definitions, durable: bool = False
+) -> Operation[None]:
+    """`records` go with entries that have no keys. With `durable`, the server is checked first."""
     if not has_keys(entries):
-        store.apply([*records, *[entry.insert for entry in entries]])
+        yield Write([[*records, *[entry.insert for entry in entries]]], durable)
         return
     some_stored = False
     try:
         while entries:
-            applied = store.apply_each([[*e.idempotency, *e.unique, e.insert] for e in entries])
+            applied = yield Write([[*e.idempotency, *e.unique, e.insert] for e in entries], durable)
             some_stored |= any(applied)
             refused = [entry for entry, stored in zip(entries, applied, strict=True) if not stored]
-            entries = [entry for entry in refused if not _deduplicate(store, entry, jobs)]
+            covered = yield from together([_deduplicate(entry, jobs) for entry in refused])
+            entries = [entry for entry, done in zip(refused, covered, strict=True) if not done]
     except Unavailable as error:
         error.uncertain |= some_stored
         raise
 
 
-def _deduplicate(store: JobStore, entry: Entry, jobs: Definitions) -> bool:
+def _deduplicate(entry: Entry, jobs: Definitions) -> Operation[bool]:
     """Says whether an earlier job covers this one. If not, it is ready to be tried again."""
     for put in entry.idempotency:
-        if value := store.record(put.key):
+        if value := (yield from read_record(put.key)):
             entry.id = _holder(value)
             return True
-    holder, moves = equal_job(store, entry, jobs)
+    holder, moves = yield from equal_job.operation(entry, jobs)
     if holder is None:
         return False
     changes: Group = [*moves, *(_for_holder(holder, put) for put in entry.idempotency)]
-    if changes and not store.apply(changes):
+    if changes and not (yield from apply(changes, repeatable=True)):
         return False
     entry.id = holder
     return True
 
 
-def equal_job(store: JobStore, entry: Entry, jobs: Definitions) -> tuple[str | None, list[Move]]:
+@store_operation
+def equal_job(entry: Entry, jobs: Definitions) -> Operation[tuple[str | None, list[Move]]]:
     """The job that covers the entry, and the change that it needs first.
 
     If there is none, the entry is made ready to take its keys from whoever has them.
     """
     for put in entry.unique:
-        holder, put.expect = store.record(put.key), None
-        if holder and (job := store.job(holder)) and job.state not in ENDED:
+        holder, put.expect = (yield from read_record(put.key)), None
+        if holder and (job := (yield from read_job(holder))) and job.state not in ENDED:
             # If it is due already and can't expire, the time decides nothing. Save a round trip.
             is_due = job.state in (State.READY, State.RUNNING) and meta_of(job).expires is None
-            now = job.due if is_due else store.now()
+            now = job.due if is_due else (yield ReadTime())
             if found := covers(entry, holder, JobSnapshot.of_job(job), jobs, now):
                 return holder, [found.move(job, now)] if isinstance(found, Amendment) else []
         put.expect = holder

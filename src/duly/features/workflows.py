@@ -4,13 +4,12 @@ A parent counts down as part of its own outcome, which the store accepts once.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from duly.features.cancel import cancel as cancel_job
 from duly.model.batches import batches
 from duly.model.changes import Change, Drop, Move, Put
 from duly.model.errors import InvalidArguments
@@ -18,14 +17,24 @@ from duly.model.finalizers import cancelled, join_key
 from duly.model.ids import new_id
 from duly.model.jobs import ENDED, Cancellation, State, Step, StoredJob, meta_of, storable
 from duly.model.keys import JOIN, WORKFLOW, WORKFLOW_CHANGED
+from duly.runtime.operations import Operation, Pause, together
+from duly.stores.cancel import cancel_stored
 from duly.stores.protocol import PAGE, Store
 from duly.stores.records import dump, parse
+from duly.stores.requests import (
+    ReadJobs,
+    Write,
+    apply,
+    read_record,
+    store_operation,
+)
 
 MOST_STEPS = 12_000  # They start in one write, which a busy server must finish within 5 s.
 MOST_EDGES = 1_000_000
 MOST_JOINS = 2000  # For any one parent.
 _CLOSING_LEASE = 15  # How long one process has to close a workflow, before another tries.
 _STEPS_IN_A_PASS = 1000
+_READ_AT_ONCE = 500
 _OVER = (State.DONE, State.CANCELLED)
 
 FlowState = Literal["running", "held", "done", "cancelled", "unknown"]
@@ -117,20 +126,30 @@ class WorkflowStatus(Struct):
         return "done" if counts[State.DONE] == self.flow.steps else "cancelled"
 
 
-def flow_of(store: Store, flow_id: str) -> Flow | None:
-    return parse(WORKFLOW + flow_id, store.record(WORKFLOW + flow_id), Flow)
+@store_operation
+def flow_of(flow_id: str) -> Operation[Flow | None]:
+    return parse(WORKFLOW + flow_id, (yield from read_record(WORKFLOW + flow_id)), Flow)
 
 
 def saved(flow_id: str, flow: Flow) -> Put:
     return Put(WORKFLOW + flow_id, dump(flow), flow.keep if flow.ended else None)
 
 
-def read(store: Store, flow_id: str) -> WorkflowStatus | None:
-    if (flow := flow_of(store, flow_id)) is None:
+@store_operation
+def read(flow_id: str) -> Operation[WorkflowStatus | None]:
+    if (flow := (yield from flow_of.operation(flow_id))) is None:
         return None
-    ids = (step_id(flow_id, number) for number in range(flow.steps))
-    jobs = [job for some in batches(ids, 500) for job in store.read(some)]
-    return WorkflowStatus(flow_id, flow, jobs)
+    return WorkflowStatus(flow_id, flow, (yield from read_steps(flow_id, range(flow.steps))))
+
+
+def read_steps(flow_id: str, numbers: Iterable[int]) -> Operation[list[StoredJob]]:
+    """Except any that were purged."""
+    jobs: list[StoredJob] = []
+    for some in batches(numbers, _READ_AT_ONCE):
+        if jobs:
+            yield Pause()
+        jobs += yield ReadJobs(tuple(step_id(flow_id, number) for number in some))
+    return jobs
 
 
 def listed(store: Store, after_id: str = "") -> Iterator[tuple[str, Flow]]:
@@ -140,21 +159,23 @@ def listed(store: Store, after_id: str = "") -> Iterator[tuple[str, Flow]]:
                 yield key.removeprefix(WORKFLOW), flow
 
 
-def cancel(store: Store, flow_id: str, reason: str) -> bool:
+@store_operation
+def cancel(flow_id: str, reason: str) -> Operation[bool]:
     """Says whether any step was still to run, or to be retried."""
-    status = read(store, flow_id)
+    status = yield from read.operation(flow_id)
     # From the last step back, so that cancelling a parent releases none of its children.
     jobs = [j for j in reversed(status.jobs if status else []) if j.state not in _OVER]
     why = Cancellation(storable(str(reason), 1000))
-    for some in batches(jobs, 50):
+    for number, some in enumerate(batches(jobs, 50)):
+        if number:
+            yield Pause()
         idle = [job for job in some if not job.owner]
-        moves = [[cancelled(job, replace(meta_of(job), cancel=why))] for job in idle]
-        done = {job.id for job, moved in zip(idle, store.apply_each(moves), strict=True) if moved}
-        for job in some:
-            if job.id not in done:
-                cancel_job(store, job.id, reason, force=False)
+        moved = yield Write([[cancelled(job, replace(meta_of(job), cancel=why))] for job in idle])
+        done = {job.id for job, is_moved in zip(idle, moved, strict=True) if is_moved}
+        rest = [job.id for job in some if job.id not in done]
+        yield from together([cancel_stored.operation(job_id, reason, False) for job_id in rest])
     if jobs:
-        store.apply([Put(WORKFLOW_CHANGED + flow_id, "")])
+        yield from apply([Put(WORKFLOW_CHANGED + flow_id, "")])
     return bool(jobs)
 
 

@@ -9,6 +9,8 @@ from duly.client.core import Core
 from duly.model.definition import Definition
 from duly.model.errors import InvalidArguments, needs_extra
 from duly.model.units import Duration
+from duly.runtime.batching import Batcher
+from duly.runtime.operations import run
 from duly.stores.urls import redact
 
 if TYPE_CHECKING:
@@ -64,7 +66,9 @@ class Sidekiq(_System):
         active_job: bool = False,
     ) -> str:
         """Have Sidekiq run the Ruby class `job` with these JSON arguments. Returns the jid."""
-        return self._client.push(job, args, queue, delay, at, active_job)
+        from duly.interop.sidekiq.pushing import push
+
+        return run(push(job, args, queue, delay, at, active_job), self._client)
 
     async def aenqueue(
         self,
@@ -76,9 +80,13 @@ class Sidekiq(_System):
         at: datetime | None = None,
         active_job: bool = False,
     ) -> str:
-        import asyncio
+        from duly.interop.sidekiq.pushing import push
 
-        return await asyncio.to_thread(self._client.push, job, args, queue, delay, at, active_job)
+        return await self._batcher.arun(push(job, args, queue, delay, at, active_job))
+
+    @cached_property
+    def _batcher(self) -> Batcher:
+        return Batcher(lambda: self._client, f"Sidekiq's Redis at {self._shown}")
 
     @cached_property
     def _client(self) -> "SidekiqClient":

@@ -34,6 +34,10 @@ class Unavailable(Error):
         return self.job_ids[0] if self.job_ids else None
 
 
+class Refused(Unavailable):
+    """The server took none of a write, for the sake of a part that is locked or too large."""
+
+
 class Timeout(Error, TimeoutError):
     """A job ran past its time-out, or a result did not arrive in time."""
 

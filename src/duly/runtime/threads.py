@@ -7,6 +7,8 @@ from concurrent.futures import Future
 from contextvars import copy_context
 from typing import TypeVar
 
+from duly.runtime.greenlets import adapt_drivers
+
 T = TypeVar("T")
 
 
@@ -24,6 +26,7 @@ class CallThread(threading.Thread):
 
 
 def run_in_thread(name: str, function: Callable[[], T]) -> Future[T]:
+    adapt_drivers()  # Every driver makes its connections here.
     future: Future[T] = Future()
     context = copy_context()
 

@@ -9,12 +9,15 @@ from typing import NamedTuple, TypeVar
 
 from duly.model.ids import new_id
 from duly.runtime.forks import PerProcess
+from duly.runtime.sending import is_shared, unsent
 
 T = TypeVar("T")
 
 
 class CallError(Exception):
     """One failed attempt. Says whether another may succeed, and whether this one may have acted."""
+
+    selective = False  # The cause is in a part of the write, such as a row that is locked.
 
     def __init__(self, problem: str, *, transient: bool = False, uncertain: bool = False) -> None:
         super().__init__(problem)
@@ -32,13 +35,17 @@ class Backoff(NamedTuple):
 
     def retry(self, attempt: Callable[[], T], deadline: float) -> T:
         """Raises the last attempt's error, which is `uncertain` if any attempt's was."""
-        failures, uncertain = 0, False
+        failures, uncertain, callers = 0, False, unsent()
         while True:
             try:
                 return attempt()
             except CallError as error:
                 failures += 1
                 error.uncertain = uncertain = uncertain or error.uncertain
+                if callers and not uncertain:
+                    callers.retract()
+                    if error.selective and is_shared():
+                        raise
                 if not (error.transient and self.wait(failures, deadline)):
                     raise
 

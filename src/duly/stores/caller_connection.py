@@ -51,15 +51,16 @@ class AsyncCallerConnection(Struct, frozen=True):
     database: str
     execute: Callable[[Statement], Awaitable[Rows]]
 
-    async def run(self, script: Script[T]) -> T:
-        import asyncio
-
+    async def run(
+        self, script: Script[T], call: Callable[[Callable[[], object]], Awaitable[object]]
+    ) -> T:
+        """`call` makes a blocking call away from the event loop."""
         try:
             step = next(script)
             while True:
                 try:
                     if callable(step):
-                        answer = await asyncio.to_thread(step)
+                        answer = await call(step)
                     else:
                         answer = _as_text(await self.execute(step))
                 except BaseException as error:  # An interrupted script must still clean up.

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+SLOWEST_WRITE = 8e6  # Bytes a second.
+
 _spent = ContextVar("duly.spent", default=0.0)
 
 

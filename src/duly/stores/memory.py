@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from duly.model.errors import LeaseLost
 from duly.model.jobs import StoredJob
+from duly.runtime.sending import about_to_send
 from duly.stores.clock import Clock, to_milliseconds
 from duly.stores.protocol import ClaimRequest, ExchangeResult, Groups, Lease, OnWait
 from duly.stores.tables import interpreter
@@ -52,6 +53,7 @@ class MemoryStore(TableStore):
         self._claimer = Claimer()
 
     def apply_each(self, groups: Groups) -> list[bool]:
+        about_to_send()
         return self._write(lambda db: [interpreter.apply(db, group) for group in groups])
 
     def exchange(
@@ -143,8 +145,8 @@ class _Tables(Writer):
         keys = self.existing_records([k for k in self.records if start <= k < stop and k > after])
         return {key: self.records[key][0] for key in sorted(keys)[:limit]}
 
-    def existing_records(self, keys: Sequence[str]) -> set[str]:
-        return {key for key in keys if self.lock_record(key) is not None}
+    def existing_records(self, keys: Sequence[str]) -> dict[str, str]:
+        return {key: value for key in keys if (value := self.lock_record(key)) is not None}
 
     def find_owners(self, with_info: bool) -> list[Any]:
         owners = [(name, it.revoked, it.expires, it.info) for name, it in self.owners.items()]

@@ -133,6 +133,10 @@ class RecordStore(ABC):
     def record(self, key: str) -> str | None:
         return self.records(key, limit=1).get(key)
 
+    def read_records(self, keys: Sequence[str]) -> dict[str, str]:
+        """Those of these records that exist. A server reads them all in one call."""
+        return {key: value for key in keys if (value := self.record(key)) is not None}
+
     def record_pages(
         self, prefix: str, after: str = "", size: int = 1000
     ) -> Iterator[dict[str, str]]:

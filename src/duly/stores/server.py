@@ -6,14 +6,14 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
-from duly.model.errors import Error, Unavailable
+from duly.model.errors import Error, Refused, Unavailable
 from duly.runtime.forks import PerProcess
+from duly.runtime.greenlets import is_ready
 from duly.runtime.threads import run_in_thread
 from duly.stores.backoff import Backoff, CallError
-from duly.stores.deadlines import deadline_in, time_until
+from duly.stores.deadlines import SLOWEST_WRITE, deadline_in, time_until
 from duly.stores.pool import IdleConnections
 
 CONNECTIONS = 3
@@ -21,7 +21,6 @@ TIMEOUT = 4.4
 _BACKOFF = Backoff((0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.25), reserve=0.5)
 # Even past the deadline, since the time may have gone to a job that held the GIL.
 _MIN_WAIT = 0.25
-_SLOWEST_WRITE = 8e6  # Bytes a second.
 _MAX_IDLE = 60  # Shorter than any firewall's memory of a quiet connection.
 _CHECK_URL = "Check that it is running and that the URL is right."
 
@@ -35,9 +34,13 @@ def unreachable(reason: object, uncertain: bool = False) -> CallError:
     return CallError(problem, transient=True, uncertain=uncertain)
 
 
-def refused(reason: object, advice: str, transient: bool = False) -> CallError:
+def refused(
+    reason: object, advice: str, transient: bool = False, selective: bool = False
+) -> CallError:
     problem = f"refused the call ({' '.join(str(reason).split()).rstrip('.')}). {advice}"
-    return CallError(problem, transient=transient)
+    error = CallError(problem, transient=transient)
+    error.selective = selective
+    return error
 
 
 def unmigrated(server: str, namespace: str) -> Error:
@@ -56,7 +59,7 @@ class Connection(ABC):
 
     def allow_for(self, size: int) -> None:
         """Extends the deadline by the time that this many bytes may take."""
-        self.deadline += size / _SLOWEST_WRITE
+        self.deadline += size / SLOWEST_WRITE
 
     def time_left(self) -> float:
         return time_until(self.deadline, _MIN_WAIT)
@@ -70,9 +73,7 @@ class SocketConnection(Connection):
     def fileno(self) -> int: ...
 
     def ready(self, events: int, timeout: float) -> bool:
-        poller = select.poll()
-        poller.register(self.fileno(), events)
-        return bool(poller.poll(timeout * 1000))
+        return is_ready(self.fileno(), events, timeout)
 
     def is_alive(self) -> bool:
         # A server sends nothing on an idle connection unless it is closing it.
@@ -96,6 +97,8 @@ class Server(Generic[C]):
         try:
             return _BACKOFF.retry(lambda: self._attempt(work, deadline), deadline)
         except CallError as error:
+            if error.selective and not error.uncertain:
+                raise Refused(f"{self.name} {error}") from None
             self.close()  # After a failover they would each fail in turn.
             raise Unavailable(f"{self.name} {error}", uncertain=error.uncertain) from None
 
@@ -131,23 +134,19 @@ class _FairSemaphore:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._callers: deque[SimpleQueue[None]] = deque()  # The first CONNECTIONS may proceed.
+        self._callers: deque[threading.Event | None] = deque()  # The first CONNECTIONS may proceed.
 
     @contextmanager
     def acquire(self, deadline: float) -> Iterator[None]:
-        caller: SimpleQueue[None] = SimpleQueue()  # An event, but much cheaper to create.
         with self._lock:
+            caller = None if len(self._callers) < CONNECTIONS else threading.Event()
             self._callers.append(caller)
-            must_wait = len(self._callers) > CONNECTIONS
         try:
-            if must_wait:
-                caller.get(timeout=time_until(deadline - _MIN_WAIT, _MIN_WAIT))
-        except Empty:
-            raise unreachable("earlier calls are still waiting for it") from None
-        else:
+            if caller and not caller.wait(time_until(deadline - _MIN_WAIT, _MIN_WAIT)):
+                raise unreachable("earlier calls are still waiting for it")
             yield
         finally:
             with self._lock:
                 self._callers.remove(caller)
-                if len(self._callers) >= CONNECTIONS:
-                    self._callers[CONNECTIONS - 1].put(None)
+                if len(self._callers) >= CONNECTIONS and (waiter := self._callers[CONNECTIONS - 1]):
+                    waiter.set()

@@ -2,12 +2,12 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import datetime
 from types import SimpleNamespace
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, Never, ParamSpec, Self, TypeVar
 from unittest.mock import patch
 
 from msgspec.structs import replace
@@ -18,6 +18,7 @@ from duly.client.enqueue import Call
 from duly.client.extensions import Event
 from duly.client.handle import Handle
 from duly.client.job import Job, _moment
+from duly.features.broadcasts import recipients
 from duly.model.errors import Error, InvalidArguments, JobFailed, Timeout
 from duly.model.ids import new_id
 from duly.model.jobs import Metadata, State, StoredJob
@@ -64,10 +65,10 @@ class Jobs:
             patch.object(Core, "broker_stats", None),
             patch.object(Core, "store", store),
             patch("duly.client.enqueue.goes_by_broker", lambda *_: False),
-            patch("duly.client.job.recipients", lambda *_: [process_address(OWNER)]),
+            patch.object(recipients, "operation", _only_this_worker),
             patch("duly.client.job._moment", self._read_moment),
             patch("duly.features.entries.time", SimpleNamespace(time=self._clock)),
-            patch.object(Handle, "_pacer", lambda *_: _refuse_to_wait),
+            patch.object(Handle, "_pause", lambda _, job, *__: _refuse_to_wait(job)),
         ):
             self._stack.enter_context(change)
         self._stack.callback(self._runner.close)
@@ -243,6 +244,11 @@ class Jobs:
                 f"{job.name} is not idempotent. Its second run enqueued:{_listing(more)}\n"
                 "Enqueue with idempotency_key=duly.current().idempotency_key."
             )
+
+
+def _only_this_worker(queue: str, address: str) -> Generator[Never, None, list[str]]:
+    yield from ()
+    return [process_address(OWNER)]
 
 
 def _refuse_to_wait(job: StoredJob) -> float:

@@ -15,6 +15,7 @@ from pika import spec
 from duly.brokers.rabbitmq.connection import FRAME_MAX, Connection, TimeBudget, command
 from duly.brokers.rabbitmq.errors import ConnectionClosed, blocked
 from duly.brokers.rabbitmq.url import RabbitUrl
+from duly.runtime.sending import Withdrawn
 from duly.runtime.threads import run_in_thread
 from duly.stores.pool import IdleConnections
 from duly.stores.tls import context_for
@@ -124,6 +125,8 @@ class Pool:
         except BaseException as error:
             if connection.blocked:
                 self._blocked.put(connection)
+            elif isinstance(error, Withdrawn):
+                self._idle.put(connection)
             elif isinstance(error, TimeoutError) or not isinstance(error, Exception):
                 self._cluster.avoid(connection)
                 for each in (connection, *self._idle.drain()):  # Each would time another call out.

@@ -12,12 +12,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from select import POLLIN, POLLOUT, poll
+from select import POLLIN, POLLOUT
 from typing import Any
 
 from pika import frame, spec
 
 from duly.brokers.rabbitmq.errors import BrokerError, ChannelClosed, ConnectionClosed
+from duly.runtime.greenlets import is_ready
 
 FRAME_MAX = 131072
 HEARTBEAT: bytes = frame.Heartbeat().marshal()
@@ -87,9 +88,7 @@ class TimeBudget:
 def _is_ready(sock: socket.socket, event: int, seconds: float) -> bool:
     if (number := sock.fileno()) < 0:
         raise ConnectionError("the connection was closed")
-    poller = poll()
-    poller.register(number, event)
-    return bool(poller.poll(seconds * 1000))
+    return is_ready(number, event, seconds)
 
 
 class Connection:

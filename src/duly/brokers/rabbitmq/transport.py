@@ -17,6 +17,7 @@ from duly.brokers.rabbitmq.receiver import RabbitReceiver
 from duly.brokers.rabbitmq.topology import RabbitQueue
 from duly.brokers.rabbitmq.url import RabbitUrl
 from duly.model.errors import InvalidArguments, Unavailable
+from duly.runtime.sending import about_to_send
 from duly.stores.durability import Durability
 
 T = TypeVar("T")
@@ -49,6 +50,7 @@ class RabbitTransport(Transport):
         try:
             with self._publishers.acquire() as connection:
                 self._check_queue(queue, connection)
+                about_to_send()
                 publication.send(connection)
         except Unavailable as error:
             error.uncertain = publication.may_be_stored

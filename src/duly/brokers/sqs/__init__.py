@@ -10,7 +10,7 @@ def resolve(url: str, namespace: str, queue: str) -> str:
 
 
 def traits(url: str) -> Traits:
-    return Traits("SQS", groups=is_fifo(url), one_queue=True, expires=True)
+    return Traits("SQS", groups=is_fifo(url), one_queue=True, expires=True, batch=10)
 
 
 def open_transport(url: str, namespace: str, queue: str) -> Transport:

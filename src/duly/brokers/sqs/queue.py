@@ -18,6 +18,7 @@ from botocore.config import Config
 from duly.brokers.sqs.errors import SqsError, diagnose, refusal, timed_out
 from duly.brokers.sqs.url import SqsUrl
 from duly.runtime.forks import PerProcess
+from duly.runtime.sending import about_to_send
 from duly.runtime.threads import run_in_thread
 from duly.stores.backoff import Backoff
 from duly.stores.deadlines import deadline_in, time_until
@@ -31,7 +32,7 @@ _CONFIG = Config(
     connect_timeout=2,
     read_timeout=6,
     retries={"total_max_attempts": 1},  # Its retries would hide whether a message may be stored.
-    max_pool_connections=32,
+    max_pool_connections=64,
     parameter_validation=False,
 )
 # Whether this call's request went out. The call's thread and a caller that has timed out race to
@@ -174,6 +175,7 @@ class SqsQueue:
         left = {str(n): entry | {"Id": str(n)} for n, entry in enumerate(entries)}
 
         def attempt() -> None:
+            about_to_send()
             request["Entries"] = list(left.values())
             answer = self._client.call(self.url, action, request, deadline)
             for entry in answer.get("Successful", ()):

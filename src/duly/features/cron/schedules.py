@@ -11,8 +11,15 @@ from duly.model.definition import Definition, Options
 from duly.model.errors import InvalidJob, suggestion
 from duly.model.ids import new_id
 from duly.model.keys import CRON_TICKS, SCHEDULE, SCHEDULE_DISABLED, SCHEDULES_VERSION
+from duly.runtime.operations import Operation
 from duly.stores.protocol import RecordStore
 from duly.stores.records import dump, parse, skip
+from duly.stores.requests import (
+    ReadTime,
+    apply,
+    read_record,
+    store_operation,
+)
 
 
 class StoredSchedule(Struct):
@@ -75,22 +82,25 @@ def load(store: RecordStore, jobs: Mapping[str, Definition]) -> dict[str, Schedu
     return dict(sorted(found.items()))
 
 
+@store_operation
 def add(
-    store: RecordStore, name: str, job: Definition, payload: bytes, options: Options, cron: Cron
-) -> None:
+    name: str, job: Definition, payload: bytes, options: Options, cron: Cron
+) -> Operation[None]:
     when = cron.line, cron.tz, cron.spread, cron.overlap, cron.catch_up
     added = StoredSchedule(
         job.name, job.queue, payload.decode(), *when, options.priority, options.expires
     )
-    stored = parse(SCHEDULE + name, store.record(SCHEDULE + name), StoredSchedule)
+    stored = parse(SCHEDULE + name, (yield from read_record(SCHEDULE + name)), StoredSchedule)
     if stored is None or replace(stored, since=0) != added:
-        store.apply([Put(SCHEDULE + name, dump(replace(added, since=store.now()))), new_version()])
+        added.since = yield ReadTime()
+        yield from apply([Put(SCHEDULE + name, dump(added)), new_version()])
 
 
-def remove(store: RecordStore, name: str) -> bool:
-    while (text := store.record(SCHEDULE + name)) is not None:
+@store_operation
+def remove(name: str) -> Operation[bool]:
+    while (text := (yield from read_record(SCHEDULE + name))) is not None:
         drops = Drop(SCHEDULE + name, text), Drop(SCHEDULE_DISABLED + name), Drop(CRON_TICKS + name)
-        if store.apply([*drops, new_version()]):
+        if (yield from apply([*drops, new_version()])):
             return True
     return False
 

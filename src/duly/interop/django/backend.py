@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from asgiref.sync import sync_to_async
 from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 from django.utils import timezone
@@ -29,6 +30,7 @@ from duly.model.definition import Options
 from duly.model.errors import InvalidJob
 from duly.model.jobs import Metadata, State, storable
 from duly.model.retry import Retry
+from duly.runtime.operations import Operation
 from duly.stores.records import dump
 
 _OPTIONS = ("within", "keep", "retry", "timeout")
@@ -89,8 +91,32 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
         return _declared[name][1]
 
     def enqueue(self, task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        self.validate_task(task)
         args, kwargs = plain_json(args), plain_json(kwargs)
+        with self._enqueuer(task, args) as (job, info):
+            handle = job.enqueue(*args, **kwargs)
+        result = result_of(task, handle.id, State.READY, info, (args, kwargs), Metadata())
+        signals.task_enqueued.send(type(self), task_result=result)
+        return result
+
+    async def aenqueue(self, task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        args, kwargs = plain_json(args), plain_json(kwargs)
+        with self._enqueuer(task, args) as (job, info):
+            handle = await job.aenqueue(*args, **kwargs)
+        result = result_of(task, handle.id, State.READY, info, (args, kwargs), Metadata())
+        await sync_to_async(signals.task_enqueued.send)(type(self), task_result=result)
+        return result
+
+    def get_result(self, result_id: str) -> Any:
+        return app._core.run(self._result(result_id))
+
+    async def aget_result(self, result_id: str) -> Any:
+        return await app._core.arun(self._result(result_id))
+
+    @contextmanager
+    def _enqueuer(
+        self, task: Any, args: Sequence[Any]
+    ) -> Iterator[tuple[Enqueuer[..., Any], TaskInfo]]:
+        self.validate_task(task)
         definition = replace(self._job_for(task)._definition, queue=self._queue_of(task))
         at = task.run_after
         if at and timezone.is_naive(at):
@@ -102,15 +128,12 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
         info = TaskInfo(time.time(), len(args), plain_json(using), task.run_after)
         token = _info.set(info)
         try:
-            handle = job.with_options(at=at, priority=priority).enqueue(*args, **kwargs)
+            yield job.with_options(at=at, priority=priority), info
         finally:
             _info.reset(token)
-        result = result_of(task, handle.id, State.READY, info, (args, kwargs), Metadata())
-        signals.task_enqueued.send(type(self), task_result=result)
-        return result
 
-    def get_result(self, result_id: str) -> Any:
-        stored = app._core.job(storable(str(result_id), 100))
+    def _result(self, result_id: str) -> Operation[Any]:
+        stored = yield from app._core.find(storable(str(result_id), 100))
         if stored is None or stored.name not in _declared:
             raise TaskResultDoesNotExist(
                 f"There is no task {result_id!r:.100}. A result is there from the commit of its "

@@ -1,5 +1,6 @@
 """Makes an enqueue commit or roll back with the transaction that its thread is in."""
 
+import asyncio
 import math
 import time
 from functools import partial
@@ -10,16 +11,22 @@ from django.db import DEFAULT_DB_ALIAS, DatabaseError, connections, transaction
 
 from duly.client.core import CALLER_COMMITS, Core
 from duly.client.enqueue import EnqueueBatch, FrameworkTransaction, store_batch
+from duly.client.storing import explained
 from duly.interop.django.databases import differs_only_in_address, is_same_database
 from duly.interop.django.manual_commits import expect_commit, has_begun, has_written, is_manual
 from duly.interop.django.outbox.table import Table, how_to_make_outbox, outbox_aliases
 from duly.interop.django.outbox.writer import Writer, on_event_loop
 from duly.interop.django.sandbox import under_test
 from duly.model.errors import InvalidArguments, Unavailable
+from duly.runtime.batching import Deadline
 from duly.runtime.logs import logger
 from duly.stores.caller_connection import CallerConnection, wrap_connection
 
 _RECHECK = 30.0
+_ORM_IS_BUSY = (
+    "Django's thread for sync code, which must say whether a transaction is open, did not answer "
+    "in time. Look for a slow query, or other slow sync_to_async work."
+)
 _READ_ONLY = {
     "postgresql": "SELECT current_setting('transaction_read_only') = 'on'",
     "mysql": "SELECT @@read_only NOT IN ('0', 'OFF')",
@@ -61,11 +68,37 @@ class Transactions(FrameworkTransaction):
             self._outbox.add(batch, joined)
         return True
 
-    async def atake(self, batch: EnqueueBatch) -> bool:
+    async def atake(self, batch: EnqueueBatch, deadline: Deadline) -> bool:
         if batch.connection is not None and not under_test():
             return False
-        # On the ORM's thread, since that is where a sync caller's transaction is.
-        return await sync_to_async(self.take)(batch)
+        # The ORM's thread and a caller who gives up race to set this, and the first wins.
+        outcome: dict[str, str] = {}
+
+        def take() -> bool:
+            known = connections.all(initialized_only=True)
+            place = (
+                "inside" if any(it.in_atomic_block or is_manual(it) for it in known) else "outside"
+            )
+            return outcome.setdefault("take", place) == "never" or self.take(batch)
+
+        def expire() -> None:
+            # Inside a transaction, the time-outs are those of the caller's own connection.
+            if outcome.setdefault("take", "never") != "inside":
+                limit.reschedule(0)
+
+        timer = asyncio.get_running_loop().call_later(deadline.left(), expire)
+        try:
+            async with asyncio.timeout(None) as limit:
+                # On the ORM's thread, since that is where a sync caller's transaction is.
+                return await sync_to_async(take)()
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            error = Unavailable(_ORM_IS_BUSY, uncertain=outcome["take"] != "never")
+            raise explained(error, batch.entries) from None
+        finally:
+            timer.cancel()
+            outcome.setdefault("take", "never")
 
     def _manual_to_join(self, known: list[Any]) -> list[Any]:
         """The connections with autocommit off whose commits an enqueue must wait for."""

@@ -45,6 +45,7 @@ def explain(error: PyMongoError, server: str, committing: bool) -> CallError:
         raise standalone(server) from None
     if code in _CONTENDED:
         failure = refused("a write conflict", "Another transaction has the same documents.", True)
+        failure.selective = True
     elif "CERTIFICATE_VERIFY_FAILED" in reason:
         advice = (
             "Use a name that its certificate lists, or add tlsAllowInvalidHostnames=true."

@@ -84,9 +84,9 @@ class MongoReader(Reader):
         found = self.connection.find("records", where, index="_id_", order="_id", limit=limit)
         return {record["_id"]: record["value"] for record in found}
 
-    def existing_records(self, keys: Sequence[str]) -> set[str]:
+    def existing_records(self, keys: Sequence[str]) -> dict[str, str]:
         self.records.load(keys)
-        return {key for key in keys if self.value(key) is not None}
+        return {key: value for key in keys if (value := self.value(key)) is not None}
 
     def find_owners(self, with_info: bool) -> list[list[Any]]:
         fields = ["_id", "revoked", "expires", *(["info"] if with_info else [])]

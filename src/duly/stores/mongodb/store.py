@@ -9,6 +9,7 @@ from pymongo import UpdateOne
 from pymongo.errors import OperationFailure
 
 from duly.model.errors import Error, LeaseLost
+from duly.runtime.sending import about_to_send
 from duly.stores.backoff import WriteNumbers
 from duly.stores.clock import Clock, to_milliseconds
 from duly.stores.durability import Durability
@@ -153,7 +154,9 @@ class MongoStore(InterpretedStore):
             locks = _claim_locks(connection, queues)
             with connection.transaction(writes=True):
                 connection.write("receipts", locks)  # First, since that starts the snapshot.
-                result = work(db := MongoWriter(connection, self._begin(connection)))
+                db = MongoWriter(connection, self._begin(connection))
+                about_to_send()  # Only now is the driver known to have a connection.
+                result = work(db)
                 db.flush()
                 return result
 

@@ -13,8 +13,9 @@ from duly.stores.server import MissingTables, SocketConnection, refused, unreach
 from duly.stores.tls import EXPIRED, WRONG_NAME
 
 IDLE_TIMEOUT = 600  # Seconds. It replaces the server's wait_timeout, which may be too short.
+_NOWAIT = 3572
 # A deadlock, a lock time-out or a lost race: a retry may succeed.
-_CONTENDED = {ER.LOCK_DEADLOCK, ER.LOCK_WAIT_TIMEOUT, ER.DUP_ENTRY, ER.CHECKREAD}
+_CONTENDED = {ER.LOCK_DEADLOCK, ER.LOCK_WAIT_TIMEOUT, ER.DUP_ENTRY, ER.CHECKREAD, _NOWAIT}
 _READ_ONLY = {ER.OPTION_PREVENTS_STATEMENT, 1792, 1836}
 _GOING_AWAY = {ER.SERVER_SHUTDOWN, ER.QUERY_INTERRUPTED, ER.CON_COUNT_ERROR, 1180, 1927, 4031}
 _DENIED = {ER.ACCESS_DENIED_ERROR, ER.DBACCESS_DENIED_ERROR, ER.BAD_DB_ERROR, 1698}
@@ -80,7 +81,8 @@ class MysqlConnection(SocketConnection):
         request = sql.encode()
         if len(request) + 2 > self.largest_request:
             # The server would hang up, often before its reason could be read.
-            raise refused(f"a request of {len(request):,} bytes is too large", LARGER_PACKETS)
+            reason = f"a request of {len(request):,} bytes is too large"
+            raise refused(reason, LARGER_PACKETS, selective=True)
         cursor = self._connection.cursor()
         self.allow_for(len(request))
         try:
@@ -112,7 +114,7 @@ def _explain(error: Exception, commits: bool) -> Exception:
     if not code or code in _GOING_AWAY or CR.CR_ERROR_FIRST <= code < 3000:
         return unreachable(reason or "the connection was lost", uncertain=commits)
     advice = _ADVICE.get(code, "Check the server's log.")
-    return refused(reason, advice, transient=code in _CONTENDED | _READ_ONLY)
+    return refused(reason, advice, code in _CONTENDED | _READ_ONLY, selective=code in _CONTENDED)
 
 
 def _about_certificate(code: int) -> str:

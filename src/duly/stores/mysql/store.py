@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import msgspec
 
+from duly.runtime.forks import PerProcess
+from duly.runtime.sending import about_to_send
 from duly.stores.backoff import WriteNumbers
 from duly.stores.clock import Clock, to_milliseconds
 from duly.stores.durability import Durability
@@ -36,7 +38,9 @@ class MysqlStore(InterpretedSqlStore):
 
     def __init__(self, url: str, namespace: str, clock: Clock | None = None) -> None:
         super().__init__()
-        self._server = Server(f"MySQL at {redact(url)}", partial(MysqlConnection, read_url(url)))
+        options = PerProcess(partial(read_url, url))  # No TLS context survives a monkey-patch.
+        options()  # Reports a bad URL before any call.
+        self._server = Server(f"MySQL at {redact(url)}", lambda: MysqlConnection(options()))
         self._namespace = namespace
         self._clock = clock
         self._numbers = WriteNumbers()
@@ -53,6 +57,8 @@ class MysqlStore(InterpretedSqlStore):
             last, answer = db.row("SELECT number, answer FROM $receipts WHERE sender = ?", sender)
             if last >= number:
                 return msgspec.json.decode(answer, type=list[bool])
+            if len(groups) > 1:
+                db.prefetch(groups)
             applied = [interpreter.apply(db, group) for group in groups]
             sql = "UPDATE $receipts SET number = ?, answer = ? WHERE sender = ?"
             db.write(sql, number, msgspec.json.encode(applied).decode(), sender)
@@ -109,6 +115,9 @@ class MysqlStore(InterpretedSqlStore):
             if time.monotonic() > stop:
                 break
 
+    def _quick_read(self, work: Callable[[Transaction], T]) -> T:
+        return self._run("quick read", work)
+
     def _transactional(self) -> MysqlEnqueue:
         return MysqlEnqueue(self, self._own, self._namespace, self._now())
 
@@ -117,6 +126,8 @@ class MysqlStore(InterpretedSqlStore):
 
     def _run(self, mode: Mode, work: Callable[[MysqlTransaction], T]) -> T:
         def attempt(connection: MysqlConnection) -> T:
+            if mode.endswith("write"):
+                about_to_send()
             db = MysqlTransaction(connection, self._namespace, mode)
             check_format(db.version, self._server.name)
             check_revision(db.revision, self.latest_revision, self._server.name)

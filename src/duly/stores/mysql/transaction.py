@@ -3,14 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from msgspec import UNSET
+from msgspec.structs import replace
+
 from duly.model.batches import batches
+from duly.model.changes import Drop, Group, Insert, Move, Put, Remove
+from duly.runtime.sending import is_shared
 from duly.stores.caller_connection import Statement
 from duly.stores.mysql.connection import IDLE_TIMEOUT, USE_THE_PRIMARY, MysqlConnection
 from duly.stores.mysql.schema import CLOCK, REVISION, for_namespace
 from duly.stores.server import MissingTables, refused
-from duly.stores.sql.transaction import MOST_IDS, marks
+from duly.stores.sql.transaction import MOST_IDS, UNEXPIRED, marks
 from duly.stores.sql.writer import Mode, SqlWriter
-from duly.stores.tables.transaction import END_OF_TIME
+from duly.stores.tables.transaction import END_OF_TIME, JobRow, NewRow
 
 _BUFFER_BYTES = 2**20
 # The server ends the transaction of a process that stalls this long, and so frees its locks.
@@ -33,10 +38,17 @@ class MysqlTransaction(SqlWriter):
     def __init__(self, connection: MysqlConnection, namespace: str, mode: Mode) -> None:
         self._connection = connection
         self._namespace = namespace
-        self._writes = mode != "read"
+        self._writes = mode.endswith("write")
         self._buffer = [f"SET wait_timeout = {_STALL_TIMEOUT}", "BEGIN" if self._writes else _READ]
+        self._is_quick = mode == "quick read"
+        if self._is_quick:
+            self._buffer = []
         self._buffer_size = 0
         self._serialized = False
+        self._jobs: dict[
+            str, JobRow | None
+        ] = {}  # These two were locked ahead, and are kept up to date.
+        self._records: dict[str, str | None] = {}
         connection.reusable = False
         self.now, self.version, self.revision, read_only = self.row(_HEADER)
         if self.version is None:
@@ -58,9 +70,66 @@ class MysqlTransaction(SqlWriter):
         if counts := {place: jobs for place, jobs in self.count_changes.items() if jobs}:
             sql, values = insert_counts(counts)
             self.write(sql, *values)
-        self._buffer += ["COMMIT", f"SET wait_timeout = {IDLE_TIMEOUT}"]
-        self._flush(commits=self._writes)
+        if not self._is_quick:
+            self._buffer += ["COMMIT", f"SET wait_timeout = {IDLE_TIMEOUT}"]
+            self._flush(commits=self._writes)
         self._connection.reusable = True
+
+    def prefetch(self, groups: Sequence[Group]) -> None:
+        """Locks what the groups' conditions read in two round trips, and not one for each."""
+        changes = [change for group in groups for change in group]
+        if any(isinstance(it, Move) and it.impatient for it in changes):
+            return
+        ids = sorted({it.id for it in changes if isinstance(it, Insert | Move | Remove)})
+        self._jobs = {**dict.fromkeys(ids), **super().lock_jobs(ids, wait=True)}
+        writes = [it for it in changes if isinstance(it, Put | Drop) and not it.optional]
+        self._records = dict.fromkeys(sorted({it.key for it in writes if it.expect is not UNSET}))
+        lock = f"{self.LOCK} NOWAIT" if is_shared() else self.LOCK
+        for some in batches(list(self._records), MOST_IDS):
+            sql = f"SELECT name, value FROM $records/by_id WHERE name IN ({marks(some)})"
+            self._records.update(self.rows(f"{sql} AND {UNEXPIRED} {lock}", *some, self.now))
+
+    def lock_jobs(self, ids: Sequence[str], wait: bool) -> dict[str, JobRow]:
+        ahead = {job_id: self._jobs[job_id] for job_id in ids if job_id in self._jobs}
+        others = super().lock_jobs([job_id for job_id in ids if job_id not in ahead], wait)
+        return others | {job_id: job for job_id, job in ahead.items() if job}
+
+    def lock_lane(self, lane: str, limit: int) -> list[JobRow]:
+        self._jobs.clear()  # Some may be about to change.
+        return super().lock_lane(lane, limit)
+
+    def insert_jobs(self, rows: Sequence[NewRow]) -> None:
+        super().insert_jobs(rows)
+        for row in rows:
+            self._jobs.pop(row[0], None)
+
+    def update_job(self, job: JobRow, lane: str, meta: str | None) -> None:
+        super().update_job(job, lane, meta)
+        if job.id in self._jobs:
+            self._jobs[job.id] = replace(job, version=job.version + 1)
+
+    def delete_job(self, job_id: str) -> None:
+        super().delete_job(job_id)
+        self._jobs.pop(job_id, None)
+
+    def lock_record(self, key: str, wait_for_insert: bool = True) -> Any:
+        if key in self._records:
+            return self._records[key]
+        return super().lock_record(key, wait_for_insert)
+
+    def put_record(self, key: str, value: str, expires: int | None, absent: bool) -> None:
+        super().put_record(key, value, expires, absent)
+        if key in self._records:
+            self._records[key] = None if self.is_past(expires) else value
+
+    def update_record(self, key: str, value: str) -> None:
+        super().update_record(key, value)
+        self._records.pop(key, None)
+
+    def delete_record(self, key: str, absent: bool = False) -> None:
+        super().delete_record(key, absent)
+        if key in self._records:
+            self._records[key] = None
 
     def serialize(self) -> None:
         if not self._serialized:

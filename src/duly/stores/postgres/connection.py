@@ -22,6 +22,7 @@ Request = tuple[bytes, Sequence[object]]
 
 # A deadlock, a time-out or a lost race: nothing was written, and a retry may succeed.
 _CONTENDED = {"40001", "40P01", "55P03", "57014", "23505"}
+_BAD_VALUE = "22", "54"
 _ADVICE = {
     "25006": "It is read-only: point the URL at the primary, "
     "or turn default_transaction_read_only off.",
@@ -147,4 +148,5 @@ def _explain(result: PGresult, writes: bool) -> Exception:
     if not code or code.startswith(("08", "57P", "25P03", "25P04")):
         return unreachable(reason or "the connection was lost", uncertain=writes)
     advice = _ADVICE.get(code, "Check the server's log.")
-    return refused(reason, advice, transient=code in _CONTENDED or code == "25006")
+    selective = code in _CONTENDED or code.startswith(_BAD_VALUE)
+    return refused(reason, advice, code in _CONTENDED or code == "25006", selective)

@@ -13,6 +13,7 @@ from msgspec import Struct
 from duly.model.changes import Insert
 from duly.model.errors import LeaseLost
 from duly.model.jobs import StoredJob
+from duly.runtime.sending import about_to_send
 from duly.stores.backoff import WriteNumbers
 from duly.stores.clock import Clock, Sleep, to_milliseconds
 from duly.stores.durability import Durability
@@ -153,10 +154,13 @@ class PostgresStore(SqlStore):
     def _now(self) -> int | None:
         return to_milliseconds(self._clock()) if self._clock else None
 
-    def _read(self, work: Callable[[Transaction], T]) -> T:
+    def _quick_read(self, work: Callable[[Transaction], T]) -> T:
+        return self._read(work, quick=True)
+
+    def _read(self, work: Callable[[Transaction], T], quick: bool = False) -> T:
         def attempt(connection: PostgresConnection) -> T:
             self._check(connection)
-            db = Read(connection, self._namespace)
+            db = Read(connection, self._namespace, quick)
             check_format(db.version, self._server.name)
             db.now = self._now() or db.now
             result = work(db)
@@ -182,6 +186,7 @@ class PostgresStore(SqlStore):
     ) -> bytes:
         def work(connection: PostgresConnection) -> bytes:
             self._check(connection)
+            about_to_send()
             requests = [*begin_write(connection), next(calls), COMMIT]
             *_, answer, _ = connection.ask(requests, meanwhile, notifies, writes=True)
             return answer.get_value(0, 0) or b""

@@ -50,18 +50,21 @@ def query(connection: PostgresConnection, sql: str, *values: object) -> list[Any
 
 
 class Read(Transaction):
-    """Several statements that see one moment."""
+    """Several statements that see one moment. If it is `quick`, each has its own transaction."""
 
-    def __init__(self, connection: PostgresConnection, namespace: str) -> None:
+    def __init__(self, connection: PostgresConnection, namespace: str, quick: bool = False) -> None:
         self._connection = connection
         self._namespace = namespace
-        first = render("SELECT $clock(), version FROM $format", namespace), ()
-        *_, opened = connection.ask([*begin_read(connection), first])
-        [(self.now, self.version)] = connection.rows(opened)
+        self._quick = quick
+        self._is_open = False
+        [(self.now, self.version)] = self.rows("SELECT $clock(), version FROM $format")
 
     def rows(self, sql: str, *values: object) -> list[Any]:
-        [result] = self._connection.ask([(render(sql, self._namespace), values)])
-        return self._connection.rows(result)
+        begin = [] if self._is_open else begin_read(self._connection)
+        self._is_open = not self._quick
+        requests = [*begin, (render(sql, self._namespace), values), *[COMMIT] * self._quick]
+        return self._connection.rows(self._connection.ask(requests)[len(begin)])
 
     def end(self) -> None:
-        self._connection.ask([COMMIT])
+        if self._is_open:
+            self._connection.ask([COMMIT])

@@ -4,12 +4,11 @@ The driver's pool is not used, because it connects on the caller's thread, where
 has no time limit and each step of the handshake has its own.
 """
 
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 import redis
@@ -194,20 +193,26 @@ def ask_all(
         except redis.RedisError as error:
             raise node.explain(error) from None
 
-    finished: SimpleQueue[Future[T]] = SimpleQueue()
+    def finish(future: Future[T]) -> None:
+        finished.append(future)
+        count.release()
+
+    finished: list[Future[T]] = []
+    count = threading.Semaphore(0)
     for node in nodes if time_until(deadline) else ():
-        run_in_thread("duly-redis", partial(ask, node)).add_done_callback(finished.put)
+        run_in_thread("duly-redis", partial(ask, node)).add_done_callback(finish)
 
     answers: list[T] = []
     errors: list[BaseException] = []
-    with suppress(Empty):
-        while len(answers) + len(errors) < len(nodes) and len(answers) < (enough or len(nodes)):
-            future = finished.get(timeout=time_until(deadline))
-            if error := future.exception():
-                errors.append(error)
-            else:
-                answers.append(future.result())
-                deadline = min(deadline, time.monotonic() + STRAGGLER_WAIT)
+    while len(answers) + len(errors) < len(nodes) and len(answers) < (enough or len(nodes)):
+        if not count.acquire(timeout=time_until(deadline)):
+            break
+        future = finished.pop(0)
+        if error := future.exception():
+            errors.append(error)
+        else:
+            answers.append(future.result())
+            deadline = min(deadline, time.monotonic() + STRAGGLER_WAIT)
     if not answers:
         # A wrong password says more than a server that happens to be down.
         errors.sort(key=lambda error: isinstance(error, CallError) and error.transient)

@@ -9,6 +9,7 @@ import redis
 from redis.exceptions import NoScriptError
 
 from duly.model.errors import Unavailable
+from duly.runtime.sending import about_to_send
 from duly.stores.backoff import Backoff, CallError
 from duly.stores.deadlines import deadline_in
 from duly.stores.migrations import check_format
@@ -69,6 +70,8 @@ class Server:
         try:
             connection = node.acquire(deadline)
             try:
+                if source == script("apply")[0]:
+                    about_to_send()
                 sent, follow_up = True, check.command() if check else ()
                 commands = [call, *([follow_up] if follow_up else ()), *locator.checks]
                 reply, *others = node.send(connection, commands, meanwhile, wait_until)

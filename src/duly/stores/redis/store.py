@@ -127,6 +127,10 @@ class RedisStore(protocol.Store):
         reply = self._run("reads", command="records", prefix=prefix, start=start, limit=limit)
         return {key.decode(): value.decode() for key, value in _pairs(reply)}
 
+    def read_records(self, keys: Sequence[str]) -> dict[str, str]:
+        values = self._run("reads", command="values", keys=keys)
+        return {key: it.decode() for key, it in zip(keys, values, strict=True) if it is not None}
+
     def lanes(self, prefix: str) -> dict[str, float]:
         reply = self._run("reads", command="lanes", prefix=prefix)
         return {lane.decode(): at / 1000 for lane, at in reply}

@@ -8,7 +8,7 @@ import msgspec
 
 from duly.model.errors import InvalidArguments, LeaseLost
 from duly.stores.protocol import ClaimRequest, ExchangeResult, Groups, Lease, OnWait
-from duly.stores.sql.transaction import Transaction
+from duly.stores.sql.transaction import MOST_IDS, Transaction
 from duly.stores.sql.writer import Mode, SqlWriter
 from duly.stores.tables.store import InterpretedStore, TableStore, replay
 from duly.stores.transactional import TransactionalEnqueue
@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 class SqlStore(TableStore):
     DATABASE: str
+    _IDS_AT_ONCE = MOST_IDS
 
     @abstractmethod
     def _transactional(self) -> TransactionalEnqueue: ...

@@ -80,9 +80,12 @@ class Transaction(Reader):
         AND {UNEXPIRED} ORDER BY name LIMIT ?"""
         return dict(self.rows(sql, max(start, after), stop, after, self.now, limit))
 
-    def existing_records(self, keys: Sequence[str]) -> set[str]:
-        sql = f"SELECT name FROM $records WHERE name IN ({marks(keys)}) AND {UNEXPIRED}"
-        return set(self.column(sql, *keys, self.now)) if keys else set()
+    def existing_records(self, keys: Sequence[str]) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for some in batches(keys, MOST_IDS):
+            sql = f"SELECT name, value FROM $records WHERE name IN ({marks(some)}) AND {UNEXPIRED}"
+            found.update(self.rows(sql, *some, self.now))
+        return found
 
     def find_owners(self, with_info: bool) -> Sequence[Any]:
         return self.rows(f"SELECT id, revoked, expires{', info' if with_info else ''} FROM $owners")

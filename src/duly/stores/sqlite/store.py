@@ -5,12 +5,13 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import TypeVar
 
 from duly.model.errors import Error, Unavailable
+from duly.runtime.sending import about_to_send
 from duly.stores.backoff import Backoff
 from duly.stores.caller_connection import wrap_sqlite
 from duly.stores.clock import Clock, Sleep, to_milliseconds
@@ -108,18 +109,27 @@ class SqliteStore(InterpretedSqlStore):
         deadline, failures = deadline_in(_TIMEOUT), 0
         while self._lock.acquire(timeout=time_until(deadline)):
             try:
-                return self._attempt(mode, work)
+                result, queues = self._attempt(mode, work)
             except sqlite3.DatabaseError as error:
                 if (code := getattr(error, "sqlite_errorcode", 0)) & 0xFF != sqlite3.SQLITE_BUSY:
                     self._disconnect()
                     raise self._unavailable(str(error), code) from None
+            else:
+                break
             finally:
                 self._lock.release()
             if not _BACKOFF.wait(failures := failures + 1, deadline):
-                break
-        raise self._unavailable("it stayed busy", sqlite3.SQLITE_BUSY)
+                raise self._unavailable("it stayed busy", sqlite3.SQLITE_BUSY)
+        else:
+            raise self._unavailable("it stayed busy", sqlite3.SQLITE_BUSY)
+        # Outside the lock: under gevent or eventlet this may switch to a greenlet that wants it.
+        self._notifier.notify(queues)
+        return result
 
-    def _attempt(self, mode: Mode, work: Callable[[SqliteTransaction], T]) -> T:
+    def _attempt(
+        self, mode: Mode, work: Callable[[SqliteTransaction], T]
+    ) -> tuple[T, Iterable[str]]:
+        """Also returns the queues whose workers should wake."""
         connection = self._connection or self._connect()
         # Losing a claim or an outcome to a power cut only repeats a run, so those skip the sync.
         if mode != "read" and self._synced != (synced := mode == "durable write"):
@@ -128,10 +138,11 @@ class SqliteStore(InterpretedSqlStore):
         with connection:
             # A read that later turned into a write would fail instead of waiting.
             connection.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
+            if mode != "read":
+                about_to_send()
             db = SqliteTransaction(connection, self._namespace, to_milliseconds(self._clock()))
             result = work(db)
-        self._notifier.notify(db.queues_to_notify)
-        return result
+        return result, db.queues_to_notify
 
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from duly.model.errors import Unavailable
 from duly.model.jobs import State, StoredJob
+from duly.runtime.sending import about_to_send
 from duly.stores import protocol
 from duly.stores.clock import Sleep, to_milliseconds
 from duly.stores.tables.claims import Claimer, open_queues
@@ -25,6 +26,7 @@ _LONGEST_PAUSE = 0.1
 
 
 class TableStore(protocol.Store):
+    _IDS_AT_ONCE = 1  # So many jobs are read as they were at one moment, even with no snapshot.
     _next_fold = 0.0
     _last_found = 0.0
 
@@ -64,7 +66,8 @@ class TableStore(protocol.Store):
         return self._quick_read(lambda db: db.now / 1000)
 
     def read(self, ids: Sequence[str]) -> list[StoredJob]:
-        return (self._read if len(ids) > 1 else self._quick_read)(lambda db: _in_order(db, ids))
+        run = self._read if len(ids) > self._IDS_AT_ONCE else self._quick_read
+        return run(lambda db: _in_order(db, ids))
 
     def scan(
         self,
@@ -104,6 +107,9 @@ class TableStore(protocol.Store):
     def records(self, prefix: str, after: str = "", limit: int = protocol.PAGE) -> dict[str, str]:
         run = self._read if limit > 1 else self._quick_read
         return run(lambda db: db.find_records(prefix, prefix + _LAST_CHARACTER, after, limit))
+
+    def read_records(self, keys: Sequence[str]) -> dict[str, str]:
+        return self._quick_read(lambda db: db.existing_records(keys))
 
     def lanes(self, prefix: str) -> dict[str, float]:
         heads = self._read(lambda db: db.lane_heads(prefix, prefix + _LAST_CHARACTER))
@@ -154,7 +160,10 @@ class InterpretedStore(TableStore):
     def _apply_each(self, groups: protocol.Groups) -> list[bool]: ...
 
     def apply_each(self, groups: protocol.Groups) -> list[bool]:
-        return (self.remote_writer or self._apply_each)(groups)
+        if not self.remote_writer:
+            return self._apply_each(groups)
+        about_to_send()
+        return self.remote_writer(groups)
 
 
 def replay(

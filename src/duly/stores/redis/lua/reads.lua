@@ -102,6 +102,14 @@ function commands.records()
   return reply
 end
 
+function commands.values()
+  local reply = {}
+  for n, key in ipairs(request.keys) do
+    reply[n] = record(key)
+  end
+  return reply
+end
+
 function commands.lanes()
   local reply, prefix = {}, request.prefix
   for n, lane in ipairs(call('ZRANGEBYLEX', P .. 'lanes', '[' .. prefix, '(' .. prefix .. '\255')) do

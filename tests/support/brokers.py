@@ -1,3 +1,5 @@
+"""Fixtures that put a project on a broker."""
+
 import pytest
 
 from duly.brokers.rabbitmq import topology
