@@ -35,8 +35,8 @@ def test_only_the_named_errors_are_retried(desk, error, attempts):
 
 @pytest.mark.parametrize(
     "result",
-    [object(), "x" * 2**21, (1, 2), type("Odd", (list,), {"__repr__": None})()],
-    ids=["object", "large", "tuple", "unprintable"],
+    [object(), "x" * 2**21, [print], type("Odd", (), {"__repr__": None})()],
+    ids=["object", "large", "nested", "unprintable"],
 )
 def test_a_result_that_cannot_be_kept_does_not_make_the_job_run_again(desk, result):
     job = desk.job(lambda key: result, keep="1h").enqueue("charge")
