@@ -293,6 +293,24 @@ def test_the_deadline_covers_all_of_a_calls_round_trips(through):
         run(project.shop.single.aenqueue(1))
 
 
+def test_a_last_read_that_the_time_out_cuts_short_is_not_blamed_on_the_store(through):
+    project, link = through("redis", Delay)
+    handle = project.shop.add.enqueue(1, 2)
+    link.seconds = 0.3  # The second read is due back after the time-out.
+    with pytest.raises(duly.Timeout, match="is still ready"):
+        run(handle.aresult("400ms"))
+
+
+@pytest.mark.parametrize(("store", "most"), [("redis", 4), ("postgres", 6)])
+def test_a_processs_first_enqueue_takes_few_round_trips(through, store, most):
+    project, link = through(store, Delay)
+    fresh, before = duly.App(project.url, namespace=project.app._core.namespace), link.requests
+    run(fresh.job(within="5s", name="first")(lambda: None).aenqueue())
+    requests = link.requests - before
+    fresh._core.disconnect()
+    assert requests <= most
+
+
 def cancel_one_of_two(project, then):
     async def main():
         dropped, kept = (asyncio.create_task(project.shop.quick.aenqueue(it)) for it in "ab")

@@ -55,9 +55,9 @@ moments = pytest.mark.parametrize(
 )
 
 
-def crowd(project, library, when):
-    done = subprocess.run(
-        [sys.executable, "-c", CROWD, library, when, PATCHES[library]],
+def python(project, *arguments):
+    return subprocess.run(
+        [sys.executable, "-c", *arguments],
         cwd=project.folder,
         env=project.environment(),
         capture_output=True,
@@ -65,6 +65,10 @@ def crowd(project, library, when):
         timeout=30,
         check=False,
     )
+
+
+def crowd(project, library, when):
+    done = python(project, CROWD, library, when, PATCHES[library])
     assert done.returncode == 0, done.stderr[-3000:]
     assert project.queue().ready == 31
 
@@ -81,6 +85,49 @@ def test_greenlets_share_a_store_whenever_the_patch_comes(project, library, when
 @pytest.mark.usefixtures("broker")
 def test_greenlets_share_a_broker_whenever_the_patch_comes(request, library, when):
     crowd(request.getfixturevalue("brokered"), library, when)
+
+
+def crowd_with_real_threads(project, library):
+    done = python(
+        project, CROWD, library, "first", PATCHES[library].replace("()", "(thread=False)")
+    )
+    if library == "gevent" and "Error: gevent's monkey-patch with thread=False" in done.stderr:
+        assert project.queue().ready == 0
+    else:
+        assert done.returncode == 0, done.stderr[-3000:]
+        assert project.queue().ready == 31
+
+
+@libraries
+def test_a_patch_that_leaves_threads_alone_works_or_is_refused_by_name(project, library):
+    crowd_with_real_threads(project, library)
+
+
+@slow
+@libraries
+@pytest.mark.usefixtures("broker")
+def test_that_patch_works_or_is_refused_on_a_broker_too(request, library):
+    crowd_with_real_threads(request.getfixturevalue("brokered"), library)
+
+
+LATE = """
+import contextlib, os, sys, time
+from shop import add, duly
+with contextlib.suppress(duly.Timeout):
+    add.enqueue(0, 0).result(0)
+nap, threads = time.sleep, set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+assert threads
+exec(sys.argv[1])
+while threads & set(os.listdir("/proc/self/task")):
+    nap(0.05)
+assert add.enqueue(1, 1).state() == "ready"
+"""
+
+
+@libraries
+def test_a_thread_from_before_the_patch_ends_quietly(local, library):
+    done = python(local, LATE, PATCHES[library])
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
 
 
 @libraries

@@ -61,8 +61,9 @@ def test_the_environments_section_replaces_the_top(read, monkeypatch):
     ],
 )
 def test_a_file_that_cannot_be_used_says_why(read, text, message):
-    with pytest.raises(duly.InvalidArguments, match=message):
+    with pytest.raises(duly.InvalidArguments, match=message) as caught:
         read(text)
+    assert ("not valid YAML" in str(caught.value)) == (message == "not valid YAML")
 
 
 ERB = """\
@@ -106,6 +107,12 @@ def test_erb_in_what_is_not_used_is_no_obstacle(read, encoding):
         (":queues:\n  - a\n<% if mail? %>\n  - mail\n<% end %>", "queues", 3),
         (":queues:\n<% names.each { |it| %>\n- <%= it %>\n<% } %>\n:verbose: true", "queues", 2),
         (":queues:\n  - a\n  <%= more %>", "queues", 3),
+        (":queues: <% if a %>[a]<% else %>[b]<% end %>\n:timeout: 2", "queues", 1),
+        (":queues:\n  - <% if a %>'a'<% elsif b %>'b: c'<% else %>[c, 2]<% end %>", "queues", 2),
+        (":queues:\n<% if a %>\n  [a]\n<% else %>\n  [b,\n  c]\n<% end %>", "queues", 2),
+        (":queues: <% if a %>[a]<% else %><% if b %>[b]<% end %><% end %>", "queues", 1),
+        ("<% if a %>:verbose: true<% else %>:timeout: 2<% end %>", "timeout", 1),
+        (":verbose: true <% if a %>\n:timeout: 2\n<% end %>", "timeout", 1),
     ],
 )
 def test_a_key_with_erb_is_refused_unless_a_flag_stands_in(read, text, key, line):

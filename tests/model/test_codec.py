@@ -1,11 +1,13 @@
 """The values that real code passes, which plain JSON would lose part of."""
 
 import enum
+import functools
 import ipaddress
 import json
-from collections import OrderedDict, defaultdict
+import re
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
@@ -25,6 +27,7 @@ from django.utils.safestring import SafeString
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import AliasPath, BaseModel, ConfigDict, Field, SecretBytes, SecretStr
+from typing_extensions import TypeAliasType
 
 import duly
 from duly.model.codec import SerializationError
@@ -177,6 +180,39 @@ class Invoice(BaseModel):
     total: Money
 
 
+Json = int | str | date | list["Json"] | dict[str, "Json | None"]
+Nested = TypeAliasType("Nested", "T | list[Nested[T]]", type_params=(T,))
+Pet = TypeVar("Pet", bound="Cat")
+
+
+@dataclass
+class Document:
+    body: Json
+
+
+class Event(BaseModel):
+    data: pydantic.JsonValue
+    at: datetime
+
+
+class Filter(BaseModel):
+    value: SecretStr
+    pattern: re.Pattern
+    recent: deque[int]
+    counts: defaultdict[str, list[int]]
+
+
+@dataclass
+class Seeded:
+    n: int
+    seed: InitVar[int]
+
+    def __post_init__(self, seed):
+        self.n += seed
+        if seed < 0:
+            self.debt = seed
+
+
 def signature_for(annotation, **codecs):
     def job(item: annotation) -> annotation: ...
 
@@ -203,6 +239,7 @@ SINGLE = [
     *(time(9, 30), time(9, 30, tzinfo=PARIS), timedelta(days=-2, microseconds=1), PARIS),
     *(KEY, Decimal("1.10"), Fraction(1, 3), 1 + 2j, float("-inf"), b"\0\xff", bytearray(b"a")),
     *(Path("a/b"), PureWindowsPath("c:/a"), ipaddress.ip_address("::1"), SecretBytes(b"\xff")),
+    *(re.compile("a+[flags=2]"), re.compile("^b", re.MULTILINE), deque([DAY])),
     *((), (1, (2**100, [3])), {1}, frozenset([DAY]), {1: "a", "1": "b", (None, DAY): "c"}),
 ]
 
@@ -257,6 +294,13 @@ def test_any_nesting_of_standard_values_comes_back_the_same(value):
         (Cat, Cat(Status.PAID), Cat("paid")),
         (dict, OrderedDict(a=1), {"a": 1}),
         (Any, defaultdict(list, a=[]), {"a": []}),
+        (int | dict[str, int], defaultdict(lambda: 5, a=1), {"a": 1}),
+        (list[str] | None, NamedTuple("Name", [("first", str)])("Ada"), ["Ada"]),
+        (
+            list[tuple[datetime, int]],
+            [Span(datetime.fromtimestamp(0, UTC))],
+            [(datetime.fromtimestamp(0, UTC), 1)],
+        ),
     ],
 )
 def test_a_stand_in_arrives_as_the_plain_value_and_needs_no_tag(annotation, value, arrives):
@@ -306,6 +350,16 @@ def test_a_subclass_that_is_annotated_comes_back_and_is_required():
         (pydantic.HttpUrl, pydantic.HttpUrl("https://a.example")),
         (pydantic.RootModel[list[SecretStr]], pydantic.RootModel[list[SecretStr]](["hunter2"])),
         (Doubling, Doubling(n=2, hidden=1)),
+        (Json, {"a": [{"b": [[DAY, "2027-01-31"]], "c": None}]}),
+        (Document, Document([[[{"a": [DAY]}]]])),
+        (Nested[Cat], [Cat("Tom"), [[Cat("Kit")]]]),
+        (list[Pet], [Cat("Tom")]),
+        (pydantic.JsonValue, {"a": [1, True, {"b": 1.5}]}),
+        (dict[str, pydantic.JsonValue], {"a": [None]}),
+        (Event, Event(data={"a": [1]}, at=TWICE)),
+        (Filter, Filter(value="hunter2", pattern="a+", recent=[1], counts={"a": [1]})),
+        (dict | defaultdict[str, int], defaultdict(int, a=1)),
+        (Seeded, Seeded(1, 2)),
     ],
     ids=lambda it: type(it).__name__,
 )
@@ -415,6 +469,8 @@ def test_a_moment_stays_the_same_if_its_zones_rules_change():
         (Bill, lambda text: Bill(Money(text))),
         (Login, lambda text: Login(value=text)),
         (Any, lambda text: {ipaddress.ip_address(f"10.0.0.{text}"), DAY}),
+        (Any, re.compile),
+        (Any, deque),
         (Any, lambda text: (Decimal(text), {DAY: 1, 2: KEY})),
     ],
 )
@@ -451,3 +507,64 @@ def test_a_refusal_shows_the_whole_value_and_advice_that_fits():
     with pytest.raises(duly.InvalidArguments) as caught:
         travel(dict[str, SecretStr], {"value": "hunter2"})
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "why"),
+    [
+        (defaultdict[str, int], defaultdict(lambda: 5), "default_factory"),
+        (defaultdict[str, int], {}, "dict would come back as defaultdict"),
+        (Any, deque([1], maxlen=2), "maxlen"),
+        (Seeded, Seeded(1, -1), "InitVar.*`debt`"),
+        (list, Cat("Tom"), "Cat would come back as list"),
+        (Json, [[[1.5]]], "no member"),
+    ],
+    ids=lambda it: type(it).__name__,
+)
+def test_a_value_that_cannot_be_rebuilt_whole_is_refused(annotation, value, why):
+    with pytest.raises(duly.InvalidArguments, match=why):
+        travel(annotation, value)
+
+
+def test_an_undefined_name_inside_an_alias_is_named():
+    with pytest.raises(duly.InvalidJob, match="'Missing' is not defined"):
+        signature_for(TypeAliasType("Broken", "list[Missing]")).check()  # noqa: F821
+
+
+class Recurring(BaseModel):
+    at: datetime
+    rule: Annotated[
+        object,
+        pydantic.PlainValidator(lambda it: range(it) if type(it) is int else it),
+        pydantic.PlainSerializer(len),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (Recurring, Recurring(at=datetime(2027, 1, 31, tzinfo=PARIS), rule=3)),
+        (list[datetime], [datetime(2027, 1, 31, tzinfo=PARIS)] * 25_000),
+    ],
+    ids=["a field that has no tag", "too large with tags"],
+)
+def test_a_zone_travels_as_its_offset_if_only_plain_json_can_carry_the_value(annotation, value):
+    assert travel(annotation, value) == value
+
+
+def test_a_codec_on_a_base_class_must_give_the_annotated_subclass():
+    with pytest.raises(TypeError, match=r"codec for Money.*Tip"):
+        travel(list[Tip], [Tip("4")], money=MONEY)
+    assert type(travel(Tip | Money, Money("4"), money=MONEY)) is Money
+    assert type(travel(Tip, Tip("4"), money=(Money, (str, Tip)))) is Tip
+
+
+@pytest.mark.parametrize(("args", "kwargs"), [((7,), {}), ((Cat("Tom"),), {"dry": True})])
+def test_a_decorator_with_parameters_of_its_own_is_told_the_way_out(args, kwargs):
+    def feed(cat: Cat): ...
+
+    @functools.wraps(feed)
+    def by_id(cat_id, *, dry=False): ...
+
+    with pytest.raises(duly.InvalidArguments, match="a plain function that takes"):
+        Signature(by_id, "shop.feed").pack(args, kwargs)

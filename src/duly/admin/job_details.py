@@ -173,7 +173,7 @@ def details(
         progress=redactor.value(progress_of(store, job.id), limit),
         cancelled=redactor.value(meta.cancel and meta.cancel.reason, limit),
         headers=redactor.value(meta.headers, limit),
-        result=meta.result and redactor.json(meta.result.encode(), limit),
+        result=meta.exact_result and redactor.json(meta.exact_result.encode(), limit),
         **redactor.arguments(limit),
         traceback=history[-1]["traceback"] if history else None,
         history=history,

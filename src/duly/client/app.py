@@ -26,6 +26,7 @@ from duly.model.queues import Isolation
 from duly.model.retry import Retry
 from duly.model.signature import Signature
 from duly.model.units import Duration, optional_seconds, positive_seconds, whole_number
+from duly.runtime import off_loop
 from duly.runtime.operations import Operation
 from duly.stores import resolve
 
@@ -87,7 +88,7 @@ class App:
             whole_number(max_connections, "max_connections", least=1)
         url = os.environ.get("DULY_URL", "sqlite:///duly.db") if url is None else url
         self._core = Core(resolve(url), namespace, max_connections)
-        self._custom_types = CustomTypes()
+        self._custom_types = CustomTypes(off_loop.call)
 
     @overload
     def job(self, /, **options: Unpack[declare.JobOptions]) -> _Decorator: ...

@@ -1,6 +1,7 @@
 """Following a job after it is enqueued."""
 
 import math
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar, overload
@@ -8,12 +9,14 @@ from typing import Any, Generic, TypeVar, overload
 from duly.brokers import job_records
 from duly.client.core import Core
 from duly.features.cancel import cancel, progress_of
-from duly.model.codec import SerializationError
+from duly.model.codec import SerializationError, tags
 from duly.model.errors import Error, JobFailed, Timeout, Unavailable
 from duly.model.ids import ID_LENGTH
 from duly.model.jobs import ENDED, Progress, State, StoredJob, meta_of
 from duly.model.units import Duration, seconds
+from duly.runtime import off_loop
 from duly.runtime.batching import Deadline
+from duly.runtime.forks import PerProcess
 from duly.runtime.operations import Blocking, Operation, Pause
 from duly.runtime.run import note_waiting_for
 
@@ -21,6 +24,8 @@ R = TypeVar("R", covariant=True)
 
 # A read may outlast a time-out: the last by a moment, and the first so that timeout=0 can answer.
 _LAST_READ, _FIRST_READ = 0.1, 0.5
+# Each result that a codec is decoding may hold a connection to the app's database.
+_DECODERS = PerProcess(lambda: threading.Semaphore(16))
 
 
 class Handle(Generic[R]):
@@ -71,13 +76,17 @@ class Handle(Generic[R]):
     def result(self, timeout: Duration | None = None) -> R:
         """Wait for the job to end. Raises `JobFailed` if it is dead or cancelled."""
         if timeout is None:
-            return self._core.run(self._wait(math.inf))
+            return self._result(self._core.run(self._wait(math.inf)))
         limit = seconds(timeout, "timeout")
-        return self._core.batcher.run(self._wait(limit), _deadline(limit))
+        return self._result(self._core.batcher.run(self._wait(limit), _deadline(limit)))
 
     async def aresult(self, timeout: Duration | None = None) -> R:
         limit = math.inf if timeout is None else seconds(timeout, "timeout")
-        return await self._core.batcher.arun(self._wait(limit), _deadline(limit))
+        until = time.monotonic() + limit
+        job = await self._core.batcher.arun(self._wait(limit), _deadline(limit))
+        if job and tags.CODEC in job.meta:
+            return await self._result_by_codec(job, max(until - time.monotonic(), _FIRST_READ))
+        return self._result(job)
 
     def _state(self) -> Operation[State]:
         job = yield from self._core.find(self.id)
@@ -93,35 +102,52 @@ class Handle(Generic[R]):
         job_id = yield from self._stored_id()
         return (yield from cancel.operation(job_id, reason, force, core.broker_stats))
 
-    def _wait(self, limit: float) -> Operation[R]:
-        started, job = time.monotonic(), None
+    def _wait(self, limit: float) -> Operation[StoredJob | None]:
+        started = asked = time.monotonic()
+        job = None
         try:
             while (job := (yield from self._core.find(self.id))) and job.state not in ENDED:
                 note_waiting_for(job)
-                yield Pause(self._pause(job, time.monotonic() - started, limit))
+                if (waited := time.monotonic() - started) >= limit:
+                    raise self._unfinished(job, limit)
+                yield Pause(min(0.002 + waited / 10, 0.25, limit - waited))
+                asked = time.monotonic()
         except Unavailable as error:
             if time.monotonic() - started < limit:
                 raise
+            if job and time.monotonic() - asked < _FIRST_READ:  # The store had too little time.
+                raise self._unfinished(job, limit) from None
             seen = f"was {job.state} when last seen" if job else "could not be read"
             raise Timeout(f"The job {self.id} {seen}, after {limit:g} s. {error}") from None
         finally:
             note_waiting_for(None)
-        return self._result(job)
+        return job
 
     def _stored_id(self) -> Operation[str]:
         job = (yield from self._core.find(self.id)) if self._core.outbox else None
         return job.id if job else self.id
 
-    def _pause(self, job: StoredJob, waited: float, limit: float) -> float:
-        """How long to sleep before the next read. Raises once the time is up."""
-        if waited < limit:
-            return min(0.002 + waited / 10, 0.25, limit - waited)
+    def _unfinished(self, job: StoredJob, limit: float) -> Timeout:
         definition = self._core.definitions.get(job.name)
         unkept = definition and definition.keep is None
-        raise Timeout(
+        return Timeout(
             f"{job.name} ({self.id}) is still {job.state} after {limit:g} s. "
             "Wait longer, or check with `duly status` that a worker serves its queue."
             + (" To get a result at all, set keep= on the job." if unkept else "")
+        )
+
+    async def _result_by_codec(self, job: StoredJob, limit: float) -> R:
+        import asyncio
+
+        try:
+            async with asyncio.timeout(limit if limit < math.inf else None) as scope:
+                return await off_loop.acall(lambda: self._result(job), _DECODERS())
+        except TimeoutError:
+            if not scope.expired():
+                raise
+        raise Timeout(
+            f"{job.name} ({self.id}) is done, but a codec did not decode its result in time. "
+            "Wait longer, or check what that decode= waits for."
         )
 
     def _result(self, job: StoredJob | None) -> R:
@@ -139,7 +165,7 @@ class Handle(Generic[R]):
             raise JobFailed(f"{label} ran, but its result was not kept: {meta.result_error}")
         codec = self._core.definition(job.name).signature.result
         try:
-            result: R = codec.decode((meta.result or "").encode())
+            result: R = codec.decode((meta.exact_result or "").encode())
         except SerializationError as error:
             raise Error(f"The result of {label} no longer fits its return type: {error}") from None
         return result

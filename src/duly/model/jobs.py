@@ -102,6 +102,7 @@ class Metadata(_Extensible, rename={"permit_token": "ticket", "breaker_wait": "h
     # Set by a supervisor, which has no retry policies. The next worker to claim it decides.
     timed_out_on: str | None = None
     result: str | None = None  # As JSON.
+    tagged_result: str | None = None  # If `result` is a plain copy, for code that knows no tags.
     result_error: str | None = None
     expires: float | None = None  # In seconds from its enqueue.
     started: bool = False  # Noted only if it can expire.
@@ -141,6 +142,10 @@ class Metadata(_Extensible, rename={"permit_token": "ticket", "breaker_wait": "h
             if earlier.traceback == failure.traceback:
                 earlier.traceback = ""
         self.failures = [*self.failures[1 - HISTORY_LENGTH :], failure]
+
+    @property
+    def exact_result(self) -> str | None:
+        return self.tagged_result or self.result
 
     @property
     def error(self) -> str | None:

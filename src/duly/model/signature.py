@@ -1,11 +1,9 @@
 """A function's arguments and result, as they travel through a store."""
 
 import inspect
-import typing
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from types import SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -13,6 +11,7 @@ import msgspec
 from duly.model import callables
 from duly.model.codec import MAX_BYTES, Codec, SerializationError, canonical, tags
 from duly.model.codec.custom import CustomTypes
+from duly.model.codec.references import evaluated
 from duly.model.errors import Corrupt, InvalidArguments, InvalidJob
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -21,6 +20,10 @@ _VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
 _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 _PREFIX = tags.PREFIX[0]
+_OTHER_ARGUMENTS = (
+    " If a decorator takes other arguments than the function beneath it, make the job a plain "
+    "function that takes those and calls the decorated one."
+)
 
 
 def members_of(payload: bytes) -> dict[str, msgspec.Raw]:
@@ -298,6 +301,7 @@ class Signature:
                 names = dict.fromkeys([*map(repr, self._names[:1] if args else ()), missing])
                 options = " or ".join(f"injected=({name},)" for name in names)
                 advice = f" If a decorator supplies an argument, give the job {options}."
+            advice += _OTHER_ARGUMENTS if self._is_decorated else ""
             raise InvalidArguments(
                 f"{self._name} was not enqueued: {error}. It takes {self._signature}.{advice}"
             ) from None
@@ -316,6 +320,7 @@ class Signature:
         return InvalidArguments(
             f"{self._name} was not enqueued: argument {name!r} can't travel as JSON ({why}). "
             f"{given} {advice}, give its class an app.codec(...), or pass an id."
+            + (_OTHER_ARGUMENTS if self._is_decorated else "")
         )
 
     def _parameter_codec(self, name: str) -> Codec:
@@ -333,11 +338,10 @@ class Signature:
             signature.return_annotation if is_result else signature.parameters[name].annotation
         )
         declared = Any if annotation is _Parameter.empty else annotation
-        holder = SimpleNamespace(__annotations__={name: declared})
         scope = getattr(inner, "__globals__", {})
         variables = {it.__name__: it for it in getattr(inner, "__type_params__", ())}
         try:
-            hint = typing.get_type_hints(holder, scope, variables, include_extras=True)[name]
+            hint = evaluated(declared, scope, variables)
             if kind is _Parameter.VAR_POSITIONAL:
                 hint = tuple[hint, ...]  # type: ignore[valid-type]
             elif kind is _Parameter.VAR_KEYWORD:

@@ -13,6 +13,7 @@ from duly.model.batches import batches
 from duly.model.errors import Error, InvalidArguments, Refused
 from duly.runtime.operations import Limits, Request, Scale, perform_batch
 from duly.runtime.sending import Senders, Withdrawn, senders
+from duly.runtime.threads import OwnThread
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
@@ -77,7 +78,7 @@ class BatchQueue:
             if len(self._threads) > self._busy or self._busy == self._limits.threads:
                 self._changed.notify()
                 return
-            thread = threading.Thread(target=self._work, name="duly-client", daemon=True)
+            thread = OwnThread("duly-client", lambda: self._work(thread))
             self._threads.add(thread)
         try:
             # In an empty context, or it would keep this caller's where threads inherit one.
@@ -100,13 +101,14 @@ class BatchQueue:
             self._changed.notify_all()
             return list(self._threads)
 
-    def _work(self) -> None:
-        while (batch := self._await_batch()) is not None:
+    def _work(self, thread: threading.Thread) -> None:
+        """It is given its thread, since a monkey-patch changes what `current_thread` says."""
+        while (batch := self._await_batch(thread)) is not None:
             self.wake()  # Another thread stands by for the rest, in case this batch hangs.
             self._finish(batch)
             del batch  # An idle thread must not keep callers' arguments alive.
 
-    def _await_batch(self) -> list[Ticket] | None:
+    def _await_batch(self, thread: threading.Thread) -> list[Ticket] | None:
         with self._lock:
             idle_since = time.monotonic()
             while True:
@@ -118,7 +120,7 @@ class BatchQueue:
                 elif now < idle_since + self._max_idle:
                     self._changed.wait(idle_since + self._max_idle - now)
                 else:
-                    self._threads.remove(threading.current_thread())
+                    self._threads.remove(thread)
                     return None
 
     def _take(self) -> list[Ticket]:

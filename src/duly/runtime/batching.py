@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar, cast
 from duly.model.errors import Unavailable
 from duly.runtime.batch_queue import BatchQueue, Ticket, release
 from duly.runtime.forks import PerProcess
+from duly.runtime.greenlets import wait_for
 from duly.runtime.operations import Operation, Pause, Request, follow
 from duly.runtime.threads import join_all
 
@@ -123,7 +124,7 @@ class Batcher:
         try:
             ticket.queue.wake()
             while not ticket.answered_at and (left := deadline.left()) > 0:
-                ticket.waiter.wait(left)
+                wait_for(ticket.waiter, left)
                 deadline.woke(ticket.answered_at)
         finally:
             ticket.queue.withdraw(ticket)

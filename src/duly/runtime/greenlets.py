@@ -5,8 +5,13 @@ and never imports one by name. It avoids `queue.SimpleQueue`, which eventlet lea
 """
 
 import select
+import socket
 import sys
+import threading
+import time
 from typing import Any
+
+from duly.model.errors import Error
 
 _KEEP_SSL_CONTEXT = {"botocore.httpsession", "urllib3.util.ssl_", "pymongo.ssl_context"}
 
@@ -16,6 +21,33 @@ def is_ready(descriptor: int, events: int, timeout: float) -> bool:
     poller = getattr(select, "poll", _GreenPoll)()
     poller.register(descriptor, events)
     return bool(poller.poll(timeout * 1000))
+
+
+def wait_for(event: threading.Event, timeout: float) -> bool:
+    """Lets other greenlets run meanwhile, even if the patch has left events as they were."""
+    if not _patch_without_threads():
+        return event.wait(timeout)
+    until = time.monotonic() + timeout
+    while not event.is_set() and time.monotonic() < until:
+        time.sleep(0.002)
+    return event.is_set()
+
+
+def require_shared_sockets() -> None:
+    """For a driver whose sockets pass between threads. Each of gevent's belongs to one thread."""
+    if _patch_without_threads() == "gevent":
+        raise Error(
+            "gevent's monkey-patch with thread=False keeps Duly's threads from sharing its "
+            "connections. Call gevent.monkey.patch_all() first, without thread=False."
+        )
+
+
+def _patch_without_threads() -> str | None:
+    """The library that has patched sockets and not threads, if any."""
+    if threading.Lock.__module__ != "_thread":
+        return None
+    library = socket.socket.__module__.partition(".")[0]
+    return library if library in ("gevent", "eventlet") else None
 
 
 def adapt_drivers() -> None:

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import copy_context
 from typing import TypeVar
 
@@ -12,11 +13,20 @@ from duly.runtime.greenlets import adapt_drivers
 T = TypeVar("T")
 
 
-class CallThread(threading.Thread):
-    """A thread that ends with its call to a server."""
+class OwnThread(threading.Thread):
+    """A thread in the app's process, which gevent or eventlet may patch while it runs."""
 
     def __init__(self, name: str, target: Callable[[], object]) -> None:
         super().__init__(target=target, name=name, daemon=True)
+
+    def _delete(self) -> None:
+        # As it ends, Python looks it up by `get_ident`, whose answer such a patch has changed.
+        with suppress(KeyError):
+            super()._delete()  # type: ignore[misc]
+
+
+class CallThread(OwnThread):
+    """A thread that ends with its call to a server."""
 
     def start(self) -> None:
         try:

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from duly.model.errors import Error, Refused, Unavailable
 from duly.runtime.forks import PerProcess
-from duly.runtime.greenlets import is_ready
+from duly.runtime.greenlets import is_ready, wait_for
 from duly.runtime.threads import run_in_thread
 from duly.stores.backoff import Backoff, CallError
 from duly.stores.deadlines import SLOWEST_WRITE, deadline_in, time_until
@@ -142,7 +142,7 @@ class _FairSemaphore:
             caller = None if len(self._callers) < CONNECTIONS else threading.Event()
             self._callers.append(caller)
         try:
-            if caller and not caller.wait(time_until(deadline - _MIN_WAIT, _MIN_WAIT)):
+            if caller and not wait_for(caller, time_until(deadline - _MIN_WAIT, _MIN_WAIT)):
                 raise unreachable("earlier calls are still waiting for it")
             yield
         finally:

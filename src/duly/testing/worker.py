@@ -30,7 +30,7 @@ from duly.testing.clock import StillClock
 from duly.testing.store import ScratchStore
 from duly.worker.dispatcher.cycle import Cycle
 from duly.worker.dispatcher.outcome import Outcome
-from duly.worker.executors.base import around
+from duly.worker.executors.base import around, decode
 from duly.worker.executors.task import Task
 
 OWNER = "test"
@@ -118,7 +118,7 @@ class InlineWorker:
             self._started = True
             yield from self._call_hooks("worker_start")
         try:
-            if arguments := task.decode():
+            if arguments := (yield partial(decode, task)):
                 task.returned((yield partial(self._call, task, *arguments)))
         except WrongDriver:
             raise

@@ -18,6 +18,7 @@ from botocore.config import Config
 from duly.brokers.sqs.errors import SqsError, diagnose, refusal, timed_out
 from duly.brokers.sqs.url import SqsUrl
 from duly.runtime.forks import PerProcess
+from duly.runtime.greenlets import require_shared_sockets
 from duly.runtime.sending import about_to_send
 from duly.runtime.threads import run_in_thread
 from duly.stores.backoff import Backoff
@@ -83,6 +84,7 @@ class SqsClient:
             _outcome.set(outcome)
             return dict(getattr(self._client(), botocore.xform_name(action))(**request))
 
+        require_shared_sockets()
         future = run_in_thread("duly-sqs", run)
         try:
             cause = future.exception(time_until(deadline))

@@ -12,11 +12,13 @@ from duly.client.app import App
 from duly.client.extensions import Middleware
 from duly.interop.django import manual_commits
 from duly.interop.django.sandbox import under_test
+from duly.runtime import off_loop
 from duly.runtime.run import Run
 
 
 def install(app: App) -> None:
     app.use(CleanConnections())
+    off_loop.clean_ups.add(connections.close_all)
 
     @app.on("worker_start")
     def after_hooks() -> None:

@@ -36,6 +36,8 @@ def read_sidekiq_config(
     environment = environment or next(variables, "development")
     try:
         settings = _settings(path, environment, [key for key in _FLAGS if key not in given])
+    except InvalidArguments:  # It is a ValueError too, and already says what is wrong.
+        raise
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InvalidArguments(
             f"{path} is not valid YAML: {' '.join(str(error).split())}"

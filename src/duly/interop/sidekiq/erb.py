@@ -14,6 +14,11 @@ _OPENS = re.compile(
     re.MULTILINE,
 )
 _CLOSES = re.compile(r"(?<![.:])\bend\b(?!:)|\}")
+_BRANCH = re.compile(r"\s*(?:else|elsif|when|in)\b")
+_INNERMOST_BLOCK = re.compile(
+    r"__erb_open_(\d+)__((?:(?!__erb_(?:open|close)_).)*)__erb_close_\d+__", re.DOTALL
+)
+_KEY = re.compile(r"""^[ \t]*(?:"[^"\n]*"|'[^'\n]*'|[^\s"'\[{#].*?):(?:\s|$)""", re.MULTILINE)
 
 
 class Template:
@@ -26,7 +31,8 @@ class Template:
         lines: list[str] = []
         blocks: list[int] = []
         parents: list[tuple[int, int]] = []  # The indent and place of the lines above this one.
-        for place, line in enumerate(_marked("\n".join(source.splitlines())).split("\n")):
+        text = _with_values_joined(_marked("\n".join(source.splitlines())))
+        for place, line in enumerate(text.split("\n")):
             tags = blocks[:1]
             for kind, number in _MARK.findall(line):
                 if kind == "close":
@@ -83,6 +89,31 @@ def _marked(source: str) -> str:
             return f"__erb_output_{number}__"
         code = _STRING_OR_COMMENT.sub("", tag[0][2:-2].strip("-"))
         depth = len(_OPENS.findall(code)) - len(_CLOSES.findall(code))
+        if not depth and _BRANCH.match(code):  # Two branches on one line are no YAML.
+            line = _line_up_to(source, tag.start())
+            return "\n" + line[: len(line) - len(line.lstrip())]
         return f"__erb_{'open' if depth > 0 else 'close'}_{number}__" * abs(depth)
 
     return _TAG.sub(mark, source)
+
+
+def _with_values_joined(text: str) -> str:
+    """A block that chooses a value becomes one word, as if a single tag had written it."""
+
+    def join(block: re.Match[str]) -> str:
+        word, body = f"__erb_output_{block[1]}__", block[2]
+        if not (content := body.lstrip()):
+            return block[0]
+        if _MARK.sub("", _line_up_to(block.string, block.start())).strip():  # As after a key.
+            return block[0] if _KEY.search(body.partition("\n")[2]) else word
+        if _KEY.search(body) or content.startswith(("-", "#")) or _MARK.match(content):
+            return block[0]
+        return body.removesuffix(content) + word
+
+    while (joined := _INNERMOST_BLOCK.sub(join, text)) != text:
+        text = joined
+    return text
+
+
+def _line_up_to(text: str, position: int) -> str:
+    return text[text.rfind("\n", 0, position) + 1 : position]

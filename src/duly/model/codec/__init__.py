@@ -11,7 +11,7 @@ import msgspec
 from duly.model.codec import plain, tags
 from duly.model.codec.custom import CustomTypes
 from duly.model.codec.errors import DecodeFailed, SerializationError, UnknownClass
-from duly.model.codec.plain import EXACT, canonical
+from duly.model.codec.plain import EXACT, Loss, canonical
 
 __all__ = ["MAX_BYTES", "Codec", "SerializationError", "canonical"]
 
@@ -38,6 +38,44 @@ class Codec:
         """A tagged value begins with `tags.PREFIX`."""
         if data := self._plain(value):
             return data
+        # If tags can't carry it, an offset in place of a zone is better than a refusal.
+        try:
+            data = self._tagged(value)
+        except SerializationError:
+            if data := self._plain(value, Loss.ZONE):
+                return data
+            raise
+        return data if len(data) <= MAX_BYTES else self._plain(value, Loss.ZONE) or data
+
+    def without_tags(self, value: object) -> bytes | None:
+        """For code that knows no tags: plain JSON from which it would get an equal value."""
+        data = self._plain(value, Loss.ZONE | Loss.MASK)
+        return data if data and len(data) <= MAX_BYTES else None
+
+    def decode(self, data: bytes | msgspec.Raw, *, dry: bool = False) -> Any:
+        """What an app's own `decode` raises passes through. With `dry`, none of those is called."""
+        is_tagged = type(data) is bytes and data.startswith(tags.PREFIX)
+        if self._decode and not is_tagged:
+            try:
+                return self._decode(data)
+            except Exception as error:  # Users' validators run here, and may raise anything.
+                if not (self._custom or isinstance(error, UnknownClass)):
+                    raise SerializationError(str(error)) from None
+        from duly.model.codec.reading import Reader, parse
+
+        is_dry = dry and (not is_tagged or tags.has_codec(bytes(data)))
+        reader = Reader(self._custom, dry=is_dry)
+        try:
+            value = msgspec.json.decode(bytes(data)[is_tagged:])
+            return reader.read(parse(value) if is_tagged else value, self.annotation)
+        except DecodeFailed as failed:
+            raised = failed.error
+        except Exception as error:
+            # A dry run can't see a codec's mistake, so a job that was parked for one would loop.
+            raise (TypeError if reader.wrong_codecs else SerializationError)(str(error)) from None
+        raise raised
+
+    def _tagged(self, value: object) -> bytes:
         from duly.model.codec.reading import Reader, parse
         from duly.model.codec.writing import Writer, compare
 
@@ -59,36 +97,14 @@ class Codec:
         # What it arrives as may need no tags, like the list for a tuple, or a lazy string's text.
         return self._plain(arrival[0]) or tags.PREFIX + tags.dump(back)
 
-    def decode(self, data: bytes | msgspec.Raw, *, dry: bool = False) -> Any:
-        """What an app's own `decode` raises passes through. With `dry`, none of those is called."""
-        is_tagged = type(data) is bytes and data.startswith(tags.PREFIX)
-        if self._decode and not is_tagged:
-            try:
-                return self._decode(data)
-            except Exception as error:  # Users' validators run here, and may raise anything.
-                if not (self._custom or isinstance(error, UnknownClass)):
-                    raise SerializationError(str(error)) from None
-        from duly.model.codec.reading import Reader, parse
-
-        try:
-            value = msgspec.json.decode(bytes(data)[is_tagged:])
-            is_dry = dry and (not is_tagged or tags.has_codec(bytes(data)))
-            reader = Reader(self._custom, dry=is_dry)
-            return reader.read(parse(value) if is_tagged else value, self.annotation)
-        except DecodeFailed as failed:
-            raised = failed.error
-        except Exception as error:
-            raise SerializationError(str(error)) from None
-        raise raised
-
-    def _plain(self, value: object) -> bytes | None:
+    def _plain(self, value: object, allowed: Loss = Loss.NOTHING) -> bytes | None:
         try:
             data, kind = plain.encode(value), type(value)
             if kind is self.annotation and (kind is str or kind in EXACT):
                 return data
             if len(data) > MAX_BYTES:  # It will be refused for its size.
                 return data
-            if self._decode and plain.is_same(value, self._decode(data), self._custom):
+            if self._decode and plain.is_same(value, self._decode(data), self._custom, allowed):
                 return data
         except Exception:  # The tagged form is tried next, and explains any refusal.
             return None

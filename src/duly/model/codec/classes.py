@@ -2,12 +2,14 @@
 
 import dataclasses
 import typing
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 import msgspec
 
+from duly.model.callables import signature_of
 from duly.model.codec.plain import is_model
+from duly.model.codec.references import Reference, evaluated, scope_of, with_references
 
 _QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")
 
@@ -53,7 +55,11 @@ def _declared(kind: Any) -> dict[str, Field]:
         return {
             name: Field(it.annotation, it.is_required()) for name, it in kind.model_fields.items()
         }
-    hints = typing.get_type_hints(kind, include_extras=True)
+    scope = {name: it for base in kind.__mro__[::-1] for name, it in scope_of(base).items()}
+    hints = {
+        name: with_references(it, scope, {})
+        for name, it in typing.get_type_hints(kind, include_extras=True).items()
+    }
     if is_typed_dict(kind):
         return {name: Field(it, _is_required_key(kind, name, it)) for name, it in hints.items()}
     optional = _with_defaults(kind)
@@ -101,9 +107,29 @@ def build(kind: Any, values: dict[str, Any]) -> Any:
         else:
             value = field.default
         object.__setattr__(built, field.name, value)
-    if finish := getattr(built, "__attrs_post_init__" if is_attrs else "__post_init__", None):
+    finish = getattr(built, "__attrs_post_init__" if is_attrs else "__post_init__", None)
+    if finish and not _has_init_vars(kind):  # Those are gone, and the fields have what they gave.
         finish()
     return built
+
+
+def lost_attributes(value: Any) -> list[str]:
+    """Those that `build` can't give back, for want of the `InitVar` that they were made with."""
+    kind: Any = type(value)
+    if not _has_init_vars(kind):
+        return []
+    return [
+        name
+        for name in getattr(value, "__dict__", ())
+        if name not in (*(field_names(kind) or ()), "__orig_class__")
+        and not isinstance(getattr(kind, name, None), cached_property)
+    ]
+
+
+@lru_cache(1024)
+def _has_init_vars(kind: Any) -> bool:
+    others = set(getattr(kind, "__dataclass_fields__", ())) - set(field_names(kind) or ())
+    return bool(others and others & signature_of(kind).parameters.keys())  # Not a ClassVar.
 
 
 def _variables(hint: Any) -> dict[Any, Any]:
@@ -135,16 +161,25 @@ def unwrapped(hint: Any) -> tuple[Any, list[msgspec.Meta]]:
         elif getattr(origin, "_name", "") in _QUALIFIERS:
             [hint] = get_args(hint)
         elif type(origin or hint).__name__ == "TypeAliasType":
-            hint = _filled((origin or hint).__value__, _variables(hint))
+            hint = _filled(_meaning(origin or hint, "__value__"), _variables(hint))
+        elif isinstance(hint, Reference):
+            hint = hint.value
         elif isinstance(hint, TypeVar):
-            hint = hint.__bound__ or Any
+            hint = _meaning(hint, "__bound__") if hint.__bound__ else Any
         elif isinstance(hint, typing.NewType):
-            hint = hint.__supertype__
+            hint = _meaning(hint, "__supertype__")
         elif hint is typing.LiteralString:
             hint = str
         else:
             break
     return type(None) if hint is None else hint, constraints
+
+
+@lru_cache(1024)
+def _meaning(alias: Any, attribute: str) -> Any:
+    """Any strings in it are read in the alias's own module."""
+    own = {it.__name__: it for it in (alias, *getattr(alias, "__type_params__", ()))}
+    return evaluated(getattr(alias, attribute), scope_of(alias), own)
 
 
 def resolve(hint: Any, *, fields: bool, seen: list[Any]) -> None:

@@ -1,6 +1,8 @@
 """The types that an app has taught Duly to carry, with `app.codec`."""
 
+import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -21,6 +23,10 @@ class CustomType(Struct, frozen=True):
 
 
 class CustomTypes(dict[type, CustomType]):
+    def __init__(self, call: Callable[[Callable[[Any], Any], Any], Any] = operator.call) -> None:
+        """Every `decode` is called through `call`, which chooses its thread."""
+        self._call = call
+
     def add(self, kind: type, encode: Callable[[Any], Any], decode: Callable[[Any], Any]) -> None:
         from inspect import iscoroutinefunction
 
@@ -37,7 +43,7 @@ class CustomTypes(dict[type, CustomType]):
                     f"{what}= of the codec for {kind.__name__} must be a plain function of one "
                     f"value, not {function!r}."
                 )
-        self[kind] = CustomType(kind, encode, decode)
+        self[kind] = CustomType(kind, encode, partial(self._call, decode))
 
     def for_class(self, kind: object) -> CustomType | None:
         """Its own, or that of its nearest base class."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, time
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
-from enum import Enum
+from enum import Enum, Flag, auto
 from functools import partial
 from pathlib import PurePath
 from typing import Any
@@ -19,6 +19,14 @@ MAX_DEPTH = 100
 
 EXACT = (int, bool, type(None))
 _UNROUNDED = Context(MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX)
+
+
+class Loss(Flag):
+    """What plain JSON drops from a value that still comes back equal."""
+
+    NOTHING = 0
+    ZONE = auto()  # The name of a time's zone, and its fold. The offset stays.
+    MASK = auto()  # That a model's field is secret, if its own serializer reveals it.
 
 
 def is_model(kind: object) -> bool:
@@ -80,7 +88,9 @@ def canonical(value: Any) -> bytes:
         return type(value).__name__.encode()
 
 
-def is_same(sent: Any, back: Any, custom: CustomTypes, depth: int = MAX_DEPTH) -> bool:
+def is_same(
+    sent: Any, back: Any, custom: CustomTypes, allowed: Loss, depth: int = MAX_DEPTH
+) -> bool:
     """Stricter than ==, by which a tuple's enum equals its int and True equals 1."""
     kind = type(sent)
     if kind is not type(back):
@@ -91,17 +101,19 @@ def is_same(sent: Any, back: Any, custom: CustomTypes, depth: int = MAX_DEPTH) -
     if custom and custom.for_class(kind):
         return False
     if (parts := _parts(sent)) is None:
-        return bool(_identity(sent) == _identity(back))
+        return bool(_identity(sent, allowed) == _identity(back, allowed))
     if depth == 0 or len(parts) != len(returned := _parts(back) or []):
         return False
-    if is_model(kind) and any(
-        is_secret_class(type(vars(sent).get(it))) for it in sent.model_fields_set
-    ):
+    if is_model(kind) and Loss.MASK not in allowed and _has_secret(sent):
         return False  # Its own serializer may reveal the secret, which only a tag keeps masked.
     for before, after in zip(parts, returned, strict=True):
-        if not is_same(before, after, custom, depth - 1):
+        if not is_same(before, after, custom, allowed, depth - 1):
             return False
     return True
+
+
+def _has_secret(model: Any) -> bool:
+    return any(is_secret_class(type(vars(model).get(it))) for it in model.model_fields_set)
 
 
 def _parts(value: Any) -> list[Any] | None:
@@ -124,9 +136,10 @@ def _parts(value: Any) -> list[Any] | None:
     return None
 
 
-def _identity(value: object) -> object:
+def _identity(value: object, allowed: Loss) -> object:
     # In a repeated hour, == calls a time unequal to its own offset's. It also ignores the fold.
     if isinstance(value, datetime | time):
         zone, offset = getattr(value.tzinfo, "key", None), value.utcoffset()
-        return value.replace(tzinfo=None), offset, zone, offset is None and value.fold
+        named = None if Loss.ZONE in allowed else (zone, offset is None and value.fold)
+        return value.replace(tzinfo=None), offset, named
     return value

@@ -1,7 +1,7 @@
 """From JSON to a value of the annotated type, where msgspec alone can't do it."""
 
 import collections.abc as abstract
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict, deque
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
@@ -19,8 +19,8 @@ from duly.model.codec.errors import DecodeFailed, SerializationError, UnknownCla
 from duly.model.codec.writing import step
 
 _JSON = (str, int, float, bool, type(None), list, dict)
-_SEQUENCES = (list, tuple, set, frozenset)
-_MAPPINGS = (dict, OrderedDict, Counter)
+_SEQUENCES = (list, tuple, set, frozenset, deque)
+_MAPPINGS = (dict, OrderedDict, Counter, defaultdict)
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class Named:
     name: str
     state: Any
     tree: Any  # The state, as it was written.
-    unset: list[str]
+    detail: Any  # A model's unset fields, or the name of a defaultdict's factory.
 
 
 def parse(tree: Any) -> Any:
@@ -68,6 +68,7 @@ class Reader:
         self._custom = custom
         self._originals = originals
         self._dry = dry
+        self.wrong_codecs: list[CustomType] = []  # Each gave another class than the annotated one.
         # A union's members are tried with both of these, then with the second, then with neither.
         self._exact = False  # Nothing may be converted.
         self._whole = originals is not None  # No field may be dropped.
@@ -96,7 +97,7 @@ class Reader:
         if kind is Any or kind is object:
             kind = type(value)
         elif not self._exact and (custom := self._custom.for_class(kind)):
-            return self._decode(custom, value, value, path)
+            return self._decode(custom, value, value, path, kind)
         if classes.has_fields(kind):
             return self._from_json(value, hint, path)
         if type(value) is dict and (kind in _MAPPINGS or _is_abstract(kind, value)):
@@ -105,6 +106,8 @@ class Reader:
                 self._key(key, keys, path): self.read(member, members, step(path, key))
                 for key, member in value.items()
             }
+            if kind is defaultdict:
+                return defaultdict(None, found)
             return kind(found) if kind in _MAPPINGS else found
         if type(value) in _SEQUENCES and (kind in _SEQUENCES or _is_abstract(kind, value)):
             return self._collection(value, kind, arguments, path)
@@ -189,24 +192,43 @@ class Reader:
             if issubclass(kind, Enum):
                 return kind(self.read(value.state, Any, path))
             return self._with(exact=False).read(value.state, hint, path)
+        elif value.tag == tags.DEFAULTDICT:
+            return self._defaultdict(value, hint, path)
         elif is_open:
             raise misfit(f"nothing would say how to rebuild its {value.name}", path)
         elif value.tag == tags.PYDANTIC:
             return _adapter(hint).validate_json(tags.dump(tags.untag(value.tree)))
         elif classes.has_fields(kind) and not classes.is_typed_dict(kind):
-            return self._object(value.state, hint, value.unset, path)
+            return self._object(value.state, hint, value.detail, path)
+        elif self._originals is not None and not self._exact and _takes_a_tuple(kind):
+            return self.read((*value.state.values(),), hint, path)  # Only a named tuple will match.
         raise _unexpected(value, kind, path)
 
-    def _decode(
-        self, custom: CustomType, state: Any, tree: Any, path: str, kind: Any = object
-    ) -> Any:
+    def _defaultdict(self, value: Named, hint: Any, path: str) -> Any:
+        found = self.read(value.state, hint, path)
+        if type(found) is defaultdict and value.detail is not None:
+            if value.detail not in tags.FACTORIES:
+                raise misfit("its default_factory is not a built-in type, like int or list", path)
+            found.default_factory = tags.FACTORIES[value.detail]
+        return found
+
+    def _decode(self, custom: CustomType, state: Any, tree: Any, path: str, kind: Any) -> Any:
         if self._dry:
             return object()
         if self._originals is None:
             try:
-                return custom.decode(state)
+                decoded = custom.decode(state)
             except Exception as error:
                 raise DecodeFailed(error) from None
+            is_narrower = kind is not custom.kind and issubclass(kind, custom.kind)
+            if not is_narrower or isinstance(decoded, kind):
+                return decoded
+            self.wrong_codecs.append(custom)
+            raise misfit(
+                f"the codec for {custom.kind.__name__} gave a {type(decoded).__name__}, and the "
+                f"annotation says {kind.__name__}. Give {kind.__name__} an app.codec of its own",
+                path,
+            )
         with suppress(KeyError, TypeError):
             original = self._originals[custom.name, tags.dump(tags.untag(tree))]
             if not issubclass(kind, custom.kind) or isinstance(original, kind):
@@ -299,6 +321,10 @@ def _require_known(value: dict[Any, Any], hint: Any, path: str) -> None:
 
 def _is_abstract(kind: Any, value: object) -> bool:
     return kind.__module__ == abstract.__name__ and isinstance(value, kind)
+
+
+def _takes_a_tuple(kind: Any) -> bool:
+    return kind in (list, tuple) or _is_abstract(kind, ())
 
 
 def _is_base(kind: Any, value: object) -> bool:

@@ -1,6 +1,7 @@
 """The standard library's values that travel as a tag and some text."""
 
 import ipaddress
+import re
 from base64 import b64decode, b64encode
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
@@ -40,6 +41,11 @@ def _read_time(kind: type[datetime] | type[time], text: str) -> datetime | time:
     return local
 
 
+def _read_pattern(text: str) -> re.Pattern[str]:
+    flagged = re.fullmatch(r"(.*)\[flags=(\d+)\]", text, re.DOTALL)
+    return re.compile(flagged[1], int(flagged[2])) if flagged else re.compile(text)
+
+
 def _base_64(value: bytes) -> str:
     return b64encode(value).decode()
 
@@ -63,6 +69,7 @@ _ALL = [
     Scalar("$float", float, float),  # Only an infinity needs it.
     Scalar("$bytes", bytes, b64decode, _base_64),
     Scalar("$bytearray", bytearray, lambda text: bytearray(b64decode(text)), _base_64),
+    Scalar("$pattern", re.Pattern, _read_pattern, lambda it: f"{it.pattern}[flags={it.flags}]"),
     Scalar("$path", Path, Path),
     Scalar("$posixpath", PurePosixPath, PurePosixPath),
     Scalar("$windowspath", PureWindowsPath, PureWindowsPath),

@@ -7,6 +7,7 @@ that JSON can't. So code that knows no tags refuses both, and can't mistake a ta
 """
 
 import re
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -16,17 +17,23 @@ PREFIX = b"$"
 TAGGED = "$tagged"
 
 PAIRS = "$dict"
-COLLECTIONS = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
+COLLECTIONS = {"$tuple": tuple, "$set": set, "$frozenset": frozenset, "$deque": deque}
 # Each of these holds a class's name, and then its contents.
 OBJECT = "$object"  # Its fields. A pydantic model then lists those that are unset.
 SUBCLASS = "$subclass"  # The value of an enum, or of a subclass of str, int or float.
 PYDANTIC = "$pydantic"  # One of pydantic's own types, like a URL, in its JSON form.
+DEFAULTDICT = "$defaultdict"  # Its members, and then the name of its factory.
 SECRET = "$secret"
 CODEC = "$codec"
-NAMED = (OBJECT, SUBCLASS, PYDANTIC, SECRET, CODEC)
+NAMED = (OBJECT, SUBCLASS, PYDANTIC, DEFAULTDICT, SECRET, CODEC)
+FACTORIES = {
+    it.__name__: it for it in (int, float, bool, str, bytes, list, tuple, set, dict, deque)
+}
 
 _HAS_CODEC = re.compile(rb'\{"\$codec":')
-_IS_OPAQUE = re.compile(rb'\{"\$(?:codec|secret|pydantic|float|complex|fraction|zone|ipv\w+)":')
+_IS_OPAQUE = re.compile(
+    rb'\{"\$(?:codec|secret|pydantic|float|complex|fraction|zone|pattern|deque|ipv\w+)":'
+)
 _MARK = msgspec.json.encode(TAGGED)
 
 dump = msgspec.json.Encoder(enc_hook=lambda kind: kind.__name__).encode

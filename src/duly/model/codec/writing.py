@@ -1,6 +1,7 @@
 """From a value to its tagged form, which depends on the value alone."""
 
 import math
+from collections import defaultdict, deque
 from contextlib import suppress
 from datetime import datetime, time
 from enum import Enum
@@ -9,7 +10,7 @@ from typing import Any
 import msgspec
 
 from duly.model.codec import scalars, tags
-from duly.model.codec.classes import field_names
+from duly.model.codec.classes import field_names, lost_attributes
 from duly.model.codec.custom import CustomType, CustomTypes
 from duly.model.codec.errors import SerializationError, misfit
 from duly.model.codec.plain import EXACT, MAX_DEPTH, is_model, is_secret_class
@@ -42,14 +43,17 @@ class Writer:
         if is_model(kind):
             return self._model(value, path, depth - 1)
         if (names := field_names(kind)) is not None:
-            fields = {name: getattr(value, name) for name in names}
-            fields = {name: it for name, it in fields.items() if it is not msgspec.UNSET}
-            return {tags.OBJECT: [kind, self._dict(fields, path, depth - 1)]}
+            return self._object(value, names, path, depth - 1)
+        if kind is defaultdict:
+            factory = value.default_factory
+            name = next((name for name, it in tags.FACTORIES.items() if it is factory), "")
+            members = self._dict(value, path, depth - 1)
+            return {tags.DEFAULTDICT: [kind, members, None if factory is None else name]}
         if kind is not dict and issubclass(kind, dict) and value != dict(value.items()):
             raise misfit(f"a {kind.__name__} would come back as a dict, with less in it", path)
         if issubclass(kind, dict):
             return self._dict(value, path, depth - 1)
-        if issubclass(kind, list | tuple | set | frozenset):
+        if issubclass(kind, list | tuple | set | frozenset | deque):
             return self._collection(value, path, depth - 1)
         return self._single(value, path, depth - 1)
 
@@ -72,7 +76,18 @@ class Writer:
             return found
         return {tags.PAIRS: pairs}
 
+    def _object(self, value: Any, names: tuple[str, ...], path: str, depth: int) -> Any:
+        if lost := lost_attributes(value):
+            raise misfit(
+                f"an InitVar can't travel, so it would come back without `{lost[0]}`", path
+            )
+        fields = {name: getattr(value, name) for name in names}
+        fields = {name: it for name, it in fields.items() if it is not msgspec.UNSET}
+        return {tags.OBJECT: [type(value), self._dict(fields, path, depth)]}
+
     def _collection(self, value: Any, path: str, depth: int) -> Any:
+        if isinstance(value, deque) and value.maxlen is not None:
+            raise misfit("a deque would come back without its maxlen", path)
         members = [self.write(it, f"{path}[{place}]", depth) for place, it in enumerate(value)]
         if isinstance(value, set | frozenset):
             members.sort(key=lambda it: (tags.dump(tags.untag(it)), tags.dump(it)))
@@ -131,6 +146,10 @@ def compare(sent: Any, back: Any, path: str = "") -> None:
     (tag, body), (back_tag, back_body) = _spelt_out(sent), _spelt_out(back)
     if tag == tags.SUBCLASS != back_tag and issubclass(body[0], tuple(_BASES)):
         return compare(body[1], back, path)
+    if tag == tags.DEFAULTDICT != back_tag:
+        return compare(body[1], back, path)
+    if tag == tags.OBJECT != back_tag and issubclass(body[0], tuple):
+        return compare({"$tuple": [*body[1].values()]}, back, path)
     if tag == "$tuple" and type(back) is list:
         return compare(body, back, path)
     if type(sent) is int and type(back) is float and sent == back:

@@ -9,6 +9,7 @@ import pymysql
 from pymysql.constants import CLIENT, CR, ER, FIELD_TYPE
 from pymysql.converters import conversions
 
+from duly.runtime.greenlets import require_shared_sockets
 from duly.stores.server import MissingTables, SocketConnection, refused, unreachable
 from duly.stores.tls import EXPIRED, WRONG_NAME
 
@@ -48,6 +49,7 @@ class MysqlConnection(SocketConnection):
     largest_request = 1024  # The lowest max_allowed_packet, until the real one is read.
 
     def __init__(self, options: dict[str, Any]) -> None:
+        require_shared_sockets()
         try:
             self._connection: Any = pymysql.connect(
                 **options,

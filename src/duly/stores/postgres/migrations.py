@@ -62,7 +62,5 @@ def _usable_revision(connection: PostgresConnection, namespace: str, server: str
             "Use a database that was created with the encoding UTF8."
         )
     if found:
-        db = Read(connection, namespace)
-        db.end()
-        check_format(db.version, server)
+        check_format(Read(connection, namespace, quick=True).version, server)
     return int(found)

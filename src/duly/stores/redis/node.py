@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import redis
 from redis.exceptions import NoPermissionError
 
+from duly.runtime.greenlets import require_shared_sockets
 from duly.runtime.threads import run_in_thread
 from duly.stores.backoff import CallError
 from duly.stores.deadlines import time_until
@@ -135,6 +136,7 @@ class Node:
     def _unchecked_connection(self) -> Any:
         if connection := self._unchecked.take(_is_alive, _close):
             return connection
+        require_shared_sockets()
         kind: Any = partial(TlsConnection, self._tls) if self._tls else redis.Connection
         connection = kind(
             host=self.address[0],
@@ -144,6 +146,8 @@ class Node:
             protocol=2,  # The driver's default differs by release, and replies' shapes with it.
             **self._login,
         )
+        # Announcing the driver's name would cost a round trip. Its releases differ in these.
+        connection.driver_info = connection.lib_name = connection.lib_version = None
         connection.connect()  # If the handshake fails, the driver disconnects.
         return connection
 

@@ -80,7 +80,8 @@ def _done(task: Task, now: float) -> Outcome:
         if meta.step:  # Its children must not go ahead without it.
             return _unusable(task, now, _UNSTORABLE.format(why.removesuffix(".")))
         meta.result_error = why
-    meta.result, meta.attempts = task.encoded_result, meta.attempts + 1
+    meta.result, meta.attempts = task.plain_result or task.encoded_result, meta.attempts + 1
+    meta.tagged_result = task.plain_result and task.encoded_result
     step = meta.step  # It stays until its workflow is over.
     kept = Move(job.id, job.version, State.DONE, meta=meta.dump(), keep=None if step else keep)
     arrivals = [arrive(step.flow, join) for join in step.joins_on_done] if step else []

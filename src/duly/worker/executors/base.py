@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from duly.client.extensions import Middleware
+from duly.runtime import off_loop
 from duly.runtime.run import Run, current_run
 from duly.worker.executors.task import Arguments, Task
 from duly.worker.process_setup import flush_output
@@ -41,7 +42,7 @@ class Caller:
     def run(self, task: Task, call: Callable[..., Any]) -> None:
         """`call` waits for an awaitable, since a plain decorator may hide an async function."""
         try:
-            if arguments := self._begin(task):
+            if self._begin(task) and (arguments := decode(task)):
                 with around(self._middleware, task.run):
                     task.result = call(task.definition.function, *arguments[0], **arguments[1])
                 task.returned(task.result)
@@ -51,7 +52,7 @@ class Caller:
 
     async def arun(self, task: Task) -> None:
         try:
-            if arguments := self._begin(task):
+            if self._begin(task) and (arguments := await _adecode(task)):
                 with around(self._middleware, task.run):
                     task.result = await task.definition.function(*arguments[0], **arguments[1])
                 task.returned(task.result)
@@ -59,8 +60,8 @@ class Caller:
             task.error = error
         self._end(task)
 
-    def _begin(self, task: Task) -> Arguments | None:
-        """Returns the arguments to call the job with, unless it must not be called.
+    def _begin(self, task: Task) -> bool:
+        """False if it was stopped before it could start.
 
         The time-out runs from here, not from the claim: a blocked loop may come in between.
         """
@@ -68,12 +69,11 @@ class Caller:
         task.started = now
         if control.stop:
             control.saw_stop = True
-            return None
+            return False
         control.deadline = deadline = now + (task.definition.timeout or math.inf)
         control.extended_deadline = partial(self._deadline, task.slot, deadline)
         self._table.set(task.slot, task.run.job, job.id, job.version, *self._where, now, deadline)
-        arguments = task.decode()
-        return None if task.run.stopping else arguments
+        return True
 
     def _deadline(self, slot: int, first: float) -> float:
         entry = self._table.entry(slot)
@@ -83,6 +83,19 @@ class Caller:
         task.finished = time.monotonic()
         self._table.clear(task.slot)
         flush_output()
+
+
+def decode(task: Task) -> Arguments | None:
+    """Returns the arguments to call the job with, unless it must not be called."""
+    current_run.set(task.run)
+    arguments = task.decode()
+    return None if task.run.stopping else arguments
+
+
+async def _adecode(task: Task) -> Arguments | None:
+    if task.definition.signature.uses_codecs(task.job.payload):
+        return await off_loop.acall(partial(decode, task))
+    return decode(task)
 
 
 def around(middleware: list[Middleware], run: Run) -> AbstractContextManager[object]:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from duly.client.core import Core
 from duly.client.workflow import inputs_of
 from duly.features.limits.permits import Lane
-from duly.model.codec import MAX_BYTES, SerializationError
+from duly.model.codec import MAX_BYTES, SerializationError, tags
 from duly.model.definition import Definition
 from duly.model.errors import Corrupt, InvalidJob, Timeout
 from duly.model.jobs import Metadata, Progress, StoredJob
@@ -53,6 +53,7 @@ class Task:
     result: Any = None
     unrun_reason: str | None = None  # Why the result shows that the job's work was not done.
     encoded_result: str | None = None
+    plain_result: str | None = None  # A copy without tags, if it has some and can do without.
     encode_error: BaseException | None = None
     error: BaseException | None = None
     crash: str | None = None  # How its process slot died.
@@ -97,12 +98,14 @@ class Task:
         if self.unrun_reason or (self.definition.keep is None and not self.meta.step):
             return
         try:
-            data = self.definition.signature.result.encode(result)
+            data = (codec := self.definition.signature.result).encode(result)
             if len(data) > MAX_BYTES:
                 raise SerializationError(
                     f"it takes {len(data):,} bytes and the limit is {MAX_BYTES:,}"
                 )
             self.encoded_result = data.decode()
+            if data.startswith(tags.PREFIX) and (plain := codec.without_tags(result)):
+                self.plain_result = plain.decode()
         except BaseException as error:  # The work is done, whatever the app's types may raise.
             self.encode_error = error
 

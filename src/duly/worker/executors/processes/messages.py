@@ -62,6 +62,7 @@ class Ran(_Message):
     limit_lane: str = ""
     unrun_reason: str | None = None
     encoded_result: str | None = None
+    plain_result: str | None = None
     encode_error: str | None = None
     raised: Raised | None = None
     pickled: bytes = b""  # The result or the exception, if a hook needs it.

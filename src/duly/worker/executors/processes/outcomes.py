@@ -17,7 +17,7 @@ _LONGEST = 100_000  # The dispatcher masks and then cuts these further.
 def pack(task: Task, hooks: Collection[str]) -> Ran:
     ran = Ran(task.started, task.finished, task.control.saw_stop)
     ran.limit_lane, ran.unrun_reason = task.limit_lane, task.unrun_reason
-    ran.encoded_result = task.encoded_result
+    ran.encoded_result, ran.plain_result = task.encoded_result, task.plain_result
     if error := task.decode_error:
         text = storable(str(error), _LONGEST)
         ran.decode_error = ("corrupt" if isinstance(error, Corrupt) else "mismatch", text)
@@ -35,7 +35,7 @@ def pack(task: Task, hooks: Collection[str]) -> Ran:
 def unpack(ran: Ran, task: Task) -> None:
     task.started, task.finished, task.control.saw_stop = ran.started, ran.finished, ran.saw_stop
     task.limit_lane, task.unrun_reason = ran.limit_lane, ran.unrun_reason
-    task.encoded_result = ran.encoded_result
+    task.encoded_result, task.plain_result = ran.encoded_result, ran.plain_result
     if ran.decode_error:
         kind, text = ran.decode_error
         task.decode_error = Corrupt(text) if kind == "corrupt" else SerializationError(text)
