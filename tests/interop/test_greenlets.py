@@ -185,7 +185,7 @@ def refusal(project, *command):
 
 
 @libraries
-@pytest.mark.parametrize("command", ["worker", "run", "autoscale", "web", "check"])
+@pytest.mark.parametrize("command", ["worker", "run", "autoscale", "web", "check", "doctor"])
 def test_a_lasting_command_and_check_refuse_a_monkey_patch_by_name(local, library, command):
     patch_app(local, PATCHES[library])
     said = refusal(local, command)

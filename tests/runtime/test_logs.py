@@ -217,3 +217,9 @@ def test_the_autoscaler_uses_the_apps_handlers_unless_it_prints_json(local):
     plain, as_json = (local.start("autoscale", "--dry-run", *it) for it in ([], ["--json"]))
     wait_until(lambda: "APP INFO running store=" in plain.log.read_text(), "the app's format")
     wait_until(lambda: '"message":"running"' in as_json.log.read_text(), "Duly's format")
+
+
+def test_extra_wins_in_dulys_own_format_too(local):
+    lines, _ = run(local, "def in_job(): logging.getLogger('shop').info('mine', extra={'id': 7})")
+    line = json.loads(only(lines, "mine"))
+    assert (line["id"], line["job"], line["name"]) == (7, "shop.talk", "clash")

@@ -68,7 +68,7 @@ def doctor(app: AppFlag = None, json: JsonFlag = False) -> None:
     """Name each problem with the app or its store, and its fix. Exits 1 if there is any."""
     from duly.observe.doctor import examine
 
-    findings = examine(open_app(app))
+    findings = examine(open_app(app, lasting=True))  # To refuse what a worker would.
     if json:
         print_json({"problems": findings})
     else:

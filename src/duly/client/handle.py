@@ -108,9 +108,7 @@ class Handle(Generic[R]):
         try:
             while (job := (yield from self._core.find(self.id))) and job.state not in ENDED:
                 note_waiting_for(job)
-                if (waited := time.monotonic() - started) >= limit:
-                    raise self._unfinished(job, limit)
-                yield Pause(min(0.002 + waited / 10, 0.25, limit - waited))
+                yield Pause(self._pause(job, time.monotonic() - started, limit))
                 asked = time.monotonic()
         except Unavailable as error:
             if time.monotonic() - started < limit:
@@ -120,12 +118,18 @@ class Handle(Generic[R]):
             seen = f"was {job.state} when last seen" if job else "could not be read"
             raise Timeout(f"The job {self.id} {seen}, after {limit:g} s. {error}") from None
         finally:
-            note_waiting_for(None)
+            note_waiting_for(job, until=time.monotonic())
         return job
 
     def _stored_id(self) -> Operation[str]:
         job = (yield from self._core.find(self.id)) if self._core.outbox else None
         return job.id if job else self.id
+
+    def _pause(self, job: StoredJob, waited: float, limit: float) -> float:
+        """How long to sleep before the next read. Raises once the time is up."""
+        if waited >= limit:
+            raise self._unfinished(job, limit)
+        return min(0.002 + waited / 10, 0.25, limit - waited)
 
     def _unfinished(self, job: StoredJob, limit: float) -> Timeout:
         definition = self._core.definitions.get(job.name)

@@ -5,6 +5,7 @@ job that must not be restarted again is quarantined: its slot belongs to a child
 kind of job, so nothing that a neighbour does can end it.
 """
 
+import threading
 from typing import Literal, TypeVar
 
 from msgspec import Struct
@@ -53,8 +54,11 @@ def must_be_quarantined(meta: Metadata) -> bool:
     return bool(meta.failures) and any(failure.kind == RESTART for failure in meta.failures)
 
 
-def needs_main_thread(error: str) -> bool:
-    return any(sign in error for sign in _NEEDS_MAIN_THREAD)
+def needs_main_thread(error: BaseException, summary: str) -> bool:
+    """Call it on the main thread, whose thread-local values it looks at."""
+    if isinstance(error, AttributeError) and issubclass(type(error.obj), threading.local):
+        return error.name in getattr(error.obj, "__dict__", ())
+    return any(sign in summary for sign in _NEEDS_MAIN_THREAD)
 
 
 def record_of(job: str, seen: Isolated | Blocker) -> Put:
@@ -68,7 +72,7 @@ def isolated_jobs(store: RecordStore) -> dict[str, Isolated]:
 
 
 def blockers(store: RecordStore) -> dict[str, Blocker]:
-    """Those of the last day."""
+    """Those of the last day. An empty name stands for code on the loop that is no job's."""
     return _by_job(store, BLOCKER, Blocker)
 
 

@@ -86,7 +86,7 @@ class Step(_Extensible):
 
 HISTORY_LENGTH = 25
 VANISHED = "its worker vanished"
-RESTART = "restart"  # The kind of failure that was a neighbour's fault, and is not charged.
+RESTART = "restart"  # The kind of failure that was not the job's fault, and is not charged.
 
 
 class Metadata(_Extensible, rename={"permit_token": "ticket", "breaker_wait": "held"}):

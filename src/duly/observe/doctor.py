@@ -167,7 +167,14 @@ def _neighbours(core: Core) -> Iterator[Finding]:
             f"Say so with {_PROCESS_SLOT}. Or mend it, and undo this with isolation='thread'.",
         )
     for name, blocker in isolation.blockers(core.store).items():
-        if name in asks and asks[name] != "process" and name not in isolated:
+        if not name:
+            yield Finding(
+                "blocking job",
+                f"A hook or callback blocks the event loop{_at(blocker.line)}, and every async "
+                "job waits meanwhile.",
+                "Await an async call there, or use asyncio.to_thread. A hook can be a plain def.",
+            )
+        elif name in asks and asks[name] != "process" and name not in isolated:
             check, problem, fix = _BLOCKERS[blocker.kind]
             yield Finding(check, f"{name} {problem.format(_at(blocker.line))}.", fix)
 

@@ -57,7 +57,9 @@ def _fields(formatter: logging.Formatter, record: logging.LogRecord) -> dict[str
     own: dict[str, Any] = getattr(record, "fields", {})
     if record.name == "duly" and (own or not (record.exc_info or record.exc_text)):
         return own
-    fields: dict[str, Any] = {"logger": record.name} | current_fields()
+    fields: dict[str, Any] = {"logger": record.name}
+    for name, value in current_fields().items():  # An `extra=` of the same name wins.
+        fields[name] = value if name in log_masking.STANDARD else vars(record).get(name, value)
     if lines := formatter.formatException(record.exc_info) if record.exc_info else record.exc_text:
         fields["traceback"] = storable(_scrubbed(lines), 20_000)
     return fields

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from duly.model.errors import Error, InvalidArguments
-from duly.model.jobs import Metadata, Progress, State, StoredJob, storable
+from duly.model.jobs import ENDED, Metadata, Progress, State, StoredJob, storable
 from duly.model.secrets import scrub, secrets_in
 
 _LONGEST_MESSAGE = 1000
@@ -19,6 +19,7 @@ class Awaited(NamedTuple):
     name: str
     queue: str
     is_ready: bool  # It lacks nothing but a free slot.
+    until: float = math.inf  # When the wait timed out, by the monotonic clock. Another may follow.
 
 
 class RunControl:
@@ -38,6 +39,11 @@ class RunControl:
         if now > self.deadline and self.extended_deadline:
             self.deadline = max(self.deadline, self.extended_deadline())
         return self.deadline - now
+
+    def note_waiting(self, awaited: Awaited | None) -> None:
+        if awaited != self.awaited:
+            self.awaited = awaited
+            self.changed()
 
     def changed(self) -> None:
         if self.on_change:
@@ -119,20 +125,23 @@ def current() -> Run:
         ) from None
 
 
-def note_waiting_for(job: StoredJob | None) -> None:
+def note_waiting_for(job: StoredJob | None, until: float = math.inf) -> None:
     """Tells the worker, if this is one, so that it can see when waiting jobs fill all its slots."""
+    awaited = None
+    if job and job.state not in ENDED:
+        awaited = Awaited(job.name, job.queue, job.state is State.READY, until)
     if run := current_run.get(None):
-        awaited = Awaited(job.name, job.queue, job.state is State.READY) if job else None
-        if awaited != run._control.awaited:
-            run._control.awaited = awaited
-            run._control.changed()
+        run._control.note_waiting(awaited)
+    else:
+        running.on_other_thread_waiting(awaited)
 
 
 class Running:
     """The runs of this process, for code on a thread that has no `current` one."""
 
     def __init__(self) -> None:
-        self.runs: Callable[[], Sequence[Run]] = tuple  # A worker sets this.
+        self.runs: Callable[[], Sequence[Run]] = tuple  # A worker sets these.
+        self.on_other_thread_waiting: Callable[[Awaited | None], None] = lambda _: None
 
     def possible_callers(self) -> Sequence[Run]:
         return [run] if (run := current_run.get(None)) else self.runs()

@@ -5,6 +5,7 @@ LEASE = 10.0
 HEARTBEAT = 1.0
 # How long a job that must stop has to do so, before its process is replaced.
 STOP_WINDOW = 2.0
+LOOP_HUNG = 60.0  # How long code that has no time-out, such as a hook, may block the event loop.
 SLOT_START = 300.0  # For a process slot to import the app and call its start hooks.
 IDLE_SLOT = 60.0  # How long a process slot that the app didn't ask for is kept unused.
 DEADLOCK = 3.0  # How long every slot must wait for other jobs' results before that is reported.

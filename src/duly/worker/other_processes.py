@@ -18,11 +18,20 @@ def kill_tree(pid: int) -> None:
     kill_group(pid)
 
 
-def kill_descendants(pid: int) -> None:
+def descendants_of(pid: int) -> list[psutil.Process]:
     with suppress(psutil.Error):
-        for descendant in psutil.Process(pid).children(recursive=True):
-            with suppress(psutil.Error):
-                descendant.kill()
+        return psutil.Process(pid).children(recursive=True)
+    return []
+
+
+def kill_descendants(pid: int) -> None:
+    kill_each(descendants_of(pid))
+
+
+def kill_each(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):  # Which also covers an id that has been reused.
+            process.kill()
 
 
 def kill_group(pid: int) -> None:

@@ -2,6 +2,7 @@
 
 import atexit
 import fcntl
+import gc
 import io
 import os
 import select
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from functools import partial
 
 from duly.runtime.signals import stop_signals
+from duly.worker import open_files
 
 
 def die_with_parent(lifeline: int) -> None:
@@ -39,11 +41,15 @@ def survive_signals(on_stop: Callable[[], None] = lambda: None) -> None:
 def prepare_for_jobs() -> None:
     # A process that a job forks must die of TERM, or multiprocessing would wait for ever.
     os.register_at_fork(after_in_child=partial(_on_stop_signals, signal.SIG_DFL))
+    # These run last to first, so after the app's own, which may still write.
+    atexit.register(open_files.finish_all)
+    atexit.register(gc.unfreeze)
     # Python drops its handlers as it exits, and a repeated TERM would then look like a crash.
     atexit.register(_on_stop_signals, signal.SIG_IGN)
     # In a file or a pipe, what a job prints would otherwise wait in a buffer that a kill loses.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
+    open_files.unbuffer_c_output()
 
 
 def flush_output() -> None:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 # A job's step on the event loop counts as blocking the others for what it takes beyond this.
 LONG_STEP = 0.01
+NO_SLOT = -1  # For a step that is not a running async job's.
 
 
 class Place(IntEnum):
@@ -42,8 +43,17 @@ class LoopStep(NamedTuple):
     since: float
 
 
+class StepOwner(NamedTuple):
+    """The job that left code on the loop, if any did, and the loop's thread."""
+
+    name: str
+    job_id: str
+    thread: Thread
+
+
 # The header: how long the event loop has been blocked in all, and the step that it is in.
 _BLOCKED, _STEP, _HEADER = struct.Struct("d"), struct.Struct("qd"), struct.Struct("dqd")
+_OWNER = struct.Struct("800s64sQQ")  # Follows it, for the last step that had no slot.
 # A slot begins with what its executor writes: the job's name and id, its version, place and
 # thread, the loop's blocked time that is not owed to it, its start, and its deadline.
 _JOB = struct.Struct("800s64sQQQQddd")
@@ -52,6 +62,7 @@ _WAITED = struct.Struct("dd")  # From the supervisor: the run's start, and its w
 _SLOT = struct.Struct("800x64sQQQQdddQddd")
 _STOP_AT, _WAITED_AT = _JOB.size, _JOB.size + _STOP.size
 _NOT_OWED_AT, _DEADLINE_AT = _JOB.size - 3 * 8, _JOB.size - 8
+_FIRST_SLOT_AT = _HEADER.size + _OWNER.size
 _NO_DEADLINE = bytes(8)
 
 
@@ -98,12 +109,12 @@ class RunningJobs:
     def begin_step(self, slot: int, now: float) -> None:
         _STEP.pack_into(self._memory, _BLOCKED.size, slot, now)
 
-    def end_step(self, slot: int | None, seconds: float) -> None:
+    def end_step(self, slot: int, seconds: float) -> None:
         """A long step delays every job on the loop but its own."""
         if (blocked := seconds - LONG_STEP) > 0:
             self._loop_blocked += blocked
             self._memory[: _BLOCKED.size] = _BLOCKED.pack(self._loop_blocked)
-            if slot is not None:
+            if slot != NO_SLOT:
                 at = _offset(slot) + _NOT_OWED_AT
                 [not_owed] = _BLOCKED.unpack_from(self._memory, at)
                 self._memory[at : at + 8] = _BLOCKED.pack(not_owed + blocked)
@@ -112,6 +123,19 @@ class RunningJobs:
     def loop_step(self) -> LoopStep | None:
         step = LoopStep(*_STEP.unpack_from(self._memory, _BLOCKED.size))
         return step if step.since else None
+
+    def set_step_owner(self, name: str, job_id: str, thread: Thread) -> None:
+        owner = _OWNER.pack(name.encode(), job_id.encode(), *thread)
+        self._memory[_HEADER.size : _FIRST_SLOT_AT] = owner
+
+    def step_owner(self) -> StepOwner:
+        name, job_id, *thread = _OWNER.unpack_from(self._memory, _HEADER.size)
+        return StepOwner(_text(name), _text(job_id), Thread(*thread))
+
+    def last_begun(self) -> dict[str, Place]:
+        """Each slot's last job, by id. One that has ended may not have had its outcome stored."""
+        rows = (_SLOT.unpack_from(self._memory, _offset(slot)) for slot in range(self.slots))
+        return {_text(job_id): Place(place) for job_id, _, place, *_ in rows if job_id[0]}
 
     def name_at(self, slot: int) -> str:
         return _text(_JOB.unpack_from(self._memory, _offset(slot))[0])
@@ -141,7 +165,7 @@ class RunningJobs:
 
 
 def _offset(slot: int) -> int:
-    return _HEADER.size + slot * _SLOT.size
+    return _FIRST_SLOT_AT + slot * _SLOT.size
 
 
 def _text(field: bytes) -> str:

@@ -1,5 +1,6 @@
 """What a function would see and do if it were simply called."""
 
+import gzip
 import shutil
 import signal
 
@@ -104,3 +105,69 @@ def test_a_worker_whose_release_is_deleted_finishes_its_jobs_and_exits_saying_wh
         assert job.state() == "done"
     finally:
         project.close()
+
+
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+@pytest.mark.parametrize("at_import", ["open", "gzip.open"])
+def test_writes_to_files_that_stay_open_survive_a_clean_stop(local, isolation, at_import):
+    shop = local.deploy(f"""
+        import atexit, ctypes, gzip
+        libc = ctypes.CDLL(None)
+        libc.fopen.restype = ctypes.c_void_p
+        early = "DULY_APP" in os.environ and {at_import}(HERE / "early", "at")
+
+        @app.on("worker_start")
+        def start():
+            hoard.append(open(HERE / "hook", "a+"))
+
+        @app.job(within="5s", keep="1h", isolation={isolation!r})
+        def write():
+            hoard.append(gzip.open(HERE / "packed", "wt"))
+            atexit.register(hoard[0].write, " and more")
+            for file in (early, *hoard):
+                file.write("row")
+            libc.fputs(b"row", ctypes.c_void_p(libc.fopen(bytes(HERE / "c"), b"w")))
+    """)
+    worker = local.worker()
+    shop.write.enqueue().result("30s")
+    assert worker.stop() == 0
+    files = {it: (local.folder / it).read_bytes() for it in ("early", "hook", "packed", "c")}
+    for name in ["packed"] + ["early"] * ("gzip" in at_import):
+        files[name] = gzip.decompress(files[name])
+    assert files == {"early": b"row", "hook": b"row and more", "packed": b"row", "c": b"row"}
+
+
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+def test_what_c_code_prints_is_in_the_file_by_the_jobs_end(local, isolation):
+    shop = local.deploy(f"""
+        import ctypes
+
+        @app.job(within="5s", keep="1h", isolation={isolation!r})
+        def talk():
+            ctypes.CDLL(None).printf(b"half a line")
+    """)
+    worker = local.start("worker", "--log-level", "error", PYTHONUNBUFFERED=None)
+    shop.talk.enqueue().result("30s")
+    assert worker.log.read_text() == "half a line"
+
+
+def test_any_container_in_a_context_variable_is_copied_if_it_can_be(local):
+    shop = local.deploy("""
+        import collections, contextvars
+
+        class Frozen(dict):
+            __setitem__ = None
+
+        counts, seen, fixed = map(contextvars.ContextVar, "abc")
+        counts.set(collections.defaultdict(int))
+        seen.set(collections.deque())
+        fixed.set(Frozen(size=1))
+
+        @app.job(within="5s", keep="1h")
+        def count() -> list[int]:
+            counts.get()["runs"] += 1
+            seen.get().append("run")
+            return [counts.get()["runs"], len(seen.get()), fixed.get()["size"]]
+    """)
+    local.worker()
+    assert [shop.count.enqueue().result("30s") for _ in range(2)] == [[1, 1, 1]] * 2

@@ -466,3 +466,109 @@ def test_a_job_in_a_slot_can_have_processes_of_its_own(local):
     local.worker()
     for method in ("fork", "spawn"):
         assert shop.fan_out.enqueue(method).result("30s") == [1, 2]
+
+
+@linux_only
+def test_each_fork_draws_its_own_random_numbers_and_a_seed_still_decides_them(local):
+    pytest.importorskip("numpy")
+    setup = """
+    import random, numpy
+    kinds = random.Random, numpy.random.default_rng, numpy.random.RandomState
+    generators = [kind(seed) for seed in (None, 42) for kind in kinds] + [random, numpy.random]
+
+    def use():
+        return [it.random() for it in generators] + [generators[1].spawn(1)[0].random()]
+    """
+    worker, first = run_fresh(local, setup, count=2)
+    assert worker.stop() == 0
+    _, second = run_fresh(local, setup, count=2)
+    assert len({number for drawn in first for number in drawn}) == 18
+    assert sorted(it[3:6] for it in first) == sorted(it[3:6] for it in second)
+
+
+@linux_only
+def test_records_that_the_import_left_in_a_log_buffer_are_written_once(local):
+    setup = """
+    import logging.handlers
+    own = logging.getLogger("buffered")
+    if "DULY_APP" in os.environ:
+        own.addHandler(logging.handlers.MemoryHandler(9, target=logging.FileHandler(HERE / "own")))
+        own.warning("import")
+    use = lambda: own.warning("job")
+    """
+    worker, _ = run_fresh(local, setup, count=2)
+    assert worker.stop() == 0
+    assert sorted((local.folder / "own").read_text().split()) == ["import", "job", "job"]
+
+
+@linux_only
+@pytest.mark.parametrize("handler", ["signal.SIG_IGN", "reap"])
+def test_an_app_may_reap_its_own_subprocesses(local, handler):
+    setup = f"""
+    import contextlib
+
+    def reap(*_):
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(-1, os.WNOHANG)
+
+    "DULY_APP" in os.environ and signal.signal(signal.SIGCHLD, {handler})
+    use = lambda: signal.getsignal(signal.SIGCHLD) == {handler}
+    """
+    worker, used = run_fresh(local, setup)
+    assert worker.stop() == 0
+    assert (used, len(local.events("import"))) == ([True] * 4, 1)
+
+
+SLOW_TO_UNWIND = {
+    "Popen": "with subprocess.Popen(['sleep', '600']) as it: it.wait()",
+    "processes": "with futures.ProcessPoolExecutor(1) as it: it.submit(time.sleep, 600).result()",
+    "threads": "with futures.ThreadPoolExecutor() as it: it.submit(time.sleep, 600).result()",
+    "system": "os.system('sleep 600')",
+    "retries": "while True: try_once()",
+}
+
+
+@pytest.mark.parametrize("hang", SLOW_TO_UNWIND)
+def test_a_time_out_reaches_finally_past_what_waits_or_catches_it(local, hang):
+    shop = local.deploy(f"""
+        from concurrent import futures
+
+        def try_once():
+            try:
+                time.sleep(600)
+            except Exception:
+                pass
+
+        @app.job(within="5s", isolation="process", timeout=0.5, retry=once)
+        def hang():
+            try:
+                {SLOW_TO_UNWIND[hang]}
+            finally:
+                note("finally")
+    """)
+    worker = local.worker()
+    local.wait_state(job := shop.hang.enqueue(), "dead")
+    [cleaned] = local.events("finally")
+    assert [failure.kind for failure in local.meta(job).failures] == ["timeout"]
+    wait_until(lambda: is_gone(cleaned["pid"]), "the slot to exit")
+    assert worker.stop() == 0
+    assert "killed" not in worker.log.read_text()
+
+
+def test_a_subprocess_that_the_clean_up_starts_outlives_those_of_the_job(local):
+    local.set_timing(STOP_WINDOW=4)
+    shop = local.deploy("""
+        @app.job(within="5s", isolation="process", timeout=0.5, retry=once)
+        def hang():
+            old = subprocess.Popen(["sleep", "600"])
+            try:
+                time.sleep(600)
+            finally:
+                new = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+                old.wait()
+                new.communicate()
+                note("finally", codes=[old.returncode, new.returncode])
+    """)
+    local.worker()
+    local.wait_state(shop.hang.enqueue(), "dead")
+    assert [it["codes"] for it in local.events("finally")] == [[-signal.SIGKILL, 0]]

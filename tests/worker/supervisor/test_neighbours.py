@@ -102,20 +102,74 @@ def test_jobs_still_run_if_the_app_can_be_loaded_only_once_at_a_time(local):
     [
         "signal.signal(signal.SIGALRM, print)",
         "database.execute('SELECT 1')",
+        "request.tenant",
     ],
 )
-def test_a_job_that_needs_the_main_thread_gets_it_for_its_retry(local, call):
+def test_a_job_that_needs_the_main_thread_runs_again_there_uncharged(local, call):
     shop = local.deploy(f"""
-        import sqlite3
-        database = sqlite3.connect(":memory:")
+        import sqlite3, threading
+        database, request = sqlite3.connect(":memory:"), threading.local()
+        request.tenant = "acme"
 
-        @app.job(within="5s", keep="1h", retry=duly.Retry(3, backoff=0.5))
+        @app.job(within="5s", keep="1h", retry=once)
         def fussy() -> None:
             {call}
     """)
+    jobs = [shop.fussy.enqueue() for _ in range(3)]
     local.worker()
-    assert shop.fussy.enqueue().result("30s") is None
+    for job in jobs:
+        assert job.result("30s") is None
+        [restart] = local.meta(job).failures
+        assert restart.error.startswith("Restarted: it needs the main thread")
     assert "needs the main thread" in finding(local, "isolated job")[0]
+
+
+@pytest.mark.parametrize(
+    ("call", "kinds"),
+    [
+        ("threading.local().tenant", ["error"]),
+        ("ThreadPoolExecutor().submit(signal.signal, 14, print).result()", ["restart", "error"]),
+    ],
+)
+def test_a_failure_that_the_main_thread_does_not_mend_is_charged(local, call, kinds):
+    shop = local.deploy(f"""
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+
+        @app.job(within="5s", retry=once)
+        def broken():
+            {call}
+    """)
+    local.worker()
+    local.wait_state(job := shop.broken.enqueue(), "dead")
+    assert [failure.kind for failure in local.meta(job).failures] == kinds
+
+
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+def test_a_job_that_ended_unreported_when_a_neighbour_forced_a_kill_has_a_restart(local, isolation):
+    local.set_timing(STOP_WINDOW=0.3, LEASE=10)
+    shop = local.deploy(f"""
+        from duly.worker.dispatcher.cycle import Cycle
+
+        @app.job(within="5s", keep="1h", isolation={isolation!r})
+        def brief():
+            begin("brief")
+            pass_gate("main")
+
+        @app.job(within="5s", timeout=2, retry=once)
+        def hog():
+            # The dispatcher stalls before it has stored the outcome, as it does without the GIL.
+            Cycle.finish = lambda *_: time.sleep(600)
+            (HERE / "gate-main").touch()
+            time.sleep(600)
+    """)
+    job = shop.brief.enqueue()
+    local.worker()
+    local.wait_for("start")
+    culprit = shop.hog.enqueue()
+    job.result("30s")
+    [restart] = local.meta(job).failures
+    assert restart.error.startswith(f"Restarted: shop.hog ({culprit.id}) would not stop")
 
 
 BLOCKERS = {
@@ -176,6 +230,95 @@ def test_time_in_which_another_job_blocked_it_is_not_charged_and_the_blocker_is_
     [problem] = finding(local, "blocking job")
     assert problem.startswith("shop.blocker ")
     assert line in problem
+
+
+OUTSIDE_A_STEP = """
+    def block(*_):
+        time.sleep(SECONDS)  # Outside a step.
+        hoard.append("ended")
+
+    async def ablock(*_):
+        block()
+
+    class Reader(asyncio.Protocol):
+        data_received = block
+
+    async def receive():
+        ours, theirs = socket.socketpair()
+        await asyncio.get_running_loop().create_connection(Reader, sock=ours)
+        theirs.send(b"x")
+
+    app.on("dead")(ablock)
+
+    @app.job(within="5s", retry=once)
+    async def blocker():
+        BLOCK
+
+    @app.job(within="5s", timeout=1.5, retry=once, keep="1h")
+    async def neighbour():
+        if is_open("main"):
+            return
+        (HERE / "gate-main").touch()
+        blocker.enqueue()
+        while "ended" not in hoard:
+            await asyncio.sleep(0.02)
+        await asyncio.sleep(0.02)
+"""
+OUTSIDE = {
+    "a done callback": "asyncio.create_task(asyncio.sleep(0)).add_done_callback(block)",
+    "a timer": "asyncio.get_running_loop().call_later(0.01, block); await asyncio.sleep(0.1)",
+    "a protocol": "await receive()",
+    "a task that outlives its job": "hoard.append(asyncio.create_task(ablock()))",
+    "a hook": "1 / 0",
+}
+
+
+def deploy_outside(project, how, seconds, set_up=""):
+    source = OUTSIDE_A_STEP.replace("BLOCK", OUTSIDE[how]).replace("SECONDS", str(seconds))
+    return project.deploy(f"    import socket\n    {set_up}{source}")
+
+
+@pytest.mark.parametrize(
+    ("how", "loop"),
+    [*((it, "asyncio") for it in OUTSIDE), ("a timer", "uvloop"), ("a hook", "uvloop")],
+)
+def test_whatever_else_blocks_the_loop_is_named_and_costs_the_jobs_nothing(local, how, loop):
+    pytest.importorskip(loop)
+    local.set_timing(STOP_WINDOW=0.3)
+    uvloop = "import uvloop; 'DULY_APP' in os.environ and uvloop.install()"
+    job = deploy_outside(local, how, 2.5, uvloop * (loop == "uvloop")).neighbour.enqueue()
+    worker = local.worker()
+    job.result("30s")
+    assert local.meta(job).failures == []
+
+    [said] = [it for it in worker.lines() if it["message"].endswith("blocks the event loop")]
+    line = line_with(local, "Outside a step.")
+    assert said.get("job") == (None if "hook" in how else "shop.blocker")
+    assert line in said["line"]
+    assert line in finding(local, "blocking job")[0]
+
+
+@pytest.mark.parametrize("how", ["a task that outlives its job", "a hook"])
+def test_a_loop_that_no_running_job_hangs_has_its_child_replaced(local, how):
+    local.set_timing(STOP_WINDOW=0.3, LOOP_HUNG=2.5)
+    job = deploy_outside(local, how, 600).neighbour.enqueue()
+    worker = local.worker()
+    job.result("30s")
+    [restart] = local.meta(job).failures
+    assert (restart.kind, "hung the event loop" in restart.error) == ("restart", True)
+    moved = [it["job"] for it in worker.lines() if "from now on" in it["message"]]
+    assert moved == ([] if "hook" in how else ["shop.blocker"])
+
+
+def test_a_forced_cancel_that_a_blocked_loop_holds_up_does_not_move_its_job(local):
+    local.set_timing(STOP_WINDOW=0.3)
+    job = deploy_outside(local, "a hook", 600).neighbour.enqueue()
+    worker = local.worker()
+    worker.wait_for("a hook or callback blocks the event loop")
+    job.cancel(force=True)
+    local.wait_state(job, "cancelled")
+    assert worker.stop() == 0
+    assert "from now on" not in worker.log.read_text()
 
 
 @linux_only
@@ -294,11 +437,26 @@ def causes(project):
         ("def", "part.result()", "thread"),
         ("def", "part.result()", "process"),
         ("async def", "await part.aresult()", "thread"),
+        ("def", "helpers.submit(part.result).result()", "thread"),
+        ("def", "helpers.submit(part.result).result()", "process"),
+        ("async def", "await asyncio.wrap_future(helpers.submit(part.result))", "thread"),
+        ("def", "poll(part)", "thread"),
+        ("def", "poll(part)", "process"),
     ],
 )
 def test_jobs_that_fill_their_pool_waiting_for_results_are_a_deadlock(local, kind, wait, isolation):
     local.set_timing(DEADLOCK=0.3)
     shop = local.deploy(f"""
+        from concurrent.futures import ThreadPoolExecutor
+        helpers = ThreadPoolExecutor(2)
+
+        def poll(part):
+            while True:
+                try:
+                    return part.result(timeout=0.02)
+                except duly.Timeout:
+                    time.sleep(0.2)
+
         @app.job(within="5s", keep="1h", isolation={isolation!r})
         {kind} whole() -> int:
             part = add.enqueue(1, 2)
@@ -317,6 +475,25 @@ def test_jobs_that_fill_their_pool_waiting_for_results_are_a_deadlock(local, kin
     local.worker()
     assert [job.result("30s") for job in jobs] == [3, 3]
     assert not local.queue().deadlocked
+
+
+def test_a_job_at_work_beside_one_whose_threads_wait_is_no_deadlock(local):
+    local.set_timing(DEADLOCK=0.3)
+    shop = local.deploy("""
+        from concurrent.futures import ThreadPoolExecutor
+
+        @app.job(within="5s", keep="1h")
+        def whole() -> int:
+            with ThreadPoolExecutor() as helpers:
+                return sum(helpers.map(lambda n: add.enqueue(n, n).result(), [1, 2]))
+    """)
+    shop.gated.enqueue("at work")
+    job = shop.whole.enqueue()
+    worker = local.worker("-c", 2)
+    wait_until(lambda: (it := local.queue()).running == 2 and it.latency > 1.5, "the parts to wait")
+    local.open_gate()
+    assert job.result("30s") == 6
+    assert "deadlock:" not in worker.log.read_text()
 
 
 def test_two_pools_that_wait_for_each_other_are_a_deadlock_too(local):

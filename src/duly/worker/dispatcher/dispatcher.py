@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from msgspec.structs import replace
 
 from duly.client.core import Core
-from duly.features.isolation import CRASHES_TO_RUN_ALONE, needs_main_thread
+from duly.features.isolation import CRASHES_TO_RUN_ALONE
 from duly.model.errors import Error, LeaseLost
 from duly.model.jobs import StoredJob
 from duly.runtime import periodic, timing
@@ -64,7 +64,7 @@ class Dispatcher:
         self._shutdown = Shutdown(lambda reason: channel.send(messages.Retiring(reason)))
         self._waiter = _Waiter(source, inbox)
         self._take_overs = TakeOvers(core.store, assignment.owner)
-        self._deadlocks = DeadlockDetector(assignment.plan)
+        self._deadlocks = DeadlockDetector(assignment.plan, slots.may_wait_for_a_thread)
         hooks = Hooks(core.hooks, slots.start_up)
         self.reporter = Reporter(hooks, scheduler, assignment.plan.queues)
         self._health = messages.Health(is_claiming=False)
@@ -131,8 +131,7 @@ class Dispatcher:
     def _finish(self, task: Task, now: float) -> bool:
         if not self._slots.release(task):
             return False
-        is_undecided = task.error is not None and self._slots.would_isolate(task)
-        if is_undecided and needs_main_thread(task.raised.summary):
+        if task.error is not None and self._slots.move_to_main_thread(task, now):
             self._channel.send(messages.NeedsMainThread(task.run.job, task.raised.summary))
         self._cycle.finish(task, now)
         return True

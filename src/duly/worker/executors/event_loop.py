@@ -9,6 +9,7 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 from duly.client.extensions import Middleware
+from duly.runtime.run import current_run
 from duly.worker.executors.base import Caller, Executor
 from duly.worker.executors.loop_steps import StepTimer
 from duly.worker.executors.start_up import StartUpContext
@@ -51,10 +52,17 @@ class LoopExecutor(Executor):
         return StepTimer(_loop(), self._table)
 
     def _schedule(self, tasks: list[Task]) -> None:
-        loop = _loop()
+        loop, slots = _loop(), self._steps.slots
         for task in tasks:
-            steps = self._steps.of_job(task, self._run(task, loop))
-            task.coroutine = loop.create_task(steps, context=self._start_up.copy())
+            slots[task.run], context = task.slot, self._start_up.copy()
+            context.run(current_run.set, task.run)
+            if loop.get_task_factory():  # An eager one takes the job's first step at once.
+                loop.call_soon(self._create_task, task, loop, context=context)
+            else:
+                task.coroutine = loop.create_task(self._run(task, loop), context=context)
+
+    def _create_task(self, task: Task, loop: "asyncio.AbstractEventLoop") -> None:
+        task.coroutine = loop.create_task(self._run(task, loop))
 
     async def _run(self, task: Task, loop: "asyncio.AbstractEventLoop") -> None:
         if timeout := task.definition.timeout:
@@ -62,7 +70,7 @@ class LoopExecutor(Executor):
         await self._caller.arun(task)
         if timeout:
             self._timers.pop(task).cancel()
-        self._steps.job_ended(task)
+        del self._steps.slots[task.run]
         self._on_finish(task)
 
     def _time_out(self, task: Task) -> None:

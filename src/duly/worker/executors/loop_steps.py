@@ -1,84 +1,71 @@
-"""Times each step of each task on the event loop, from one `await` to the next.
+"""Times each step on the event loop: a task from one `await` to the next, or any other callback.
 
-A long step blocks every other async job. The table shows whose it is, so that the others'
-time-outs are put off by as long, and the supervisor can name the job.
+A long step blocks every async job. The table shows whose it is, so that the others'
+time-outs are put off by as long, and the supervisor can name the blocker.
 """
 
+import threading
 import time
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from duly.runtime.run import Run, current_run
-from duly.worker.executors.task import Task
-from duly.worker.running_jobs import RunningJobs
+from duly.worker.running_jobs import NO_SLOT, RunningJobs, Thread
 
 if TYPE_CHECKING:
     import asyncio
 
-AnyCoroutine = Coroutine[Any, Any, Any]
-
 
 class StepTimer:
+    """Make it on the loop's thread. A step belongs to the run in its context."""
+
     def __init__(self, loop: "asyncio.AbstractEventLoop", table: RunningJobs) -> None:
         import asyncio
 
+        self.slots: dict[Run | None, int] = {}  # Of the async jobs that are running.
         self._table = table
-        self._slots: dict[Run | None, int] = {}
-        self._is_in_step = False
-        apps_own: Any = loop.get_task_factory()
+        self._thread = Thread(threading.get_native_id(), threading.get_ident())
+        self._show(None)
+        if isinstance(loop, asyncio.BaseEventLoop):
+            self._time_handles(loop, asyncio.Handle)
+        else:
+            self._time_callbacks(loop)
 
-        def create_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
-            if asyncio.iscoroutine(coroutine) and not isinstance(coroutine, _Timed):
-                coroutine = _Timed(self, current_run.get(None), coroutine)
-            if apps_own:
-                return apps_own(loop, coroutine, **options)
-            return asyncio.Task(coroutine, loop=loop, **options)
+    def _time_handles(self, loop: object, kind: Any) -> None:
+        """Everything that asyncio's own loop calls is a handle. It has no public hook for this."""
+        run_handle, step = kind._run, self._step
 
-        loop.set_task_factory(create_task)
+        def run(handle: Any) -> None:
+            if handle._loop is loop:
+                step(handle._context.get(current_run), run_handle, handle)
+            else:
+                run_handle(handle)
 
-    def of_job(self, task: Task, coroutine: AnyCoroutine) -> AnyCoroutine:
-        """The tasks that it starts count as the job's too."""
-        self._slots[task.run] = task.slot
-        return _Timed(self, task.run, coroutine)
+        kind._run = run
 
-    def job_ended(self, task: Task) -> None:
-        del self._slots[task.run]
+    def _time_callbacks(self, loop: Any) -> None:
+        """For a loop like uvloop's. Tasks pass through these, but a protocol's methods don't."""
 
-    def step(self, run: Run | None, resume: Callable[..., Any], *arguments: Any) -> Any:
-        if self._is_in_step:  # An eager task's first step is part of its creator's.
-            return resume(*arguments)
-        self._is_in_step, started = True, time.monotonic()
-        # A step of no job, such as a hook's, has no time-out that would end it. So it is not shown
-        # while it lasts, and the jobs' own time-outs still replace a process whose loop it hangs.
-        if (slot := self._slots.get(run)) is not None:
-            self._table.begin_step(slot, started)
+        def timed(callback: Callable[..., object], *arguments: object) -> None:
+            self._step(current_run.get(None), lambda it: callback(*it), arguments)
+
+        later = loop.call_later
+        loop.call_soon = partial(loop.call_soon, timed)
+        loop.call_soon_threadsafe = partial(loop.call_soon_threadsafe, timed)
+        loop.call_later = lambda delay, *call, **options: later(delay, timed, *call, **options)
+
+    def _step(self, run: Run | None, call: Callable[[Any], object], argument: object) -> None:
+        slot = self.slots.get(run, NO_SLOT)
+        if slot == NO_SLOT and run is not self._shown:
+            self._show(run)
+        self._table.begin_step(slot, started := time.monotonic())
         try:
-            return resume(*arguments)
+            call(argument)
         finally:
-            self._is_in_step = False
-            self._table.end_step(self._slots.get(run), time.monotonic() - started)
+            # If the job has ended in this step, its slot may already be another's.
+            self._table.end_step(self.slots.get(run, NO_SLOT), time.monotonic() - started)
 
-
-class _Timed(Coroutine[Any, Any, Any]):
-    __slots__ = ("_coroutine", "_run", "_timer")
-
-    def __init__(self, timer: StepTimer, run: Run | None, coroutine: Any) -> None:
-        self._timer = timer
-        self._run = run
-        self._coroutine = coroutine
-
-    def send(self, value: Any, /) -> Any:
-        return self._timer.step(self._run, self._coroutine.send, value)
-
-    def throw(self, *error: Any) -> Any:
-        return self._timer.step(self._run, self._coroutine.throw, *error)
-
-    def close(self) -> None:
-        self._coroutine.close()
-
-    def __await__(self) -> Generator[Any, Any, Any]:
-        return (yield from self._coroutine.__await__())
-
-    def __getattr__(self, name: str) -> Any:
-        """Libraries such as AnyIO look at the frame of a task's coroutine."""
-        return getattr(self._coroutine, name)
+    def _show(self, run: Run | None) -> None:
+        self._shown = run
+        self._table.set_step_owner(run.job if run else "", run.id if run else "", self._thread)

@@ -1,11 +1,14 @@
 """A child's slots. Gives each task a slot, and passes it to the executor for its kind of job."""
 
+import sys
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
 from duly.client.core import Core
-from duly.features.isolation import declared_isolation, must_be_quarantined
+from duly.features.isolation import declared_isolation, must_be_quarantined, needs_main_thread
+from duly.model.jobs import RESTART, Failure
 from duly.worker.executors.base import Executor
 from duly.worker.executors.event_loop import LoopExecutor
 from duly.worker.executors.processes.executor import ProcessExecutor
@@ -13,7 +16,7 @@ from duly.worker.executors.processes.launcher import Launcher
 from duly.worker.executors.start_up import StartUpContext
 from duly.worker.executors.task import StopReason, Task
 from duly.worker.executors.threads import ThreadExecutor
-from duly.worker.running_jobs import RunningJobs
+from duly.worker.running_jobs import Place, RunningJobs
 
 
 class Slots:
@@ -69,10 +72,28 @@ class Slots:
         if is_first:
             self._executors[task.slot].interrupt(task)
 
-    def would_isolate(self, task: Task) -> bool:
-        """Whether its job runs in a shared process only because its code doesn't say."""
-        is_known = task.definition.name in self.isolated
-        return not is_known and declared_isolation(self._catalog, task.definition) is None
+    def move_to_main_thread(self, task: Task, now: float) -> bool:
+        """Says whether a task that has just failed did so only for want of a process slot.
+
+        If so it is restarted in one, once, and is charged nothing.
+        """
+        is_in_slot = self._executors[task.slot] is self.processes
+        if is_in_slot or declared_isolation(self._catalog, task.definition):
+            return False
+        if not needs_main_thread(task.exception, task.raised.summary):
+            return False
+        if not (task.stopped or task.is_broadcast or must_be_quarantined(task.meta)):
+            task.stopped = "moved"
+            why = f"Restarted: it needs the main thread ({task.raised.summary})"
+            task.meta.add_failure(Failure(now, RESTART, why, task.run.attempt, task.job.owner))
+        return True
+
+    def may_wait_for_a_thread(self, task: Task) -> bool:
+        """As it does in a future's `result` or a `join`. What an async job awaits can't be seen."""
+        if not (entry := self._table.entry(task.slot)) or entry.place is Place.PROCESS:
+            return False
+        frame = sys._current_frames().get(entry.thread.ident)
+        return entry.place is Place.LOOP or bool(frame and frame.f_globals is vars(threading))
 
     def _choose(self, task: Task) -> Executor:
         isolation = declared_isolation(self._catalog, task.definition)

@@ -3,6 +3,7 @@
 import copy
 import decimal
 import inspect
+from collections import ChainMap, deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextvars import Context, copy_context
 from typing import Any
@@ -13,7 +14,7 @@ from duly.runtime import logs
 from duly.runtime.log_masking import about_job
 
 # Values that code changes in place, so that a copy of the variable alone would still share them.
-_MUTABLE = (decimal.Context, dict, list, set)
+_MUTABLE = (decimal.Context, dict, list, set, deque, ChainMap, bytearray)
 Wait = Callable[[Awaitable[Any], Context], object]
 
 
@@ -22,13 +23,20 @@ class StartUpContext:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._mutable = [(var, it) for var, it in context.items() if type(it) in _MUTABLE]
+        self._mutable = [(var, it) for var, it in context.items() if _needs_copy(it)]
 
     def copy(self) -> Context:
         context = self._context.copy()
         for variable, value in self._mutable:
             context.run(variable.set, copy.copy(value))
         return context
+
+
+def _needs_copy(value: object) -> bool:
+    try:
+        return issubclass(type(value), _MUTABLE) and copy.copy(value) is not value
+    except Exception:  # A subclass that refuses writes can't be copied, and needs no copy.
+        return False
 
 
 def run_start_hooks(hooks: Iterable[Callable[[], object]], wait: Wait) -> StartUpContext:

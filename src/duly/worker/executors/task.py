@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import asyncio
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-StopReason = Literal["cancelled", "halted", "lost"]
+StopReason = Literal["cancelled", "halted", "lost", "moved"]
 
 
 class Raised(Struct):

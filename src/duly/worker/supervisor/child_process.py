@@ -16,7 +16,7 @@ from queue import SimpleQueue
 from duly.runtime import shared_memory, timing
 from duly.worker.messages import Assignment, Channel, DumpStacks, Halt, Health, Order
 from duly.worker.other_processes import describe_exit, kill_group, kill_tree, memory_of
-from duly.worker.running_jobs import RunningJob, RunningJobs
+from duly.worker.running_jobs import Place, RunningJob, RunningJobs
 from duly.worker.supervisor.thread_states import ThreadStates
 from duly.worker.supervisor.watchdog import Watchdog
 
@@ -115,6 +115,9 @@ class Child:
 
     def running(self) -> list[RunningJob]:
         return self._table.entries() if self._table else []
+
+    def last_begun(self) -> dict[str, Place]:
+        return self._table.last_begun() if self._table else {}
 
     def memory(self) -> int:
         return memory_of(self.pid) + self.health.slot_memory

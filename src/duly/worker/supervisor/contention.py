@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from duly.worker.running_jobs import Place, RunningJob, RunningJobs, Thread
+from duly.worker.running_jobs import NO_SLOT, Place, RunningJob, RunningJobs, Thread
 from duly.worker.supervisor.thread_states import ThreadState, ThreadStates
 
 _LONG_BLOCK = 0.5
@@ -21,7 +21,7 @@ _CPU_SECONDS, _CPU_SHARE = 1.0, 0.8
 
 
 class Suspect(NamedTuple):
-    name: str
+    name: str  # This and the id are empty for code on the loop that is no job's.
     job_id: str
     thread: Thread
     kind: Literal["loop", "gil", "cpu"]
@@ -75,6 +75,8 @@ class Contention:
         threads: dict[int, list[RunningJob]] = {self._pid: []} if jobs else {}
         for job in jobs:
             threads.setdefault(job.thread.native_id, []).append(job)
+        if self._table.loop_step():  # The loop may be blocked while it has no job.
+            threads.setdefault(self._table.step_owner().thread.native_id, [])
         last = self._last
         self._last = {it: state for it in threads if (state := self._states.of(it))}
         return {
@@ -89,11 +91,13 @@ class Contention:
         step = self._table.loop_step()
         if not step or now - step.since < _LONG_BLOCK:
             return
-        for job in jobs:
-            sample = samples.get(job.thread.native_id)
-            is_waiting = sample and sample.state.doing != "blocked" and sample.cpu < 0.02
-            if job.slot == step.slot and not is_waiting:
-                yield self._suspect(job, "loop")
+        owner = self._table.step_owner()
+        sample = samples.get(owner.thread.native_id)
+        if sample and sample.state.doing != "blocked" and sample.cpu < 0.02:
+            return  # It only waits for the GIL.
+        if step.slot == NO_SLOT:
+            yield Suspect(*owner, "loop")
+        yield from (self._suspect(job, "loop") for job in jobs if job.slot == step.slot)
 
     def _computing(
         self, samples: dict[int, _Sample], before: float, gap: float

@@ -23,7 +23,7 @@ from duly.stores.urls import redact
 from duly.stores.workers import Worker
 from duly.worker import messages, release
 from duly.worker.plan import Request
-from duly.worker.running_jobs import Place, RunningJob
+from duly.worker.running_jobs import Place
 from duly.worker.supervisor.child_process import Child, Phase
 from duly.worker.supervisor.children import Children
 from duly.worker.supervisor.connection import Connection
@@ -212,26 +212,31 @@ class Supervisor:
         if crash and child.phase < Phase.STARTED:
             self._could_not_start(f"The app did not start: {reason}.", child)
         elif culprits:
-            ids, lines = [it.job_id for it in culprits], [it.line for it in culprits if it.line]
             logs.warning(
-                "child replaced: a job would not stop", pid=child.pid, ids=ids, lines=lines
+                "child replaced: a job would not stop",
+                pid=child.pid,
+                reason=str(culprits[0]),
+                ids=[it.job_id for it in culprits if it.job_id],
+                lines=[it.line for it in culprits if it.line],
             )
         elif crash and (running or not child.exited_cleanly()):
             logs.error("child crashed", pid=child.pid, reason=reason)
         for culprit in culprits:
-            self._isolate(culprit.name, Isolated("it would not stop when told to", culprit.line))
+            if culprit.is_to_be_moved:
+                self._isolate(culprit.name, Isolated(f"it {culprit.fault}", culprit.line))
         if self._heartbeat and child.owner:
-            restarted = _restarted(running, culprits, crash)
+            restarted = _restarted(child.last_begun(), culprits, crash)
             self._heartbeat.recovery.add_dead(child.owner, crash, timed_out, restarted)
 
 
 def _restarted(
-    running: list[RunningJob], culprits: list[Culprit], crash: str | None
+    begun: dict[str, Place], culprits: list[Culprit], crash: str | None
 ) -> dict[str, str]:
-    """The jobs that a child's end cut short through no fault of their own, each with the reason."""
+    """The jobs that must run again through no fault of their own, each with the reason.
+
+    Recovery passes over those whose outcomes were stored.
+    """
     if culprits:
-        name, job_id, _ = culprits[0]
-        why = f"{name} ({job_id}) would not stop, so the process that they shared was killed"
-        return {job.job_id: why for job in running}
+        return dict.fromkeys(begun, f"{culprits[0]}, so the process that they shared was killed")
     why = f"the child that its process slot belonged to crashed: {crash}"
-    return {job.job_id: why for job in running if crash and job.place is Place.PROCESS}
+    return {job_id: why for job_id, place in begun.items() if crash and place is Place.PROCESS}

@@ -10,10 +10,9 @@ from typing import NamedTuple
 from duly.features.isolation import Blocker
 from duly.runtime import logs, timing
 from duly.worker import stacks
-from duly.worker.executors.processes.messages import LOOK_AT_TABLE
-from duly.worker.other_processes import kill_tree
 from duly.worker.running_jobs import Place, RunningJob, RunningJobs
 from duly.worker.supervisor.contention import Contention, Suspect
+from duly.worker.supervisor.late_slot import LateSlot
 from duly.worker.supervisor.thread_states import ThreadStates
 
 _LOOK_EVERY, _LOOK_SELDOM = 0.1, 1.0
@@ -28,11 +27,17 @@ _MESSAGES = {
 
 
 class Culprit(NamedTuple):
-    """A job that would not stop, so that its child had to be killed."""
+    """Code that would not stop, so that its child had to be killed."""
 
-    name: str
+    name: str  # This and the id are empty if it is no job's.
     job_id: str
     line: str
+    fault: str = "would not stop"
+    is_to_be_moved: bool = True
+
+    def __str__(self) -> str:
+        who = f"{self.name} ({self.job_id})" if self.name else "a hook or callback"
+        return f"{who} {self.fault}"
 
 
 class Watchdog:
@@ -52,7 +57,7 @@ class Watchdog:
         self._stack_pipe = stack_pipe
         self._ask_for_stacks = ask_for_stacks
         self._cancelled_at: dict[str, float] = {}
-        self._signalled: set[tuple[int, float, bool]] = set()  # So that each signal is sent once.
+        self._late: dict[tuple[int, float], LateSlot] = {}  # By the run's slot and start.
         self._named_at: dict[tuple[str, str], float] = {}
         self._unnamed: list[Suspect] = []  # They wait for the stacks.
         self._asked_at = 0.0
@@ -72,47 +77,57 @@ class Watchdog:
         pause = (time.monotonic() - now) / _CPU_BUDGET
         self.look_at = now + min(max(pause, _LOOK_EVERY), _LOOK_SELDOM) if jobs else 0
         self._enforce_time_outs(jobs, now)
+        self._limit_hung_loop(jobs, suspects, now)
         return self._name(suspects, now)
 
     def _enforce_time_outs(self, jobs: list[RunningJob], now: float) -> None:
         cancelled = self._cancelled_at.copy()
         for job_id in cancelled.keys() - {job.job_id for job in jobs}:
             del self._cancelled_at[job_id]
-        overdue, late = [], set()
+        overdue, late = [], {}
         for job in jobs:
             deadline = min(job.deadline, cancelled.get(job.job_id, math.inf))
-            is_overdue = now > deadline + timing.STOP_WINDOW
             if job.place is not Place.PROCESS:
-                overdue += [job] * is_overdue
+                overdue += [job] * (now > deadline + timing.STOP_WINDOW)
             elif now < deadline:
                 self.look_at = min(self.look_at, deadline)
             else:
-                late.add(stage := (job.slot, job.started, is_overdue))
-                if stage not in self._signalled:
-                    self._stop_slot(job, is_overdue)
-        self._signalled = late
+                run = job.slot, job.started
+                late[run] = self._late.get(run) or LateSlot(job, self._table.name_at(job.slot))
+                self.look_at = min(self.look_at, late[run].advance(deadline, now))
+        self._late = late
         if overdue and not self.culprits:
-            self.culprits = self._culprits(overdue)
+            self.culprits = self._culprits(overdue, now)
 
-    def _stop_slot(self, job: RunningJob, is_overdue: bool) -> None:
-        if is_overdue:
-            name = self._table.name_at(job.slot)
-            logs.warning("process slot killed: its job would not stop", job=name, id=job.job_id)
-            kill_tree(job.thread.native_id)
-        else:
-            with suppress(ProcessLookupError):
-                os.kill(job.thread.native_id, LOOK_AT_TABLE)
-
-    def _culprits(self, overdue: list[RunningJob]) -> list[Culprit]:
-        stacks.read(self._stack_pipe)
-        self._force_stacks()  # Safe enough, as the process is about to be killed.
-        dumped, step = stacks.read(self._stack_pipe, _ANSWER_TIME), self._table.loop_step()
+    def _culprits(self, overdue: list[RunningJob], now: float) -> list[Culprit]:
+        dumped, step = self._last_stacks(), self._table.loop_step()
+        is_blocked = step is not None and now - step.since > timing.STOP_WINDOW / 2
         found = []
         for job in overdue:
-            is_on_thread = job.place is Place.THREAD or (step and step.slot == job.slot)
-            line = stacks.line_of(dumped, job.thread.ident) if is_on_thread else ""
-            found.append(Culprit(self._table.name_at(job.slot), job.job_id, line))
+            culprit = Culprit(self._table.name_at(job.slot), job.job_id, "")
+            if job.place is Place.THREAD or (step and step.slot == job.slot):
+                culprit = culprit._replace(line=stacks.line_of(dumped, job.thread.ident))
+            elif is_blocked:
+                fault = "could not be stopped while the event loop was blocked"
+                culprit = culprit._replace(fault=fault, is_to_be_moved=False)
+            found.append(culprit)
         return found
+
+    def _limit_hung_loop(self, jobs: list[RunningJob], suspects: list[Suspect], now: float) -> None:
+        """No time-out would end code on the loop that is not a running job's."""
+        step = self._table.loop_step()
+        if self.culprits or not step or now - step.since < timing.LOOP_HUNG:
+            return
+        for it in suspects:
+            if it.kind == "loop" and all(job.job_id != it.job_id for job in jobs):
+                line = stacks.line_of(self._last_stacks(), it.thread.ident)
+                fault = "hung the event loop"
+                self.culprits = [Culprit(it.name, it.job_id, line, fault, bool(it.name))]
+
+    def _last_stacks(self) -> str:
+        stacks.read(self._stack_pipe)
+        self._force_stacks()  # Safe enough, as the process is about to be killed.
+        return stacks.read(self._stack_pipe, _ANSWER_TIME)
 
     def _name(self, suspects: list[Suspect], now: float) -> dict[str, Blocker]:
         named = {}
@@ -145,7 +160,10 @@ class Watchdog:
     def _log(self, suspect: Suspect, dumped: str) -> Blocker:
         kind = "gil" if suspect.kind == "cpu" and self._was_forced else suspect.kind
         line = stacks.line_of(dumped, suspect.thread.ident)
-        logs.warning(_MESSAGES[kind], job=suspect.name, id=suspect.job_id, line=line)
+        if suspect.name:
+            logs.warning(_MESSAGES[kind], job=suspect.name, id=suspect.job_id, line=line)
+        else:
+            logs.warning("a hook or callback blocks the event loop", line=line)
         return Blocker(kind, line)
 
     def _force_stacks(self) -> None:

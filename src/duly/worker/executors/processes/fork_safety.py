@@ -6,8 +6,8 @@ behind, each process slot imports the app for itself instead.
 
 import fcntl
 import gc
-import io
 import os
+import random
 import socket
 import stat
 import sys
@@ -15,6 +15,8 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from duly.worker.open_files import Writers, instances
 
 _DESCRIPTORS = Path("/proc/self/fd")
 _THREADS = Path("/proc/self/task")
@@ -42,7 +44,10 @@ class Inheritance:
     def __init__(self, before_import: set[int]) -> None:
         self._before_import = before_import
         self._read_only: dict[int, int] = {}  # Each file's position, by descriptor.
-        self._writers: list[io.IOBase] = []
+        self._writers = Writers([])
+        self._log_buffers: list[Any] = []
+        self._generators: list[random.Random] = []
+        self._numpy_generators: list[Any] = []
 
     def prepare(self) -> str | None:
         """Closes what can be closed. Returns what still stands in the way, if anything does."""
@@ -50,18 +55,21 @@ class Inheritance:
             return "a fork is not safe on this system"
         if threads := [it for it in threading.enumerate() if it is not threading.main_thread()]:
             return f"its import starts the thread {threads[0].name}"
-        objects = gc.get_objects() if self._opened() else []
-        for (module, name), disconnect in _POOLS.items():
-            if kind := getattr(sys.modules.get(module), name, None):
-                # Not isinstance, which would evaluate every lazy proxy.
-                for pool in [it for it in objects if kind in type(it).__mro__]:
-                    disconnect(pool)
+        gc.unfreeze()  # The app may have frozen its objects, which hides them.
+        objects = gc.get_objects()
+        for kind, disconnect in _POOLS.items() if self._opened() else ():
+            for pool in instances(objects, *kind):
+                disconnect(pool)
         for descriptor in self._opened():
             if shared := self._shared(descriptor):
                 return f"its import leaves open {shared}"
-        kinds = io.TextIOWrapper, io.BufferedWriter
-        self._writers = [it for it in objects if type(it) in kinds]
+        self._writers = Writers(objects)
+        if self._writers.is_compressing():
+            return "its import leaves open a compressed file"
         self.flush()  # Or each fork would write it again.
+        self._log_buffers = instances(objects, "logging.handlers", "BufferingHandler")
+        self._generators = instances(objects, "random", "Random")
+        self._numpy_generators = instances(objects, "numpy.random", "BitGenerator")
         return None
 
     def native_thread(self) -> str | None:
@@ -71,21 +79,25 @@ class Inheritance:
             return None
         return f"its import starts the thread {(others[0] / 'comm').read_text().strip()}"
 
-    def take_over(self) -> None:
-        """In a slot, gives it its own copy of what a fork leaves in common."""
+    def take_over(self, number: int) -> None:
+        """In the slot of that number, gives it its own copy of what a fork leaves in common."""
         for descriptor, position in self._read_only.items():
             own = os.open(_DESCRIPTORS / str(descriptor), os.O_RDONLY)
             os.lseek(own, position, os.SEEK_SET)
             os.dup2(own, descriptor, inheritable=False)
             os.close(own)
-        if numpy_random := sys.modules.get("numpy.random"):
-            numpy_random.seed()  # As `random` does by itself. Or all slots draw the same numbers.
+        for handler in self._log_buffers:
+            handler.buffer.clear()  # The child writes those records.
+        # Each new seed is drawn from the old stream, so a seed of the app's still decides it.
+        for generator in self._generators:
+            drawn = random.Random.getrandbits(generator, 256)
+            random.Random.seed(generator, drawn << 64 | number)
+        for bits in self._numpy_generators:
+            bits.__init__([*map(int, bits.random_raw(8)), number])  # It has no other way.
 
     def flush(self) -> None:
-        """A slot skips the interpreter's own clean-up, which would do this."""
-        for writer in self._writers:
-            if not writer.closed:
-                writer.flush()
+        """The import's files, which a slot can't find again without copying every shared page."""
+        self._writers.flush()
 
     def _opened(self) -> list[int]:
         return sorted(open_descriptors() - self._before_import)

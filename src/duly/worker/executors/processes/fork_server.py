@@ -7,6 +7,7 @@ import atexit
 import gc
 import logging
 import os
+import signal
 import socket
 import struct
 import sys
@@ -17,11 +18,13 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
-from duly.worker import process_setup
+from duly.worker import open_files, process_setup
 from duly.worker.executors.processes.fork_safety import Inheritance
 
 _NUMBER = struct.Struct("q")
 _FORK = 0  # Any other request is the id of a process to reap.
+# Is given a slot's socket. Says whether to wait for the threads that its jobs left.
+Serve = Callable[[int], bool]
 
 
 class ServerGone(Exception):
@@ -29,10 +32,8 @@ class ServerGone(Exception):
 
 
 class ForkServer:
-    def __init__(
-        self, inheritance: Inheritance, serve: Callable[[int], None], unwanted: list[int]
-    ) -> None:
-        """`serve` runs in each slot, with its socket. The server closes the `unwanted` files."""
+    def __init__(self, inheritance: Inheritance, serve: Serve, unwanted: list[int]) -> None:
+        """`serve` runs in each slot. The server closes the `unwanted` files."""
         self._socket, theirs = socket_pair()
         self._lock = threading.Lock()
         _flush_streams()  # Or each fork would write it again.
@@ -59,7 +60,8 @@ class ForkServer:
             if self._socket.fileno() >= 0:
                 self._socket.shutdown(socket.SHUT_RDWR)  # A job's fork may have a copy.
                 self._socket.close()
-                os.waitpid(self.pid, 0)
+                with suppress(ChildProcessError):  # The app may reap every process itself.
+                    os.waitpid(self.pid, 0)
 
     def _ask(self, request: int, descriptors: list[int]) -> int:
         with self._lock:
@@ -78,12 +80,12 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-def _answer_requests(
-    requests: socket.socket, inheritance: Inheritance, serve: Callable[[int], None]
-) -> None:
+def _answer_requests(requests: socket.socket, inheritance: Inheritance, serve: Serve) -> None:
     process_setup.survive_signals()
     # What the import registered, such as removing a temporary folder, is for the child to do once.
     atexit._clear()
+    # If the app ignores this signal, or reaps on it, a slot's exit code would be lost.
+    apps_handler, forks = signal.signal(signal.SIGCHLD, signal.SIG_DFL), 0
     while True:
         data, descriptors, _, _ = socket.recv_fds(requests, _NUMBER.size, 2)
         if not data:
@@ -91,30 +93,33 @@ def _answer_requests(
         if (request := _NUMBER.unpack(data)[0]) != _FORK:
             answer = os.waitstatus_to_exitcode(os.waitpid(request, 0)[1])
         else:
+            forks += 1
             try:
                 answer = os.fork()
             except OSError as error:
                 answer = -(error.errno or 1)
             if not answer:
                 requests.close()
-                _run_and_exit(partial(_be_a_slot, inheritance, serve, *descriptors))
+                signal.signal(signal.SIGCHLD, apps_handler or signal.SIG_DFL)
+                _run_and_exit(partial(_be_a_slot, inheritance, serve, forks, *descriptors))
             for descriptor in descriptors:
                 os.close(descriptor)
         requests.sendall(_NUMBER.pack(answer))
 
 
 def _be_a_slot(
-    inheritance: Inheritance, serve: Callable[[int], None], channel_socket: int, lifeline: int
+    inheritance: Inheritance, serve: Serve, number: int, channel_socket: int, lifeline: int
 ) -> None:
     os.setsid()  # So that its job's subprocesses can be ended with it.
     for descriptor in (channel_socket, lifeline):
         os.set_inheritable(descriptor, False)
     process_setup.die_with_parent(lifeline)
-    inheritance.take_over()
-    serve(channel_socket)
-    threading._shutdown()  # type: ignore[attr-defined]  # Waits for the threads that jobs left.
+    inheritance.take_over(number)
+    if serve(channel_socket):
+        threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     logging.shutdown()
+    open_files.finish_all()
     inheritance.flush()
 
 

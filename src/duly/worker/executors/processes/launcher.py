@@ -91,8 +91,8 @@ class Launcher:
         """Call it before this process starts a thread or runs a hook."""
         from duly.worker.executors.processes.slot import Slot  # Which is also run as a module.
 
-        def serve(channel_socket: int) -> None:
-            Slot(core, self.settings, Channel(channel_socket, decode)).serve()
+        def serve(channel_socket: int) -> bool:
+            return Slot(core, self.settings, Channel(channel_socket, decode)).serve()
 
         core.disconnect()
         inheritance = Inheritance(before_import)

@@ -3,6 +3,7 @@
 It is either forked by the fork server, or run as a module, and then it imports the app itself.
 """
 
+import atexit
 import inspect
 import math
 import os
@@ -21,6 +22,7 @@ from duly.model.errors import Error, Timeout
 from duly.model.jobs import meta_of
 from duly.runtime import logs
 from duly.runtime.periodic import PeriodicTask
+from duly.runtime.run import Awaited, running
 from duly.worker import process_setup, store_rpc
 from duly.worker.executors import event_loop
 from duly.worker.executors.base import Caller
@@ -45,6 +47,10 @@ if TYPE_CHECKING:
 _UPDATE_DELAY = 0.1
 
 
+class Overdue(BaseException):
+    """Raised in a job that is still running after its `Timeout`, which `except OSError` catches."""
+
+
 class Slot:
     def __init__(self, core: Core, settings: SlotSettings, channel: Channel) -> None:
         self._core = core
@@ -52,12 +58,15 @@ class Slot:
         self._table = RunningJobs(settings.table_file, settings.plan.concurrency)
         self._caller = Caller(core.middleware, self._table, Place.PROCESS)
         self._task: Task | None = None
+        self._was_interrupted = False  # Its last job was, by a time-out.
         self._pid = os.getpid()
         store_rpc.job_source(
             core.store, settings.owner, settings.plan.has_brokers, settings.rpc_socket
         )
 
-    def serve(self) -> None:
+    def serve(self) -> bool:
+        """Says whether to wait for the threads that jobs left. After a time-out they may hang."""
+        running.on_other_thread_waiting = self._note_waiting
         # The child learns of this process's death from the socket, so no fork may keep it open.
         os.register_at_fork(after_in_child=self._channel.close)
         process_setup.survive_signals()
@@ -65,7 +74,7 @@ class Slot:
             start_up = run_start_hooks(self._core.hooks["worker_start"], self._wait)
         except Error as error:
             self._channel.send(Ready(str(error)))
-            return
+            return True
         self._channel.send(Ready())
         for request in self._channel:
             if not isinstance(request, RunJob):
@@ -74,6 +83,7 @@ class Slot:
         context = start_up.copy()
         for hook in self._core.hooks["worker_stop"]:
             context.run(call_hook, "worker_stop", partial(self._call, hook), b"", {})
+        return not self._was_interrupted
 
     def _run(self, request: RunJob, start_up: StartUpContext) -> Ran:
         job = request.job
@@ -84,12 +94,13 @@ class Slot:
         task.slot, task.control.on_change = request.slot, self._send_update_soon
         if signal.getsignal(LOOK_AT_TABLE) != self._look_at_table:  # A job may have taken it.
             signal.signal(LOOK_AT_TABLE, self._look_at_table)
+        self._was_interrupted = False
         try:
             self._task = task
             task.control.stop = self._table.must_stop(task.slot)
             self._call_job(task, start_up.copy())
             self._task = None
-        except Timeout as error:  # It came just as the job ended.
+        except (Timeout, Overdue) as error:  # It came just as the job ended.
             task.error = error
         self._task = None
         if os.getpid() != self._pid:  # The job forked, and this is its copy.
@@ -111,6 +122,8 @@ class Slot:
         has_timed_out = not control.stop and control.time_left() <= 0
         if not (control.stop or has_timed_out):
             return
+        is_repeated = self._was_interrupted
+        self._was_interrupted |= has_timed_out and not task.finished
         if task.coroutine and not task.coroutine.done():
             import asyncio
 
@@ -119,8 +132,12 @@ class Slot:
                 self._loop.call_soon_threadsafe(event_loop.cancel, task)
                 return
         if has_timed_out and not task.finished:
-            self._task, control.saw_stop = None, True  # Only once, so that its clean-up can run.
-            raise timeout_of(task.definition)
+            control.saw_stop = True
+            raise Overdue if is_repeated else timeout_of(task.definition)
+
+    def _note_waiting(self, awaited: Awaited | None) -> None:
+        if task := self._task:
+            task.control.note_waiting(awaited)
 
     def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
@@ -167,7 +184,9 @@ def main() -> None:
         channel.send(Ready(str(error)))
         return
     logs.set_up(settings.log_level)
-    Slot(core, settings, channel).serve()
+    if not Slot(core, settings, channel).serve():
+        atexit._run_exitfuncs()
+        os._exit(0)
 
 
 if __name__ == "__main__":
