@@ -1,6 +1,6 @@
 """The numbers that the workload is built on, and that the checker holds it to."""
 
-KINDS = 11  # Of job.
+KINDS = 12  # Of job.
 SLOTS = 4
 SCALED = "scaled"  # The queue that autoscalers serve.
 ATTEMPTS = 3

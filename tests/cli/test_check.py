@@ -14,7 +14,7 @@ OLD = """
     app.queue("reports", within="1h")
 
     @app.job(within="5m")
-    def charge(order: int, api_token: str = "") -> None: ...
+    def charge(order: int, api_token: str = "", currency: str = "EUR") -> None: ...
 
     @app.job(queue="reports")
     def report() -> None: ...
@@ -46,7 +46,7 @@ def stocked(project):
     shop = project.deploy(OLD)
     project.app.enqueue_many(shop.charge.prepare(n) for n in range(1500))
     shop.charge.with_options(delay="1d").enqueue(1)
-    shop.charge.enqueue(1, "hunter2-token")
+    shop.charge.enqueue(1, "hunter2-token", "EUR")
     shop.report.enqueue()
     project.store.apply([Move(shop.tidy.enqueue().id, 1, State.DEAD)])
     project.app.schedule("nightly", shop.tidy.prepare(), "0 3 * * *")

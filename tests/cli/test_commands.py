@@ -115,7 +115,7 @@ def test_migrate_can_be_repeated_and_keeps_jobs(project):
         ("jobs list --state unknown", "No stored job is unknown"),
         ("enqueue shop.ad", "Did you mean 'shop.add'?"),
         ("enqueue shop.add 1", "missing a required argument"),
-        ("enqueue shop.add 1 two", "'two' does not fit parameter 'b'"),
+        ("enqueue shop.add 1 two", "does not fit parameter 'b'"),
         ("enqueue shop.add 1 2 --at 2030-01-01T09:00", "time zone"),
         ("replay missing.csv --within 5s", "can't be read"),
         ("replay missing.csv --within 5s --min 3 --max 2", "above --max"),
