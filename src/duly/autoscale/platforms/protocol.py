@@ -1,7 +1,7 @@
 """What the autoscaler needs of whatever runs its workers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -16,6 +16,8 @@ class Fleet(Struct, frozen=True):
     booting: Collection[str] = ()  # Those that the platform itself knows not to be ready.
     grace: float | None = None  # From its TERM to its KILL.
     shortage: str = ""  # Why it is not starting all that it was asked for.
+    # Those of `names` that exited and wait to be restarted, each with the platform's own words.
+    crashed: Mapping[str, str] = {}
 
 
 class PlatformError(Error):
