@@ -1,6 +1,7 @@
 """Heroku's formation API on loopback, which refuses what the real one is documented to."""
 
 import re
+import uuid
 
 from tests.support.paas import Paas, Reply
 
@@ -13,6 +14,7 @@ class FakeHeroku(Paas):
     token, token_variable, app_variable = "HRKU-0f5c1e7a9b", "HEROKU_API_KEY", "HEROKU_APP_NAME"
     cap = app_cap = 100
     is_busy = False
+    page = 200
     calls_left, _filled_at = _CALLS, None
 
     def settings(self):
@@ -45,9 +47,29 @@ class FakeHeroku(Paas):
         kind = call.path.removeprefix(f"{base}/")
         if (call.method, call.path) == ("GET", base):
             return Reply(200, [self._process(kind) for kind in self.counts])
+        if (call.method, call.path) == ("GET", f"/apps/{self.app}/dynos"):
+            return self._dynos(call.headers["Range"])
         if call.method == "PATCH" and kind in self.counts:
             return self._scale(kind, call.json or {})
         return _error(404, "not_found", "Couldn't find that app.")
+
+    def _dynos(self, asked):
+        dynos = [
+            {
+                "name": name,
+                "type": kind,
+                "state": "crashed" if self.has_crashed(name) else "up",
+                "created_at": f"2026-01-01T00:{place // 60:02}:{place % 60:02}Z",
+            }
+            for kind, names in self.members.items()
+            for place, name in enumerate(names)
+        ]
+        after = re.fullmatch(r"name \](.+)\.\.; max=\d+", asked)[1] if asked else ""
+        rest = sorted((it for it in dynos if it["name"] > after), key=lambda it: it["name"])
+        if len(rest) <= self.page:
+            return Reply(200, rest)
+        following = f"name ]{rest[self.page - 1]['name']}..; max={self.page}"
+        return Reply(206, rest[: self.page], {"Next-Range": following})
 
     def _scale(self, kind, body):
         count = body.get("quantity")
@@ -65,6 +87,13 @@ class FakeHeroku(Paas):
 
     def _process(self, kind):
         return {"type": kind, "quantity": self.counts[kind], "dyno_size": {"name": "standard-1X"}}
+
+
+class FakeFir(FakeHeroku):
+    """Heroku doesn't say which of Fir's dynos goes first, so a test may set `removes`."""
+
+    def new_name(self, kind):
+        return f"{kind}-23z34x56y-{uuid.uuid4().hex[:5]}"
 
 
 def _error(status, name, message, **more):

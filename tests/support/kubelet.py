@@ -76,7 +76,7 @@ class Kubelet(threading.Thread):
             variables |= self._account(name, spec["serviceAccountName"])
         words = [re.sub(r"\$\((\w+)\)", lambda m: variables[m[1]], w) for w in container["command"]]
         # Pods have addresses of their own, where these share loopback.
-        words = [re.sub(r"8765|8766", "0", w).replace("0.0.0.0", "127.0.0.1") for w in words]
+        words = [re.sub(r"8765|8766", "0", w).replace("[::]", "127.0.0.1") for w in words]
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         log = self._project.folder / f"{name}.log"
         with log.open("w") as output:

@@ -46,6 +46,7 @@ class Paas(ThreadingHTTPServer):
     """Process types whose Procfile line is None are counted, and run nothing."""
 
     app = "shop"
+    removes = -1  # Which of a type's members goes first.
 
     def __init__(self, procfile, project=None):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -53,6 +54,8 @@ class Paas(ThreadingHTTPServer):
         assert all(self.names.fullmatch(kind) for kind in procfile), procfile
         self.procfile, self.counts = procfile, dict.fromkeys(procfile, 0)
         self.calls, self.changes, self.dynos = [], [], {}
+        self.crashed = set()  # By name, those that wait out a cool-off.
+        self.members = {kind: [] for kind in procfile}  # The oldest first.
         self.fault = lambda call: None  # May give a Reply, HANG or DROP in place of the answer.
         self.lock, self._project, self._skipped = threading.RLock(), project, 0
         self._closed = threading.Event()
@@ -73,13 +76,24 @@ class Paas(ThreadingHTTPServer):
     def set(self, kind, count):
         """As its API does, and as a person at its dashboard would."""
         with self.lock:
-            before, self.counts[kind] = self.counts[kind], count
+            self.counts[kind], members = count, self.members[kind]
             self.changes.append((kind, count))
-            if self.procfile[kind] and not self._closed.is_set():
-                for number in range(before, count):
-                    self._start(kind, f"{kind}{self.separator}{number + 1}")
-                for number in range(count, before):
-                    self._stop(self.dynos[f"{kind}{self.separator}{number + 1}"])
+            runs = self.procfile[kind] and not self._closed.is_set()
+            while len(members) < count:
+                members.append(self.new_name(kind))
+                if runs:
+                    self._start(kind, members[-1])
+            while len(members) > count:
+                name = members.pop(self.removes)
+                if runs:
+                    self._stop(self.dynos[name])
+
+    def new_name(self, kind):
+        return f"{kind}{self.separator}{len(self.members[kind]) + 1}"
+
+    def has_crashed(self, name):
+        dyno = self.dynos.get(name)
+        return name in self.crashed or bool(dyno and dyno.process.poll() is not None)
 
     def history(self, kind):
         return [count for each, count in self.changes if each == kind]

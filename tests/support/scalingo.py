@@ -56,11 +56,19 @@ class FakeScalingo(Paas):
             case "GET", ["containers"]:
                 found = [{"name": k, "amount": n, "size": "M"} for k, n in self.counts.items()]
                 return Reply(200, {"containers": found})
+            case "GET", ["ps"]:
+                return Reply(200, {"containers": [*self._containers()]})
             case "GET", ["operations", name] if name in self.operations:
                 return Reply(200, {"operation": self.operations[name]})
             case "POST", ["scale"]:
                 return self._scale((call.json or {}).get("containers"))
         return Reply(404, {"resource": "app", "error": "not found"})
+
+    def _containers(self):
+        for kind, names in self.members.items():
+            for index, name in enumerate(names, 1):
+                state = "crashed" if self.has_crashed(name) else "running"
+                yield {"type": kind, "type_index": index, "state": state}
 
     def _exchange(self, basic):
         if basic != "Basic " + base64.b64encode(f":{self.token}".encode()).decode():

@@ -1,6 +1,5 @@
 """Liveness and readiness over HTTP, from memory, so that a probe costs the store nothing."""
 
-import socket
 import threading
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler
@@ -8,6 +7,7 @@ from socketserver import ThreadingTCPServer
 
 from duly.model.errors import Error, InvalidArguments
 from duly.runtime import logs, periodic
+from duly.runtime.listening import listen
 
 
 def serve_probes(address: str, is_alive: Callable[[], bool], is_ready: Callable[[], bool]) -> None:
@@ -16,7 +16,7 @@ def serve_probes(address: str, is_alive: Callable[[], bool], is_ready: Callable[
     host = host.strip("[]") or "127.0.0.1"
     checks = {"/healthz": lambda: is_alive() and not periodic.unhealthy(), "/readyz": is_ready}
     if not (port.isdecimal() and len(port) <= 5 and int(port) < 2**16):
-        raise InvalidArguments(f"--probe {address!r:.60} must be like 8766, or 0.0.0.0:8766.")
+        raise InvalidArguments(f"--probe {address!r:.60} must be like 8766, or [::]:8766.")
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 5
@@ -31,8 +31,12 @@ def serve_probes(address: str, is_alive: Callable[[], bool], is_ready: Callable[
             pass
 
     class Server(ThreadingTCPServer):
-        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        allow_reuse_address = daemon_threads = True
+        daemon_threads = True
+
+        def server_bind(self) -> None:
+            self.socket.close()
+            self.socket = listen(host, int(port))
+            self.server_address = self.socket.getsockname()
 
         def handle_error(self, request: object, client_address: object) -> None:
             """A prober that hangs up is no fault of this process."""

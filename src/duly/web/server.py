@@ -1,12 +1,12 @@
 """Serving the dashboard from a thread of one of Duly's own commands."""
 
 import os
-import socket
 import threading
 
 from duly.client.core import Core
 from duly.model.errors import Error, InvalidArguments, needs_extra
 from duly.runtime import logs
+from duly.runtime.listening import listen
 from duly.stores.urls import is_loopback
 from duly.web import PASSWORD, new_token
 
@@ -21,15 +21,15 @@ def serve(
         from duly.web.auth import Auth
         from duly.web.site import Site
 
-    password = os.environ.get(PASSWORD)
+    host, password = host.strip("[]"), os.environ.get(PASSWORD)
     if not password and not is_loopback(host):
         raise InvalidArguments(
             f"On {host or 'every address'}, others could see and delete your jobs. "
             f"Set {PASSWORD}, or leave out --host."
         )
-    family, shown = socket.AF_INET6 if ":" in host else socket.AF_INET, url_host(host)
+    shown = url_host(host)
     try:
-        listener = socket.create_server((host, port), family=family)
+        listener = listen(host, port)
     except (OSError, TypeError) as error:
         raise Error(
             f"The dashboard can't listen on {shown}:{port}: {error}. Choose another --port."

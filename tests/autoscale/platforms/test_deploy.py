@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import httpx2
 import pytest
 import yaml
 
+from duly.runtime.listening import listen
 from tests.support.heroku import FakeHeroku
 from tests.support.project import Running
 from tests.support.scalingo import FakeScalingo
@@ -58,7 +60,7 @@ def start(project, command, **environment):
 
 
 def on_loopback(text):
-    return text.replace("0.0.0.0", "127.0.0.1")
+    return re.sub(r"0\.0\.0\.0|\[::]", "127.0.0.1", text)
 
 
 @pytest.mark.slow
@@ -90,6 +92,44 @@ def test_a_procfile_runner_starts_the_procfile(local, fake, release):
         wait_until(lambda: api.counts["within5seconds"], "the autoscaler to reach the platform")
         runner.stop()
     assert len(runner.lines("worker stopped")) == 2
+
+
+needs_ipv6 = pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="it needs IPv6")
+
+
+def answers_over_both(port):
+    urls = (f"http://{host}:{port}/healthz" for host in ("[::1]", "127.0.0.1"))
+    return all(httpx2.get(url, trust_env=False).is_success for url in urls)
+
+
+@needs_ipv6
+def test_the_web_dyno_answers_over_ipv6_and_ipv4(local):
+    line = yaml.safe_load(printed(local, "procfile"))["web"]
+    dyno = start(local, ["sh", "-c", f"exec {line}"], PORT="0", DULY_WEB_PASSWORD="open-sesame")
+    assert answers_over_both(httpx2.URL(dyno.wait_for("dashboard")["url"]).port)
+
+
+@needs_ipv6
+@pytest.mark.slow
+def test_a_pods_probes_answer_over_ipv6_and_ipv4(local):
+    *_, pool = yaml.safe_load_all(printed(local, "kubernetes"))
+    [container] = pool["spec"]["template"]["spec"]["containers"]
+    words = [it.replace("8766", "0").replace("$(POD_NAME)", "a") for it in container["command"]]
+    pod = start(local, words)
+    wait_until(lambda: answers_over_both(pod.wait_for("probes")["port"]), "both probes")
+
+
+def test_with_no_ipv6_every_address_is_every_ipv4_one(monkeypatch):
+    monkeypatch.setattr(socket, "has_dualstack_ipv6", lambda: False)
+    with listen("::", 0) as listener:
+        assert listener.getsockname()[0] == "0.0.0.0"
+
+
+def test_the_keda_manifest_names_its_version_and_keeps_its_finished_job(local):
+    text = printed(local, "keda")
+    assert "# It needs KEDA 2.19 or later" in text
+    [job] = [it for it in yaml.safe_load_all(text) if it["kind"] == "Job"]
+    assert "ttlSecondsAfterFinished" not in job["spec"]
 
 
 def test_a_procfile_has_sizes_and_names_that_the_platform_allows(local):

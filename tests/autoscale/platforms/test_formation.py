@@ -10,7 +10,7 @@ import pytest
 
 from duly.autoscale.controller import journal
 from duly.stores.workers import live_workers
-from tests.support.heroku import FakeHeroku
+from tests.support.heroku import FakeFir, FakeHeroku
 from tests.support.paas import HANG, Reply
 from tests.support.scalingo import FakeScalingo
 from tests.support.waiting import wait_until
@@ -101,6 +101,44 @@ def test_a_pool_goes_from_zero_up_and_back_and_no_busy_worker_is_removed(local, 
     assert "can't see this store" in warning["message"]  # It is SQLite.
     assert {call.status for call in fake.calls} <= {200, 202}
     assert {kind for kind, _ in fake.changes} == {"mail"}
+
+
+def two_fir_dynos_and_a_job_on_the_older(local, app):
+    """Gives the two dynos' names."""
+    app.send("a")
+    app.fake.set("mail", 1)
+    local.wait_for("start")
+    app.fake.set("mail", 2)
+    wait_until(lambda: len(live_workers(local.store.stats())) == 2, "a second worker")
+    return [*app.fake.members["mail"]]
+
+
+@pytest.mark.slow
+def test_on_fir_a_pool_shrinks_while_it_has_work(local, host):
+    app = host(FakeFir)
+    busy, _ = two_fir_dynos_and_a_job_on_the_older(local, app)
+    runner = app.autoscale()
+    wait_until(lambda: app.fake.alive() == [busy], "the idle dyno to go", 20)
+    local.open_gate("a")
+    app.wait_for(0)
+    assert local.keys("start") == local.keys("end") == ["a"]
+    assert "names are not the platform's" not in runner.log.read_text()
+
+
+@pytest.mark.slow
+def test_on_fir_no_dyno_is_removed_while_a_job_has_outlasted_the_grace(local, host):
+    app = host(FakeFir, flags="--grace 0.1s")
+    fake = app.fake
+    fake.removes = 0
+    _, idle = two_fir_dynos_and_a_job_on_the_older(local, app)
+    app.autoscale()
+    wait_until(lambda: local.store.record(f"quiet/{idle}") is not None, "it to be drained", 20)
+    calls = len(fake.calls)
+    wait_until(lambda: len(fake.calls) > calls + 6, "more rounds")
+    assert fake.counts["mail"] == 2
+    local.open_gate("a")
+    app.wait_for(0)
+    assert local.keys("start") == local.keys("end") == ["a"]
 
 
 @pytest.mark.slow

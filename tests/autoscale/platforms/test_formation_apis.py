@@ -11,7 +11,7 @@ from duly.autoscale.platforms.naming import process_type
 from duly.autoscale.platforms.protocol import Busy
 from duly.autoscale.platforms.scalingo import Scalingo
 from duly.model.errors import InvalidArguments
-from tests.support.heroku import FakeHeroku
+from tests.support.heroku import FakeFir, FakeHeroku
 from tests.support.paas import DROP, HANG, Reply
 from tests.support.reconcilers import Driven, hurry
 from tests.support.scalingo import FakeScalingo
@@ -220,6 +220,56 @@ def test_a_reply_that_quotes_a_token_does_not_spread_it(fake, status, where):
     [mail] = reconcilers(fake, "mail")
     assert "bad ***" in mail.trouble
     assert not [secret for secret in sent if secret in mail.trouble]
+
+
+@pytest.mark.parametrize("kind", [FakeHeroku, FakeFir, FakeScalingo])
+def test_a_crashed_instance_is_reported_until_it_is_back(serve, kind):
+    fake = serve(kind)
+    fake.set("mail", 3), fake.set("bulk", 3)
+    fake.page = 2
+    mail, bulk = reconcilers(fake, "mail", "bulk")
+    assert mail.fleet.names == fake.members["mail"][::-1]
+
+    fake.crashed.add(name := fake.members["mail"][1])
+    mail.until(lambda: mail.fleet.crashed, 3)
+    bulk.round()
+    assert ([*mail.fleet.crashed], bulk.fleet.crashed) == ([name], {})
+    assert fake.name.title() in mail.fleet.crashed[name]
+
+    fake.crashed.clear()
+    mail.until(lambda: not mail.fleet.crashed, 3)
+
+
+@pytest.mark.parametrize("kind", [FakeHeroku, FakeFir, FakeScalingo])
+def test_a_pool_still_grows_while_its_instances_cannot_be_listed(serve, kind, caplog):
+    fake = serve(kind)
+    fake.set("mail", 1)
+    [mail] = reconcilers(fake, "mail")
+    fake.fault = lambda call: Reply(500, {}) if call.path.endswith(("/dynos", "/ps")) else None
+    reach(fake, mail, 2)
+    mail.until(lambda: [call.status for call in fake.calls].count(500) > 2, 2)
+    assert (mail.count, mail.changed_by_hand) == (2, False)
+    assert caplog.text.count("can't be listed") == 1
+
+
+def test_on_fir_the_newest_dynos_are_drained_by_their_own_names(serve):
+    fake = serve(FakeFir)
+    fake.set("mail", 3)
+    oldest, *newer = fake.members["mail"]
+    [mail] = reconcilers(fake, "mail")
+    mail.round(1)
+    assert (mail.quiet, mail.fleet.names) == (sorted(newer), [oldest])
+
+
+def test_on_fir_a_drained_dyno_that_heroku_kept_goes_back_to_work(serve):
+    fake = serve(FakeFir)
+    fake.removes = 0
+    fake.set("mail", 2)
+    newest = fake.members["mail"][-1]
+    [mail] = reconcilers(fake, "mail")
+    mail.round(1)
+    mail.until(lambda: mail.fleet.names == [newest] and not mail.quiet, 1)
+    assert fake.history("mail") == [2, 1]
 
 
 def test_heroku_gives_a_pool_what_the_others_leave_of_the_apps_limit(heroku):

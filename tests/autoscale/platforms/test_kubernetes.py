@@ -110,7 +110,9 @@ def test_the_role_allows_nothing_else_and_a_second_apply_leaves_the_count(cluste
     space.scale(URGENT, 3)
     space.apply(*cluster.printed("--image", "shop:2"))
     assert space.replicas(URGENT) == 3
-    assert len(space.get("jobs")["items"]) == 2
+    space.apply(*cluster.printed("--image", "shop:2"))
+    jobs = space.get("jobs?labelSelector=app.kubernetes.io/name=duly-migrate")["items"]
+    assert [job["spec"].get("ttlSecondsAfterFinished") for job in jobs] == [None, None]
 
     merge = {"Content-Type": "application/merge-patch+json"}
     with space.plane.client(space.token("duly-autoscaler")) as client:

@@ -72,3 +72,41 @@ def test_a_deployment_with_an_hpa_is_left_alone(cluster):
     cluster.hpas.append({"metadata": {"name": "theirs"}, "spec": {"scaleTargetRef": target}})
     with pytest.raises(PlatformError, match="The HPA theirs already scales duly-mail"):
         platform.Kubernetes(None, "duly").look("mail")
+
+
+KILLED = {"terminated": {"exitCode": 137, "reason": "OOMKilled", "message": "password=hunter2"}}
+BACKING_OFF = {"state": {"waiting": {"reason": "CrashLoopBackOff"}}, "lastState": KILLED}
+EARLIER, UNREADY_SINCE, LATER = (f"2026-01-01T0{hour}:00:00Z" for hour in "123")
+
+
+def restarted(at):
+    return {"state": {"running": {"startedAt": at}}, "lastState": KILLED}
+
+
+@pytest.mark.parametrize(
+    ("kind", "container", "ready", "has_crashed"),
+    [
+        ("containerStatuses", BACKING_OFF, False, True),
+        ("containerStatuses", {"state": KILLED}, False, True),
+        ("containerStatuses", restarted(LATER), False, True),
+        ("containerStatuses", restarted(LATER), True, False),
+        ("containerStatuses", restarted(EARLIER), False, False),
+        ("containerStatuses", {"state": {"running": {"startedAt": LATER}}}, False, False),
+        ("containerStatuses", {"state": {"waiting": {"reason": "PodInitializing"}}}, False, False),
+        ("initContainerStatuses", BACKING_OFF, False, True),
+        ("initContainerStatuses", {"state": {"terminated": {"exitCode": 0}}}, False, False),
+    ],
+)
+def test_a_pod_has_crashed_from_its_exit_until_it_is_ready(
+    cluster, kind, container, ready, has_crashed
+):
+    condition = {"type": "Ready", "status": str(ready), "lastTransitionTime": UNREADY_SINCE}
+    cluster.pods["old"]["status"] = {
+        kind: [{"name": "duly"} | container],
+        "conditions": [condition],
+    }
+    fleet = platform.Kubernetes(None, "duly").look("mail")
+    words = "Kubernetes: the container duly exited with 137 (OOMKilled). "
+    words += "See `kubectl logs --previous old`."
+    assert fleet.crashed == ({"old": words} if has_crashed else {})
+    assert fleet.shortage == ""

@@ -15,6 +15,7 @@ _QUIET_FOR = 60.0
 class WorkerDrainer:
     # Whether a worker may begin a job before it is seen. Duly's own need a lease to claim one.
     starts_unseen = False
+    hands_jobs_back = True  # Whether a job that outlasts the grace is sure to run again.
 
     def __init__(self, store: RecordStore) -> None:
         self._store = store

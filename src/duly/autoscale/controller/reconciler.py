@@ -13,10 +13,11 @@ from duly.autoscale.platforms import protocol
 from duly.autoscale.platforms.protocol import Fleet, Platform
 from duly.model.errors import Error, Unavailable
 from duly.model.queues import Pool
+from duly.model.routes import split
 from duly.model.units import spell
 from duly.runtime import timing
 from duly.runtime.logs import log, logger
-from duly.stores.protocol import QueueMetrics
+from duly.stores.protocol import QueueMetrics, Stats
 from duly.stores.workers import Worker, live_workers
 
 _LONGEST_BACKOFF = 60.0
@@ -222,7 +223,9 @@ class PoolReconciler:
 
     def _removable(self, fleet: Fleet) -> int:
         """How many of the leaving workers are idle, counting up to the first busy one."""
-        workers = live_workers(self._metrics.stats())
+        workers = live_workers(stats := self._metrics.stats())
+        if not fleet.is_order_known and self._could_cut_a_job(fleet, stats, workers):
+            return 0
         # One that the store doesn't know is booting, unless it is known by another name.
         misnamed = self._misnamed(fleet, workers)
         for place, name in enumerate(self.leaving):
@@ -236,6 +239,15 @@ class PoolReconciler:
             if must_stay:
                 return place
         return len(self.leaving)
+
+    def _could_cut_a_job(self, fleet: Fleet, stats: Stats, workers: Mapping[str, Worker]) -> bool:
+        """Whether stopping the wrong worker could lose a job, or more than a grace of its work."""
+        ours = [workers[name] for name in self.names(workers)]
+        if not self._drainer.hands_jobs_back:
+            return any(worker.running for worker in ours)
+        grace = min((it.grace for it in ours if it.grace), default=fleet.grace or 0)
+        queues = [it for name, it in stats.queues.items() if split(name)[0] in self._pool.queues]
+        return any(stats.now - began > grace for it in queues for began, _ in it.running)
 
     def _scale(self, count: int, before: int) -> None:
         # A call that fails may still take effect, and one that succeeds may be slow to show.

@@ -1,16 +1,28 @@
-"""Platforms that run numbered copies of a Procfile's lines, and remove the highest first."""
+"""Platforms that run copies of a Procfile's lines. Numbered ones go from the highest down."""
 
 import math
 import os
+import re
 import threading
 import time
 from abc import abstractmethod
 
+from msgspec import Struct
+
 from duly.autoscale.platforms.naming import process_type
-from duly.autoscale.platforms.protocol import Busy, Fleet, Platform, PlatformError
+from duly.autoscale.platforms.protocol import Busy, Fleet, Platform, PlatformError, placeholders
 from duly.runtime import logs, timing
 
 GRACE = 30.0
+_QUIET_POLLS = 4  # Between two listings, while they are read only to notice a crash.
+
+
+class Instance(Struct):
+    """A dyno or a container."""
+
+    kind: str
+    name: str
+    has_crashed: bool
 
 
 def fitted_grace(grace: float) -> float:
@@ -33,10 +45,18 @@ class Formation(Platform):
         self._read_at = -math.inf
         self._failure: tuple[PlatformError, float] | None = None
         self._seen: dict[str, int] = {}
+        self._instances: list[Instance] = []
+        self._listed_at = -math.inf
+        self._listing_error = ""
+        self._is_numbered = True  # On Heroku's Fir generation, names are random.
         self._lock = threading.RLock()
 
     @abstractmethod
     def _read(self) -> dict[str, int]: ...
+
+    @abstractmethod
+    def _list(self) -> list[Instance]:
+        """Every type's instances, with those that are likeliest to be removed first."""
 
     @abstractmethod
     def _set(self, kind: str, count: int) -> None:
@@ -49,7 +69,21 @@ class Formation(Platform):
         kind, count = self._find(pool, self._poll_interval())
         self._verify(kind)
         self._seen[pool] = count
-        return Fleet([f"{kind}{self.separator}{n}" for n in range(count, 0, -1)], grace=GRACE)
+        instances = [it for it in self._listed() if it.kind == kind] if count else []
+        if self._is_numbered:
+            names = [f"{kind}{self.separator}{n}" for n in range(count, 0, -1)]
+        else:
+            names = [it.name for it in instances[-count:]]  # Any others are about to be stopped.
+            names = [*placeholders(count - len(names)), *names]
+        # During a deploy, a crashed instance and the one that replaces it may have one name.
+        crashed = {it.name for it in instances} - {i.name for i in instances if not i.has_crashed}
+        why = f"{self.name} reports it as crashed, and the app's log there has the error."
+        return Fleet(
+            names,
+            grace=GRACE,
+            crashed={name: why for name in names if name in crashed},
+            is_order_known=self._is_numbered,
+        )
 
     def scale(self, pool: str, count: int) -> None:
         # Had somebody added workers since, this would remove them unwarned.
@@ -61,6 +95,8 @@ class Formation(Platform):
         except PlatformError:
             self._read_at = -math.inf
             raise
+        if not self._is_numbered:
+            self._listed_at = -math.inf
 
     def _poll_interval(self) -> float:
         return timing.PLATFORM_POLL
@@ -79,6 +115,30 @@ class Formation(Platform):
             f"The app on {self.name} has no process type {usual}. "
             "Add the line that `duly deploy procfile` prints for it, and deploy."
         )
+
+    def _listed(self) -> list[Instance]:
+        with self._lock:
+            is_quiet = self._is_numbered and not any(it.has_crashed for it in self._instances)
+            max_age = self._poll_interval() * (_QUIET_POLLS if is_quiet else 1)
+            if time.monotonic() - self._listed_at > max_age:
+                self._refresh_listing()
+            return self._instances
+
+    def _refresh_listing(self) -> None:
+        try:
+            # One-off instances are of no type in the formation.
+            self._instances = [it for it in self._list() if it.kind in self._counts]
+            self._listing_error = ""
+        except PlatformError as error:  # Counts are enough to add workers by, so scaling goes on.
+            if str(error) != self._listing_error:
+                logs.warning(
+                    "instances can't be listed, so a crash may be missed", error=str(error)
+                )
+            self._instances, self._listing_error = [], str(error)
+        self._listed_at = time.monotonic()
+        if self._instances:
+            number = re.escape(self.separator) + r"\d+$"
+            self._is_numbered = all(re.search(number, it.name) for it in self._instances)
 
     def _refresh(self) -> None:
         # Pools share a failure too, or each would wait out the time-outs of those before it.

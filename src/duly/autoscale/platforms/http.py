@@ -57,6 +57,12 @@ class Api:
     def call(
         self, method: str, path: str, kind: type[T], headers: dict[str, str], body: object = None
     ) -> T:
+        return self.exchange(method, path, kind, headers, body)[0]
+
+    def exchange(
+        self, method: str, path: str, kind: type[T], headers: dict[str, str], body: object = None
+    ) -> tuple[T, Mapping[str, str]]:
+        """Gives the reply's headers too."""
         self._throttle()
         self.hide(headers.get("Authorization", "").rpartition(" ")[2])
         what = f"{method} {path.partition('?')[0]}"
@@ -77,7 +83,7 @@ class Api:
         if not 200 <= reply.status < 300:
             raise self._refusal(what, reply)
         try:
-            return msgspec.json.decode(reply.data or b"null", type=kind)
+            return msgspec.json.decode(reply.data or b"null", type=kind), reply.headers
         except ValueError as error:
             reason = self.safe(error)
             raise PlatformError(f"{self.name}'s reply to {what} makes no sense: {reason}") from None

@@ -18,6 +18,7 @@ class Fleet(Struct, frozen=True):
     shortage: str = ""  # Why it is not starting all that it was asked for.
     # Those of `names` that exited and wait to be restarted, each with the platform's own words.
     crashed: Mapping[str, str] = {}
+    is_order_known: bool = True  # If not, it is a guess, and any of them may be removed instead.
 
 
 class PlatformError(Error):

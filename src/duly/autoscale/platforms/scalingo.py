@@ -9,7 +9,7 @@ from urllib.parse import quote
 import urllib3
 from msgspec import Meta, Struct
 
-from duly.autoscale.platforms.formation import Formation
+from duly.autoscale.platforms.formation import Formation, Instance
 from duly.autoscale.platforms.http import Api, Refused, setting, token
 from duly.autoscale.platforms.protocol import Busy, Capped, ChangeFailed, PlatformError
 from duly.model.units import spell
@@ -30,6 +30,16 @@ class _Container(Struct):
 
 class _Containers(Struct):
     containers: list[_Container]
+
+
+class _Process(Struct):
+    type: str
+    type_index: int
+    state: str
+
+
+class _Processes(Struct):
+    containers: list[_Process]
 
 
 class _Bearer(Struct):
@@ -87,6 +97,12 @@ class Scalingo(Formation):
                 self._failing -= change.kinds
         found = self._call("GET", f"{self._path}/containers", _Containers).containers
         return {container.name: container.amount for container in found}
+
+    def _list(self) -> list[Instance]:
+        return [
+            Instance(it.type, f"{it.type}-{it.type_index}", it.state == "crashed")
+            for it in self._call("GET", f"{self._path}/ps", _Processes).containers
+        ]
 
     def _progress(self, change: _Change) -> _Operation:
         if time.monotonic() - change.began > _LONGEST_OPERATION:

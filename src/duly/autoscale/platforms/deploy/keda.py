@@ -5,6 +5,9 @@ from duly.autoscale.platforms.deploy.spec import as_yaml
 from duly.model.queues import Pool
 
 _KEDA = "keda.sh/v1alpha1"
+_VERSION = (
+    "It needs KEDA 2.19 or later: before that, `fallback` can't start a pool that is at zero."
+)
 _USUAL_MOST = 100  # KEDA's own default. The count that it reads is within the pool's bounds.
 _ENDLESS = 86400.0  # For a job with no time-out.
 
@@ -22,7 +25,7 @@ def keda(manifest: Manifest, grace: float | None) -> str:
         longest = max([app.grace, *(job.timeout or _ENDLESS for job in jobs)])
         objects.append(manifest.workers(name, pool, longest if grace is None else grace))
         objects.append(_scaled_object(manifest, name, pool))
-    return manifest.heading("keda", "a password and a metrics-token") + as_yaml(*objects)
+    return manifest.heading("keda", "a password and a metrics-token", _VERSION) + as_yaml(*objects)
 
 
 def _scaled_object(manifest: Manifest, name: str, pool: Pool) -> Object:

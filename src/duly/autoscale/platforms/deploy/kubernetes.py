@@ -10,7 +10,7 @@ from duly.autoscale.platforms.deploy.spec import PROBE_PORT, WEB_PORT, AppSpec, 
 from duly.model.queues import Pool
 
 Object = dict[str, Any]
-_PROBES = "--probe", f"0.0.0.0:{PROBE_PORT}"
+_PROBES = "--probe", f"{spec.EVERY_ADDRESS}:{PROBE_PORT}"
 _UNPRIVILEGED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 _CPU, _MEMORY = 0.25, 256  # Where the app doesn't say.
 
@@ -26,13 +26,14 @@ class Manifest:
         objects += [self.workers(*group, self.app.grace) for group in self.app.groups().items()]
         return self.heading("kubernetes", "a password") + as_yaml(*objects)
 
-    def heading(self, form: str, keys: str) -> str:
+    def heading(self, form: str, keys: str, *notes: str) -> str:
         name = self.app.name
         return heading(
             form,
             f"It needs two Secrets: {name('')}, with DULY_URL and the app's other variables,",
             f"and {name('dashboard')}, with {keys}.",
             "Leave `replicas` out of the pools, or each apply would undo their scaling.",
+            *notes,
         )
 
     def object(self, version: str, kind: str, name: str, **body: Any) -> Object:
@@ -40,17 +41,20 @@ class Manifest:
         return {"apiVersion": version, "kind": kind, "metadata": _given(metadata), **body}
 
     def migration(self) -> Object:
-        """A Job can't be changed, so each image has one of its own."""
-        command = self.app.command("migrate")
-        release = hashlib.sha256(f"{self.image} {command}".encode()).hexdigest()[:8]
-        name = f"{self.app.name('migrate')}-{release}"
-        template = self._template(name, self._container(command), restartPolicy="OnFailure")
-        job = {"ttlSecondsAfterFinished": 600, "template": template}
-        return self.object("batch/v1", "Job", name, spec=job)
+        """A Job can't be changed, so it is named after what it runs.
+
+        It has no TTL: Argo CD and Flux would create it again each time that it was deleted.
+        """
+        name, container = self.app.name("migrate"), self._container(self.app.command("migrate"))
+        template = self._template(name, container, restartPolicy="OnFailure")
+        release = hashlib.sha256(as_yaml(template).encode()).hexdigest()[:8]
+        job = self.object("batch/v1", "Job", name, spec={"template": template})
+        job["metadata"]["name"] += f"-{release}"  # Its labels stay, to select every release's by.
+        return job
 
     def dashboard(self, *, needs_token: bool = False) -> list[Object]:
         name = self.app.name("dashboard")
-        command = self.app.dashboard("--host", "0.0.0.0", "--port", WEB_PORT)
+        command = self.app.dashboard("--host", spec.EVERY_ADDRESS, "--port", WEB_PORT)
         secrets: dict[str, Object] = {
             "DULY_WEB_PASSWORD": {"key": "password"},
             "DULY_METRICS_TOKEN": {"key": "metrics-token", "optional": not needs_token},

@@ -4,7 +4,7 @@ import shlex
 from typing import NamedTuple
 
 from duly.autoscale.platforms import formation, naming
-from duly.autoscale.platforms.deploy.spec import AppSpec, heading, stop_time
+from duly.autoscale.platforms.deploy.spec import EVERY_ADDRESS, AppSpec, heading, stop_time
 from duly.model.errors import InvalidArguments
 from duly.model.units import spell
 from duly.runtime import timing
@@ -49,7 +49,7 @@ def procfile(app: AppSpec, platform: str) -> str:
         f"{dialect.release}: {shlex.join(app.command('migrate'))}",
         f"autoscaler: {shlex.join(app.command('autoscale', '--platform', platform))}",
         "# If the app has a web process of its own, keep that, and mount the dashboard in it.",
-        f'web: {shlex.join(app.dashboard("--host", "0.0.0.0"))} --port "$PORT"',
+        f'web: {shlex.join(app.dashboard("--host", EVERY_ADDRESS))} --port "$PORT"',
     ]
     for pool in pools:
         kind, command = naming.process_type(pool.name), app.worker(pool, app.grace)

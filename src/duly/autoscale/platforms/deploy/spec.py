@@ -15,6 +15,7 @@ from duly.model.queues import Pool
 from duly.runtime import timing
 
 WEB_PORT, PROBE_PORT = 8765, 8766
+EVERY_ADDRESS = "[::]"  # Heroku's Fir generation, and some clusters, connect only over IPv6.
 MARK = "# Made by `duly deploy"
 _MEGABYTE = 2**20
 _SUPERVISOR = 64  # In megabytes, with room to spare.

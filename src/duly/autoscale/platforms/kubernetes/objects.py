@@ -7,6 +7,7 @@ from msgspec import Struct, field
 T = TypeVar("T")
 COST = "controller.kubernetes.io/pod-deletion-cost"
 _USUAL_WAITS = ("", "ContainerCreating", "PodInitializing")
+_CRASH_LOOP = "CrashLoopBackOff"
 
 
 class _Part(Struct, rename="camel"):
@@ -36,21 +37,42 @@ class Condition(_Part):
     status: str
     reason: str = ""
     message: str = ""
+    last_transition_time: str | None = None
 
 
 class ContainerState(_Part):
     reason: str = ""
     message: str = ""
+    exit_code: int = 0
+    started_at: str | None = None
 
 
 class ContainerStatus(_Part):
+    name: str = ""
     state: dict[str, ContainerState | None] = {}  # Under "waiting", "running" or "terminated".
+    last_state: dict[str, ContainerState | None] = {}
+
+    def crash(self, unready_since: str) -> str:
+        """How it last ended, unless its pod has been ready since."""
+        running, waiting = self.state.get("running"), self.state.get("waiting")
+        if running and (running.started_at or "") < unready_since:
+            return ""
+        if ended := self.state.get("terminated") or self.last_state.get("terminated"):
+            # Its message stays out: that may be the end of a log, with a secret in it.
+            return f"{self.name} exited with {ended.exit_code} ({ended.reason or 'no reason'})"
+        is_looping = waiting and waiting.reason == _CRASH_LOOP
+        return f"{self.name} is in {_CRASH_LOOP}" if is_looping else ""
+
+    @property
+    def has_succeeded(self) -> bool:
+        return bool((ended := self.state.get("terminated")) and not ended.exit_code)
 
 
 class Status(_Part):
     phase: str = "Pending"
     selector: str = ""
     conditions: list[Condition] = []
+    init_container_statuses: list[ContainerStatus] = []
     container_statuses: list[ContainerStatus] = []
 
     def condition(self, kind: str, status: str) -> Condition | None:
@@ -84,10 +106,25 @@ class Pod(_Part):
         """Why it is not starting, if that is more than the usual wait."""
         if (it := self.status.condition("PodScheduled", "False")) and it.reason == "Unschedulable":
             return it.message
-        for container in self.status.container_statuses:
-            if (wait := container.state.get("waiting")) and wait.reason not in _USUAL_WAITS:
+        for container in self._containers:
+            wait = container.state.get("waiting")
+            if wait and wait.reason not in (*_USUAL_WAITS, _CRASH_LOOP):
                 return f"{wait.reason}: {wait.message}"
         return ""
+
+    @property
+    def crash(self) -> str:
+        """What ended one of its containers, until the pod is ready again."""
+        if self.is_ready:
+            return ""
+        unready = self.status.condition("Ready", "False")
+        since = (unready and unready.last_transition_time) or ""
+        return next(filter(None, (container.crash(since) for container in self._containers)), "")
+
+    @property
+    def _containers(self) -> list[ContainerStatus]:
+        unfinished = [it for it in self.status.init_container_statuses if not it.has_succeeded]
+        return unfinished + self.status.container_statuses
 
     @property
     def cost(self) -> int:

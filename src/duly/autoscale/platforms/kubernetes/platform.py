@@ -47,6 +47,7 @@ class Kubernetes(Platform):
             booting={pod.name for pod in kept if not pod.is_ready},
             grace=deployment.spec.template.spec.termination_grace_period_seconds,
             shortage=_shortage(deployment, pods, count),
+            crashed={pod.name: _crash(pod) for pod in kept if pod.crash},
         )
 
     def steer(self, pool: str, leaving: Sequence[str]) -> bool:
@@ -85,6 +86,11 @@ class Kubernetes(Platform):
                     f"The HPA {hpa.metadata.name} already scales {name}, so Duly leaves it alone. "
                     "Delete the HPA, or feed it Duly's count: see `duly deploy keda`."
                 )
+
+
+def _crash(pod: Pod) -> str:
+    crash = storable(pod.crash, 200)
+    return f"Kubernetes: the container {crash}. See `kubectl logs --previous {pod.name}`."
 
 
 def _shortage(deployment: Deployment, pods: list[Pod], count: int) -> str:
