@@ -75,7 +75,9 @@ def queue_overviews(core: Core, stats: Stats) -> list[QueueOverview]:
 
 def health(it: QueueOverview, has_unknown_jobs: bool) -> Health:
     queue = it.queue
-    trouble = queue.trouble or queue.expiring or (it.decision and it.decision.trouble)
+    trouble = (
+        queue.trouble or queue.expiring or queue.crash or (it.decision and it.decision.trouble)
+    )
     cases: dict[Health, object] = {
         "late": queue.is_late(),
         "stuck": it.lacks_workers or has_unknown_jobs or queue.held or queue.deadlocked or trouble,
@@ -97,6 +99,8 @@ def why_waiting(it: QueueOverview) -> str:
         return f"Its broker can't be used. {queue.trouble}"
     if queue.deadlocked:
         return DEADLOCK
+    if queue.crash:
+        return f"Its workers are crashing. {queue.crash}"
     if not queue.workers and (address := split(queue.name)[1]):
         return f"Its jobs wait for a worker with the address {address}, and none is up."
     if not queue.workers and not decision:

@@ -9,6 +9,7 @@ from duly.admin.results import Result, UnknownQueue
 from duly.brokers import retention
 from duly.client.core import Core
 from duly.features.circuit_breaker import open_breakers
+from duly.features.crashes import read_crashes
 from duly.features.removed_queues import removed_queues
 from duly.model.changes import Drop, Put
 from duly.model.errors import InvalidArguments, suggestion
@@ -45,6 +46,7 @@ class QueueStatus(Struct):
     trouble: str  # Why the jobs on its broker could not be counted.
     expiring: str = ""  # Why its broker is about to delete jobs for their age, or may have.
     deadlocked: bool = False  # Its running jobs all wait for results of jobs that can get no slot.
+    crash: str = ""  # Why its workers are crashing.
 
     @property
     def should_alert(self) -> bool:
@@ -65,7 +67,7 @@ def status(core: Core, stats: Stats | None = None) -> list[QueueStatus]:
     expiring = retention.problems(store) if any(it.url for it in catalog.queues.values()) else {}
     queues = [*catalog.queues.values(), *removed_queues(store, catalog, stats, State.DEAD)]
     queues += _routed_queues(catalog, stats, pauses)
-    rows = []
+    crashes, rows = read_crashes(store), []
     for queue in sorted(queues, key=lambda queue: queue.urgency):
         found = stats.queues.get(queue.name, QueueStats({}))
         base = split(queue.name)[0]
@@ -88,6 +90,10 @@ def status(core: Core, stats: Stats | None = None) -> list[QueueStatus]:
             expiring=expiring.get(queue.name, ""),
             deadlocked=queue.name in deadlocked and found.count(State.READY) > 0,
         )
+        its_crashes = [crash for crash in crashes if crash.affects(catalog, queue.name)]
+        # One failure beside working workers may be somebody's mistake at a terminal.
+        if any(crash.repeated or not row.workers for crash in its_crashes):
+            row.crash = its_crashes[0].error
         rows.append(row)
     return rows
 

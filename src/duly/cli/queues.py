@@ -93,6 +93,9 @@ def _show(core: Core, queues: list[QueueStatus], json: bool, one_line: bool = Fa
     ]
     numeric = ("within", "latency", *_COUNTS)
     print_table(("queue", *numeric, ""), rows, numeric)
+    for error in dict.fromkeys(queue.crash for queue in queues if queue.crash):
+        names = ", ".join(queue.name for queue in queues if queue.crash == error)
+        say(f"The workers of {names} are crashing. {error}")
     for pool, decision in current_decisions(core, core.metrics.now()).items():
         if decision.trouble:
             say(f"The pool {pool} can't be scaled. {decision.trouble}")
@@ -105,6 +108,7 @@ def _remarks(queue: QueueStatus) -> str:
         "held by a drill" if queue.drill else "paused": queue.paused,
         "late": queue.is_late(),
         "no workers": queue.ready and not queue.workers,
+        "workers crashing": queue.crash,
         f"retries held for {' and '.join(queue.held)}": queue.held,
         "broker unavailable": queue.trouble,
         "deadlocked": queue.deadlocked,

@@ -20,6 +20,7 @@ AlertKind = Literal[
     "platform",
     "expiring",
     "deadlock",
+    "crashing",
 ]
 
 

@@ -18,8 +18,7 @@ def load_app(path: str, *, lasting: bool = True) -> Core:
     """
     if lasting:
         monkey_patches.forbid()
-    name, _, attribute = path.partition(":")
-    name, attribute = name.removesuffix(".py").replace("/", ".").lstrip("."), attribute or "app"
+    name, attribute = module_of(path), path.partition(":")[2] or "app"
     if (folder := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, folder)
     log_records.install()  # The app may log as it is imported, in a format that names job fields.
@@ -40,6 +39,10 @@ def load_app(path: str, *, lasting: bool = True) -> Core:
         advice = f"Did you mean {name}:{apps[0]}?" if apps else "Create one with app = duly.App()."
         raise Error(f"{name}:{attribute} is not a duly.App. {advice}")
     return app._core
+
+
+def module_of(path: str) -> str:
+    return path.partition(":")[0].removesuffix(".py").replace("/", ".").lstrip(".")
 
 
 def _place(error: BaseException) -> str:

@@ -11,6 +11,7 @@ PROGRESS = "progress/"
 PARKED_LANE = "parked/"
 ISOLATED = "isolated/"
 BLOCKER = "blocker/"
+CRASH = "crash/"
 
 # Unique jobs, limits and groups.
 UNIQUE = "unique/"

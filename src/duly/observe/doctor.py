@@ -107,7 +107,13 @@ def _connections(core: Core, rules: dict[str, Rules]) -> Iterator[Finding]:
 def _pools(core: Core, rules: dict[str, Rules]) -> Iterator[Finding]:
     for it in queue_overviews(core, core.metrics.stats()):
         queue = it.queue
-        if not queue.declared and queue.ready + queue.scheduled + queue.blocked:
+        if queue.crash:
+            yield Finding(
+                "crashing",
+                f"The workers of {queue.name} are crashing. {queue.crash}",
+                "Mend that, or roll the deploy back. A worker's own log may say more.",
+            )
+        elif not queue.declared and queue.ready + queue.scheduled + queue.blocked:
             yield Finding(
                 "no pool",
                 f"{queue.name} holds jobs and has no pool of its own, since it is not in the code.",

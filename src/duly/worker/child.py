@@ -3,6 +3,7 @@
 A child is a fresh interpreter, not a fork, so no connection or lock of the app's is ever shared.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -16,6 +17,7 @@ from typing import NoReturn
 
 from duly.client.core import Core
 from duly.client.loading import load_app
+from duly.features.crashes import safe_error
 from duly.model.errors import Error
 from duly.runtime import logs
 from duly.worker import process_setup, release, stacks, store_rpc
@@ -92,10 +94,16 @@ def _load(app: str, channel: Channel) -> Core:
         for definition in core.definitions.values():
             definition.signature.check()
     except Error as error:
-        _fail(channel, str(error))
+        _fail(channel, str(error), _store_so_far())
     took = time.monotonic() - started
     channel.send(Loaded(core.url, core.namespace, core.catalog, took, release.folders_of(core)))
     return core
+
+
+def _store_so_far() -> tuple[str, str] | None:
+    """An import that fails has often made its App, which the traceback still keeps alive."""
+    stores = {(it.url, it.namespace) for it in gc.get_objects() if type(it) is Core}
+    return stores.pop() if len(stores) == 1 else None
 
 
 def _expects_process_slots(core: Core, assignment: Assignment) -> bool:
@@ -114,8 +122,8 @@ def _forward(orders: Iterator[object], inbox: SimpleQueue[object], stack_pipe: i
             inbox.put(order)
 
 
-def _fail(channel: Channel, error: str) -> NoReturn:
-    channel.send(Failed(error))
+def _fail(channel: Channel, error: str, store: tuple[str, str] | None = None) -> NoReturn:
+    channel.send(Failed(safe_error(error), store))
     # The supervisor ends this process once it has read why.
     while True:
         signal.pause()

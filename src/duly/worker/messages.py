@@ -33,6 +33,7 @@ class Failed(_Message):
     """The child could not import the app, or a start hook raised."""
 
     error: str
+    store: tuple[str, str] | None = None  # Its URL and namespace, if an import got that far.
 
 
 class Started(_Message):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from duly.autoscale.controller import journal
+from duly.autoscale.controller.crash_watch import CrashWatch
 from duly.autoscale.controller.drainer import WorkerDrainer
 from duly.autoscale.controller.journal import Checkpoint, Entry
 from duly.autoscale.controller.load_collector import LoadCollector, speed_up
@@ -20,6 +21,7 @@ from duly.autoscale.policies.observation import observe
 from duly.autoscale.policies.rules import Rules, read_override, rules_for
 from duly.client.core import Core
 from duly.features import statistics
+from duly.features.crashes import read_crashes
 from duly.features.removed_queues import remember_targets
 from duly.model.changes import Drop, Put
 from duly.model.errors import Error, Unavailable
@@ -40,6 +42,7 @@ class _LeasedPool:
     pool: Pool
     checkpoint: Checkpoint
     reconciler: PoolReconciler
+    crashes: CrashWatch
     decision: Entry | None = None
 
     def learn_concurrency(self, workers: Iterable[Worker]) -> None:
@@ -152,6 +155,7 @@ class Autoscaler:
         unread = [it.reconciler for it in pools if self._dry_run or not it.reconciler.fleet]
         _wait([reconciler for reconciler in unread if reconciler.start(None)], timeout)
         pools = [it for it in pools if it.reconciler.fleet or it.reconciler.trouble]
+        self._watch_crashes(pools, workers, stats.now)
         if not self._failures:
             deciding |= any(not it.decision or it.reconciler.changed_by_hand for it in pools)
         entries = self._decide(pools, stats, workers) if deciding else []
@@ -165,6 +169,17 @@ class Autoscaler:
         self._record(entries)
         if deciding:
             self._on_decisions(entries)
+
+    def _watch_crashes(
+        self, pools: list[_LeasedPool], workers: dict[str, Worker], now: float
+    ) -> None:
+        recorded = read_crashes(self._store) if pools else []
+        for it in pools:
+            it.crashes.look(recorded, workers)
+            if it.crashes.is_boot_spoiled:
+                it.checkpoint.boots.crashed_at = now * self._speed
+            if not self._dry_run and (changes := it.crashes.report()):
+                self._store.apply(changes)
 
     @contextmanager
     def _isolated(self, part: str) -> Iterator[None]:
@@ -210,8 +225,10 @@ class Autoscaler:
             standby.wait(timing.HEARTBEAT)
         if name not in self._leased:
             saved = journal.read_checkpoint(self._store, name)
-            self._leased[name] = _LeasedPool(pool, saved, self._reconciler(pool))
-            self._leased[name].reconciler.leaving = saved.quiet
+            reconciler = self._reconciler(pool)
+            reconciler.leaving = saved.quiet
+            crashes = CrashWatch(self._core.catalog, pool, reconciler)
+            self._leased[name] = _LeasedPool(pool, saved, reconciler, crashes)
         self._leased[name].pool = pool
         return self._leased[name]
 
@@ -266,6 +283,8 @@ class Autoscaler:
         (count, reason), saved.memory = decide(seen, rules, saved.memory)
         if count == 1 and (why := self._drainer.why_kept(it.pool.name)):
             reason += f" ({why})"
+        if it.crashes.error:
+            reason += " (workers are crashing)"
         entry = journal.describe(it.pool.name, seen, rules, count, reason, saved.memory)
         # A change that the platform has yet to make is logged only the first time.
         last = it.decision and (it.decision.current, it.decision.workers)

@@ -32,6 +32,7 @@ class PoolReconciler:
         self.fleet: Fleet | None = None
         self.leaving: list[str] = []
         self.changed_by_hand = False  # Until this is cleared, the count is left as it was found.
+        self.crash = ""  # The platform's words for the latest one, until this is cleared.
         self._metrics = metrics
         self._platform = platform
         self._drainer = drainer
@@ -188,6 +189,7 @@ class PoolReconciler:
         if asked and (is_outside or count == asked[0] or time.monotonic() > asked[1]):
             self._asked = None
         self.fleet, self._found, self._has_change_failed = fleet, count, False
+        self.crash = next(iter(fleet.crashed.values()), self.crash)
         if by_hand:
             counts = {"from": expected[0], "to": count}
             self._log(logging.WARNING, "count changed by hand", **counts)

@@ -19,7 +19,7 @@ from duly.autoscale.platforms.protocol import Capped, Fleet, Platform, PlatformE
 from duly.autoscale.policies.rules import MOST_WORKERS
 from duly.model.errors import InvalidArguments
 from duly.model.jobs import storable
-from duly.model.secrets import is_secret, scrub
+from duly.model.secrets import is_secret, scrub, secrets_in_environment
 from duly.model.units import plural
 from duly.runtime import timing
 from duly.runtime.shared_memory import new_file
@@ -161,6 +161,4 @@ def _safe(text: str) -> str:
 
 def _redacted(text: str, others: Sequence[str] = ()) -> str:
     """Their errors may quote a token, which would have come from the environment or a flag."""
-    secrets = [*others, *(value for name, value in os.environ.items() if is_secret(name))]
-    spellings = {it for value in secrets if len(value) > 3 for it in (value, repr(value)[1:-1])}
-    return scrub(text, sorted(spellings, key=len, reverse=True))
+    return scrub(text, secrets_in_environment(others))

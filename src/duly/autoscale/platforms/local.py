@@ -15,9 +15,11 @@ import psutil
 
 from duly.autoscale.platforms.protocol import Fleet, Platform
 from duly.client.core import Core
+from duly.features.crashes import CRASH_STORE
 from duly.model.cores import usable_cores
 from duly.model.ids import new_id
 from duly.runtime import logs
+from duly.worker.other_processes import describe_exit
 
 DETACHED_LOG = "duly-workers.log"
 _MARK = "DULY_DETACHED_FROM"
@@ -38,6 +40,9 @@ class LocalWorker:
             return self.process.is_running() and self.process.status() != psutil.STATUS_ZOMBIE
         return False
 
+    def how_it_ended(self) -> str:
+        return describe_exit(self.popen.returncode) if self.popen else "its process is gone"
+
 
 class Local(Platform):
     """Its workers stop with this process, unless they are `detached` for a later one to find."""
@@ -51,7 +56,8 @@ class Local(Platform):
         self._mark = hashlib.sha256(f"{core.url} {core.namespace}".encode()).hexdigest()
         self._detached = detached
         self.private = not detached
-        self._environment: dict[str, str] = {}  # Added to that of each new worker.
+        # Added to that of each new worker.
+        self._environment = {CRASH_STORE: f"{core.namespace} {core.url}"}
         self._pools: dict[str, list[LocalWorker]] = defaultdict(list)
         self._leaving: dict[str, list[LocalWorker]] = defaultdict(list)
 
@@ -59,13 +65,18 @@ class Local(Platform):
         if pool not in self._pools:
             self._pools[pool] = self._left_running(pool)
         self._leaving[pool] = [worker for worker in self._leaving[pool] if worker.is_alive()]
-        workers = self._pools[pool]
+        workers, crashed = self._pools[pool], {}
         for position, worker in enumerate(workers):
-            if not worker.is_alive() and time.monotonic() - worker.since > _RESTART_PAUSE:
-                logs.error("restarting a worker that died", pool=pool, worker=worker.name)
+            if worker.is_alive():
+                continue
+            why = worker.how_it_ended()
+            if time.monotonic() - worker.since > _RESTART_PAUSE:
+                message = "restarting a worker that died"
+                logs.error(message, pool=pool, worker=worker.name, reason=why)
                 self._stop(pool, worker)
                 workers[position] = self._start(pool)
-        return Fleet([worker.name for worker in workers])
+            crashed[workers[position].name] = f"A worker died: {why}."
+        return Fleet([worker.name for worker in workers], crashed=crashed)
 
     def steer(self, pool: str, leaving: Sequence[str]) -> bool:
         places, before = {name: place for place, name in enumerate(leaving)}, [*self._pools[pool]]

@@ -76,9 +76,11 @@ class Boots(Struct):
     pending: dict[str, float] = {}
     measured: list[float] = []
     looked_at: float = 0.0
+    crashed_at: float | None = None  # A boot that had begun by then may have been a crash loop.
 
     def update(self, now: float, tick: float, ready: Mapping[str, bool]) -> None:
-        times = [now - since for name, since in self.pending.items() if ready.get(name)]
+        began = [since for name, since in self.pending.items() if ready.get(name)]
+        times = [now - it for it in began if self.crashed_at is None or it > self.crashed_at]
         # After a gap in watching, a time is only an upper bound. That can still correct a guess.
         unbroken, self.looked_at = now - self.looked_at <= 2 * tick, now
         if times and (unbroken or max(times) < self.estimate):

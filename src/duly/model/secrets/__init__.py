@@ -5,6 +5,7 @@ then masked wherever else that job's text quotes it. Mask first, and only then c
 """
 
 import json
+import os
 import re
 from binascii import a2b_base64
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,7 +18,17 @@ import msgspec
 from duly.model.codec.tags import readable
 from duly.model.secrets.names import hides, is_label, is_pair, is_secret, is_secret_flag, is_value
 
-__all__ = ["MASK", "hides", "is_secret", "masked", "members", "scrub", "secrets_in", "showable"]
+__all__ = [
+    "MASK",
+    "hides",
+    "is_secret",
+    "masked",
+    "members",
+    "scrub",
+    "secrets_in",
+    "secrets_in_environment",
+    "showable",
+]
 
 MASK = "***"
 _SHORTEST = 4  # Blanking a shorter one wherever it occurs would make the text unreadable.
@@ -50,6 +61,14 @@ def scrub(text: str, secrets: Iterable[str] = ()) -> str:
             parts += [text[shown_from:start], MASK]
         shown_from = max(shown_from, end)
     return "".join([*parts, text[shown_from:]])
+
+
+def secrets_in_environment(others: Iterable[str] = ()) -> list[str]:
+    """These and the values of variables with secret names, in each way that an error quotes one."""
+    secrets = [*others, *(value for name, value in os.environ.items() if is_secret(name))]
+    long_enough = [value for value in secrets if len(value) >= _SHORTEST]
+    spellings = {it for value in long_enough for it in (value, repr(value)[1:-1])}
+    return sorted(spellings, key=len, reverse=True)
 
 
 def masked(value: Any, secrets: Sequence[str] = (), depth: int = 0) -> Any:

@@ -46,6 +46,9 @@ def of_queue(store: Store, it: QueueOverview, now: float) -> Iterator[Condition]
         yield Condition("expiring", name, f"{name} is losing jobs, or about to. {queue.expiring}")
     if queue.deadlocked and queue.should_alert:
         yield Condition("deadlock", name, f"{name} is stuck. {DEADLOCK}")
+    if queue.crash:
+        summary = f"The workers of {name} are crashing. {queue.crash}"
+        yield Condition("crashing", name, summary, timing.ALERT_CALM)
     if queue.is_late():
         yield Condition("late", name, f"{name} is late: {against}")
     if queue.is_late() or it.at_risk:

@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from duly.features.crashes import safe_error
 from duly.features.isolation import Isolated
 from duly.model.errors import Error
 from duly.model.ids import new_id
@@ -27,6 +28,7 @@ from duly.worker.running_jobs import Place
 from duly.worker.supervisor.child_process import Child, Phase
 from duly.worker.supervisor.children import Children
 from duly.worker.supervisor.connection import Connection
+from duly.worker.supervisor.crash_reports import CrashReports
 from duly.worker.supervisor.heartbeat import Heartbeat
 from duly.worker.supervisor.shutdown import Shutdown
 from duly.worker.supervisor.watchdog import Culprit
@@ -54,6 +56,7 @@ class Supervisor:
         name = name or f"{host}-{pid}-{new_id()[-4:]}"
         self._worker = Worker(name, host, pid, [], grace=grace, tags=tags)
         self._request = request
+        self._crashes = CrashReports(app, request)
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         spawn = partial(Child, app, log_level, self._defer(self._report), self._defer(self._exited))
         self._children = Children(processes, spawn)
@@ -72,6 +75,7 @@ class Supervisor:
             self._supervise()
             with suppress(Empty):
                 self._inbox.get(timeout=self._pause())()
+        self._crashes.finish(_EXIT_TIMEOUT if self._shutdown.failure else 0)
         if self._heartbeat:
             deadline = time.monotonic() + (_EXIT_TIMEOUT if self._has_started else _TICK)
             if not self._heartbeat.recovery.wait(deadline) and self._has_started:
@@ -130,10 +134,13 @@ class Supervisor:
                 self._children.needs_spare = report.import_time > timing.SLOW_IMPORT
                 if not self._heartbeat:
                     self._connect(report)
-            case messages.Failed(error):
+            case messages.Failed(error, store):
                 child.kill()
+                self._crashes.address = self._crashes.address or store
                 self._could_not_start(error, child)
             case messages.Started():
+                if not self._has_started or self._failing_since < math.inf:
+                    self._crashes.started()
                 child.phase, self._failing_since = Phase.STARTED, math.inf
                 self._started()
             case messages.Health():
@@ -155,13 +162,16 @@ class Supervisor:
         inherit, isolate = self._defer(self._children.inherit), self._defer(self._children.isolate)
         stop = self._shutdown.stop
         release.watch(loaded.folders, self._defer(stop))
+        self._crashes.address = loaded.url, loaded.namespace
         try:
             self._connection = Connection(
                 loaded, self._request, self._worker.name, inherit, isolate
             )
         except Error as error:
+            self._crashes.failed(safe_error(str(error)))
             stop(error)
         else:
+            self._crashes.store = self._connection.store
             self._heartbeat = Heartbeat(
                 self._worker, self._children, self._connection, self._defer, stop
             )
@@ -195,6 +205,7 @@ class Supervisor:
     def _could_not_start(self, error: str, child: Child | None = None) -> None:
         if child and child.is_quarantine:
             self._children.quarantine.give_up()
+        self._crashes.failed(error)
         if self._has_started:
             self._failing_since = min(self._failing_since, time.monotonic())
             logs.error("a child could not start, retrying", error=error)
