@@ -12,7 +12,7 @@ from duly.autoscale.platforms.naming import default_prefix
 from duly.cli.common import AppFlag, GraceFlag, PrefixFlag, app_path, open_app, read_grace
 from duly.cli.foreign import Subject
 from duly.cli.output import say
-from duly.cli.platforms import check_namespace
+from duly.cli.platforms import check_cluster, check_namespace
 from duly.cli.services import PORT
 from duly.model.errors import Error, InvalidArguments
 
@@ -80,6 +80,36 @@ def keda(
 
     manifest = _manifest(_spec(app, prefix, grace), image, namespace)
     sys.stdout.write(keda(manifest, None if grace is None else manifest.app.grace))
+
+
+@group.command(epilog="duly deploy ecs --image shop:1.4 --secret STRIPE_KEY")
+def ecs(
+    image: Annotated[
+        str | None, typer.Option(help="The app's image.  [default: a parameter of the stack]")
+    ] = None,
+    cluster: Annotated[
+        str | None, typer.Option(help="A cluster that exists.  [default: a new one, the prefix]")
+    ] = None,
+    secrets: Annotated[
+        list[str] | None,
+        typer.Option("--secret", metavar="NAME", help="Another variable to take from the secret."),
+    ] = None,
+    policy: Annotated[
+        bool, typer.Option("--policy", help="Print only the autoscaler's IAM policy.")
+    ] = False,
+    prefix: PrefixFlag = None,
+    grace: GraceFlag = None,
+    app: AppFlag = None,
+) -> None:
+    """A CloudFormation template for ECS on Fargate, scaled by Duly."""
+    from duly.autoscale.platforms.deploy.ecs import Stack
+
+    check_cluster(cluster)
+    if not all(re.fullmatch(r"(?a)[a-zA-Z_]\w{0,254}", name) for name in secrets or ()):
+        # What was given is not shown, as it may be NAME=VALUE.
+        raise InvalidArguments("--secret takes only a variable's name, like STRIPE_KEY.")
+    stack = Stack(_spec(app, prefix, grace), image and _image(image), cluster, secrets or ())
+    sys.stdout.write(stack.policy() if policy else stack.text())
 
 
 @group.command(epilog="duly deploy compose --image shop:1.4")

@@ -17,8 +17,15 @@ from duly.stores.urls import redact
 if TYPE_CHECKING:
     from duly.autoscale.platforms.protocol import Platform
 
-_HOSTED = ("kubernetes", "heroku", "scalingo")
+_HOSTED = ("kubernetes", "ecs", "heroku", "scalingo")
 NAMES = ("local", *_HOSTED, "command")
+_OWNERS = {
+    "namespace": ["kubernetes"],
+    "cluster": ["ecs"],
+    "prefix": ["kubernetes", "ecs"],
+    "command": ["command"],
+    "grace": ["local"],
+}
 
 
 def check_namespace(name: str | None) -> None:
@@ -29,10 +36,19 @@ def check_namespace(name: str | None) -> None:
         )
 
 
+def check_cluster(name: str | None) -> None:
+    if name is not None and not re.fullmatch(r"(?a)[\w-]{1,255}", name):
+        raise InvalidArguments(
+            f"{name!r:.80} is not the name of an ECS cluster. "
+            "Those have letters, digits, hyphens and underscores. Of an ARN, give the last part."
+        )
+
+
 @dataclass
 class PlatformFlags:
     name: str
     namespace: str | None
+    cluster: str | None
     prefix: str | None
     command: str | None
     grace: str | None
@@ -43,11 +59,13 @@ class PlatformFlags:
             raise InvalidArguments(
                 f"There is no platform {self.name!r:.60}. Give {', '.join(NAMES)} or MODULE:CLASS."
             )
-        owners = {"namespace": "kubernetes", "prefix": "kubernetes", "command": "command"}
-        for flag, owner in (owners | {"grace": "local"}).items():
-            if getattr(self, flag) is not None and self.name != owner:
-                raise InvalidArguments(f"--{flag} goes with --platform {owner}. Leave it out.")
+        for flag, owners in _OWNERS.items():
+            if getattr(self, flag) is not None and self.name not in owners:
+                raise InvalidArguments(
+                    f"--{flag} goes with --platform {' or '.join(owners)}. Leave it out."
+                )
         check_namespace(self.namespace)
+        check_cluster(self.cluster)
 
     def open_remote(self, subject: Subject) -> "Platform | None":
         """None for the local platform."""
@@ -61,10 +79,12 @@ class PlatformFlags:
         if self.name == "kubernetes":
             with needs_extra("kubernetes", "Scaling on Kubernetes"):
                 from duly.autoscale.platforms.kubernetes.platform import Kubernetes
-            usual = naming.default_prefix(core.namespace) if is_app else ""
-            prefix = usual if self.prefix is None else self.prefix
-            naming.check_distinct(pools, partial(naming.workers_name, prefix))
-            return Kubernetes(self.namespace, prefix)
+            return Kubernetes(self.namespace, self._prefix(core, pools))
+        if self.name == "ecs":
+            with needs_extra("ecs", "Scaling on ECS"):
+                from duly.autoscale.platforms.ecs.platform import Ecs
+            prefix = self._prefix(core, pools)
+            return Ecs(self.cluster or naming.cluster_name(prefix), prefix)
         if self.name in ("heroku", "scalingo"):
             with needs_extra(self.name, f"Scaling on {self.name.title()}"):
                 from duly.autoscale.platforms.heroku import Heroku
@@ -75,6 +95,12 @@ class PlatformFlags:
 
         custom = Command(self.command or "") if self.name == "command" else load_class(self.name)
         return Hook(custom)
+
+    def _prefix(self, core: Core, pools: list[str]) -> str:
+        usual = naming.default_prefix(core.namespace) if core.system.has_jobs else ""
+        prefix = usual if self.prefix is None else self.prefix
+        naming.check_distinct(pools, partial(naming.workers_name, prefix))
+        return prefix
 
 
 def open_local(

@@ -80,6 +80,9 @@ def autoscale(
     namespace: Annotated[
         str | None, typer.Option("--namespace", "-n", help="The Kubernetes namespace.")
     ] = None,
+    cluster: Annotated[
+        str | None, typer.Option(help="The ECS cluster.  [default: the prefix]")
+    ] = None,
     prefix: common.PrefixFlag = None,
     command: Annotated[
         str | None, typer.Option(help="The program that --platform command runs, with no shell.")
@@ -113,7 +116,7 @@ def autoscale(
     if not once:  # Then the app may apply a monkey-patch, which would hang the buffer's thread.
         log_buffer.install()  # It does nothing if `run` has called it.
     interval, flags = positive_seconds(tick, "tick"), _worker_flags(read_grace(grace), log_level)
-    chosen = PlatformFlags(platform, namespace, prefix, command, grace)
+    chosen = PlatformFlags(platform, namespace, cluster, prefix, command, grace)
     subject = foreign.open_subject(app, sidekiq, celery, within, pools, least, most, once=once)
     subject = subject.select(only or [])
     core = subject.core

@@ -48,6 +48,9 @@ def worker(
     name: Annotated[
         str | None, typer.Option(help="How the store and the logs know this worker.")
     ] = None,
+    name_from_ecs: Annotated[
+        bool, typer.Option("--name-from-ecs", help="Take the ECS task's id as the name.")
+    ] = False,
     tags: Annotated[
         list[str] | None,
         typer.Option(
@@ -66,6 +69,8 @@ def worker(
     monkey_patches.refuse_if_applied()  # Such as one in manage.py. Each child checks the app's own.
     if pool and queues:
         raise InvalidArguments("Both --pool and -q choose the queues: give only one.")
+    if name and name_from_ecs:
+        raise InvalidArguments("Both --name and --name-from-ecs name the worker: give only one.")
     wanted = [read_queue(text) for text in queues or ()]
     timeout = None if grace is None else seconds(grace, "grace")
     if config:
@@ -80,6 +85,10 @@ def worker(
     logs.set_up(level_number(log_level))
     if exit_with_stdin:
         terminate_when_stdin_closes()
+    if name_from_ecs:
+        from duly.autoscale.platforms.ecs.metadata import own_task_id
+
+        name = own_task_id()
     supervisor = Supervisor(
         app_path(app),
         Request(() if pool else wanted, pool, concurrency, memory),

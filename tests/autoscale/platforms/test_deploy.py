@@ -30,7 +30,8 @@ app.pool("post", ["Mail.out", "mail_in"])
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 
 SLOW_FORMS = [
-    pytest.param(it, marks=pytest.mark.slow) for it in ("procfile", "keda", "compose", "systemd")
+    pytest.param(it, marks=pytest.mark.slow)
+    for it in ("procfile", "keda", "ecs", "compose", "systemd")
 ]
 
 
@@ -205,7 +206,7 @@ def test_units_that_are_not_duly_s_are_never_overwritten(local):
     assert theirs.read_text() == "[Unit]\n"
 
 
-@pytest.mark.parametrize("form", ["procfile", "kubernetes", "keda", "compose", "systemd"])
+@pytest.mark.parametrize("form", ["procfile", "kubernetes", "keda", "ecs", "compose", "systemd"])
 def test_no_secret_is_printed_and_no_store_is_needed(project_on, form):
     project = project_on(f"redis://:open-sesame@127.0.0.1:{free_port()}/0")
     text = project.cli("deploy", form, DULY_WEB_PASSWORD="open-sesame").stdout

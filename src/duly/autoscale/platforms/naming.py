@@ -18,13 +18,18 @@ def process_type(pool: str) -> str:
 
 
 def object_name(prefix: str, part: str) -> str:
-    """For Kubernetes, Compose and systemd."""
+    """For Kubernetes, ECS, Compose and systemd."""
     return _fitted("-".join(re.findall(r"[a-z0-9]+", f"{prefix} {part}".lower())), _LONGEST_OBJECT)
 
 
 def workers_name(prefix: str, pool: str) -> str:
     is_taken = object_name("", pool) in {"", *_TAKEN_OBJECTS}
     return object_name(prefix, pool + " pool" * is_taken)
+
+
+def cluster_name(prefix: str) -> str:
+    """On ECS, where the user names none."""
+    return object_name(prefix, "") or "default"
 
 
 def default_prefix(namespace: str) -> str:

@@ -1,0 +1,1 @@
+"""A service for each pool, on Amazon ECS."""
