@@ -141,14 +141,25 @@ def test_a_dry_run_only_reads_and_once_acts(local, fake):
 
 
 @pytest.mark.slow
-def test_a_missing_permission_fails_once_and_shows_in_an_alert_and_in_doctor(local, fake):
+def test_a_missing_permission_fails_once_and_shows_in_an_alert(local, fake):
     denied = refusal("AccessDeniedException", "Not authorized to perform: ecs:ListTasks")
     fake.fault = lambda call: denied if action_of(call) == "ListTasks" else None
     done = local.cli(*ON_ECS, "--once", status=1, **fake.settings())
     assert "duly deploy ecs --policy" in done.stdout
     local.start(*ON_ECS, "--tick", 0.3, **fake.settings())
     assert "ecs:ListTasks" in local.wait_for("firing", "platform")[0]["summary"]
-    assert "ecs:ListTasks" in local.cli("doctor", status=1).stdout
+
+
+@pytest.mark.slow
+def test_tasks_that_cannot_start_show_in_an_alert_and_in_doctor(local, fake):
+    local.shop.send.enqueue("a")
+    fake.set(MAIL, 0)
+    fake.boots = False
+    fake.set(MAIL, 1)
+    fake.stop(fake.live(MAIL)[0], "TaskFailedToStart", "CannotPullContainerError: no such tag")
+    local.start(*ON_ECS, "--tick", 0.3, **fake.settings())
+    assert "no such tag" in local.wait_for("firing", "crashing")[0]["summary"]
+    assert "no such tag" in local.cli("doctor", status=1).stdout
 
 
 @pytest.mark.slow

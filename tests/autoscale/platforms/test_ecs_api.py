@@ -253,6 +253,19 @@ def test_an_old_failure_is_not_blamed_for_a_new_boot(fake, since):
     assert Ecs("duly", "duly").look("mail").shortage == ""
 
 
+def test_a_failure_counts_as_a_crash_until_the_pool_has_been_whole(fake, ecs):
+    fake.set(MAIL, 2)
+    fake.advance(61)
+    fake.boots = False
+    fake.stop(fake.live(MAIL)[1], "EssentialContainerExited", "Essential", exitCode=1)
+    fake.schedule()
+    assert list(ecs.look("mail").crashed) == ids(fake.live(MAIL)[1:])
+    shrink(ecs, fake.live(MAIL)[1:])
+    ecs.look("mail")
+    ecs.scale("mail", 2)
+    assert not ecs.look("mail").crashed
+
+
 def test_a_quota_or_a_failed_deployment_is_given_in_ecs_s_words(fake, ecs):
     quota = "(service duly-mail) was unable to place a task. Reason: You've reached the limit."
     fake.room = 1

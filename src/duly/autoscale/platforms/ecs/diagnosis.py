@@ -21,23 +21,29 @@ class Diagnosis:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._known: dict[str, Task] = {}  # ECS lists stopped tasks for an hour, unchanged.
+        self._bygone: set[str] = set()  # Stopped before the pool was last seen to be whole.
 
     def of(self, service: Service, tasks: Sequence[Task]) -> tuple[str, str]:
         """Every cause, and the latest failure of a task alone. Either may be empty."""
         current = [task for task in tasks if _is_current(task, service)]
         if sum(map(_has_worked, current)) >= service.desired_count:
+            if service.desired_count:
+                self._bygone = set(self._known)
             return "", ""
         failure = _last_failure([*current, *self._stopped(service)])
         refusal = _refusal(service) if len(current) < service.desired_count else ""
-        causes = [safe(it) for it in (_failed_deployment(service), refusal, failure) if it]
-        return " ".join(f"ECS: {cause}." for cause in causes), safe(failure)
+        return _sentences(_failed_deployment(service), refusal, failure), _sentences(failure)
 
     def _stopped(self, service: Service) -> list[Task]:
         ids = self._cluster.task_ids(service.service_name, "STOPPED")
         tasks = [self._known[it] for it in ids if it in self._known]
         tasks += self._cluster.tasks([it for it in ids if it not in self._known])
         self._known = {task.id: task for task in tasks if task.last_status == "STOPPED"}
-        return [task for task in tasks if _is_current(task, service)]
+        return [it for it in tasks if _is_current(it, service) and it.id not in self._bygone]
+
+
+def _sentences(*causes: str) -> str:
+    return " ".join(f"ECS: {safe(cause)}." for cause in causes if cause)
 
 
 def _has_worked(task: Task) -> bool:

@@ -54,13 +54,15 @@ class _Pool:
         self._service, self._surplus = service, tasks[:excess]
         self._kept = kept = self._steered(tasks[excess:])
         missing = placeholders(service.desired_count - len(kept))
+        starting = [task.id for task in kept if not task.is_running]
         shortage, failure = self._diagnosis.of(service, tasks)
         return Fleet(
             [*missing, *(task.id for task in kept)],
-            booting={task.id for task in kept if not task.is_running},
+            booting=set(starting),
             grace=LONGEST_STOP if any(it.launch_type == "FARGATE" for it in kept) else None,
             shortage=shortage,
-            crashed=dict.fromkeys(missing, failure) if failure else {},
+            # ECS restarts no task, so these stand for the ones that they replace.
+            crashed=dict.fromkeys(missing + starting, failure) if failure else {},
         )
 
     def steer(self, leaving: Sequence[str]) -> bool:
