@@ -474,6 +474,21 @@ def test_a_pool_at_zero_runs_what_a_killed_worker_held(site):
 
 
 @slow
+def test_a_worker_that_an_operator_paused_stays_paused_and_another_does_the_work(site):
+    autoscaler = site.autoscale("mail")
+    site.override(min=1)
+    wait_until(lambda: site.consumed() == {"celery@worker.1": ["mail"]}, "a worker", TIMEOUT)
+
+    site.app.python("from chores import app\napp.control.cancel_consumer('mail', reply=True)")
+    wait_said(autoscaler, "paused by somebody else")
+    site.app.push("mail")
+    site.wait_finished(1)
+
+    assert [it["host"] for it in site.app.finished()] == ["worker.2"]
+    assert site.consumed()["celery@worker.1"] == []
+
+
+@slow
 def test_a_new_autoscaler_recalls_a_worker_that_the_old_one_left_quiet(site):
     old = site.autoscale("mail", most=1)
     site.app.push("mail", gate="main")

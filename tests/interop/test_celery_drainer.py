@@ -27,7 +27,11 @@ class Workers:
 
     def __init__(self):
         self.known, self.commands, self.restored, self._latest = [], [], [], {}
-        self.drainer = CeleryDrainer(MemoryStore(), self, self.restored.append)
+        self.store = MemoryStore()
+        self.restart_autoscaler()
+
+    def restart_autoscaler(self):
+        self.drainer = CeleryDrainer(self.store, self, self.restored.append)
 
     def reply(self, host, queues=(), **replies):
         """What that worker will say to the next poll."""
@@ -87,6 +91,61 @@ def test_a_worker_that_is_wanted_again_gets_all_its_queues_back(workers):
 
     assert workers.commands[-1] == ("add_consumer", "celery@w.1", ["mail", "sms"])
     assert not workers.may_remove("w.1")
+
+
+def keep(workers):
+    """Gives the commands that a round which keeps w.1 sends."""
+    workers.commands.clear()
+    workers.drainer.drain(POOL, leaving=[], staying=["w.1"])
+    return workers.commands
+
+
+def test_an_operators_pause_lasts_even_through_a_scale_in_that_is_called_off(workers, caplog):
+    workers.reply("w.1", POOL.queues).poll()
+    workers.reply("w.1").poll()
+    assert keep(workers) == []
+    workers.drainer.drain(POOL, leaving=["w.1"], staying=[])
+    assert keep(workers) == []
+    assert workers.drainer.is_exiting(Worker("w.1", "w.1", 0, []))
+    assert caplog.text.count("paused by somebody else") == 1
+
+
+def test_only_the_queues_that_duly_cancelled_come_back_even_after_it_restarts(workers):
+    workers.reply("w.1", POOL.queues).poll()
+    workers.reply("w.1", ["mail"]).poll()
+    workers.drainer.drain(POOL, leaving=["w.1"], staying=[])
+    workers.known = []
+    workers.restart_autoscaler()
+    workers.reply("w.1").poll()
+    assert not workers.drainer.is_exiting(Worker("w.1", "w.1", 0, []))
+    assert keep(workers) == [("add_consumer", "celery@w.1", ["mail"])]
+
+
+def test_a_recall_is_repeated_until_it_works_and_a_later_pause_is_the_operators(workers):
+    workers.reply("w.1", ["mail"]).poll()
+    workers.drainer.drain(POOL, leaving=["w.1"], staying=[])
+    for _ in range(2):
+        workers.reply("w.1").poll()
+        assert keep(workers) == [("add_consumer", "celery@w.1", ["mail"])]
+    for queues in ["mail"], []:
+        workers.reply("w.1", queues).poll()
+        assert keep(workers) == []
+
+
+def test_the_pause_of_a_new_worker_with_a_removed_ones_name_is_the_operators(workers):
+    workers.reply("w.1", ["mail"], stats={"pid": 4, "uptime": 900}).poll()
+    workers.drainer.drain(POOL, leaving=["w.1"], staying=[])
+    workers.reply("w.1", stats={"pid": 4, "uptime": 3}).poll()
+    assert keep(workers) == []
+    workers.reply("w.1", stats={"pid": 4, "uptime": 1000}).poll()
+    assert keep(workers) == []
+
+
+def test_on_scalingo_a_worker_with_its_default_name_is_found(workers, monkeypatch):
+    monkeypatch.setenv("SCALINGO_APP", "shop")
+    workers.reply("shop-w-1", ["mail"]).poll()
+    workers.drainer.drain(POOL, leaving=["w-1"], staying=[])
+    assert workers.commands == [("cancel_consumer", "celery@shop-w-1", ["mail"])]
 
 
 @pytest.mark.parametrize(("staying", "goes"), [(["w.1"], True), ([], False)])

@@ -12,11 +12,13 @@ import duly
 from duly.admin.queues import status
 from duly.autoscale.controller.autoscaler import Autoscaler
 from duly.autoscale.platforms.protocol import Fleet, Platform
+from duly.autoscale.platforms.scalingo import Scalingo
 from duly.cli.foreign import open_subject
 from duly.interop.foreign.layout import target_in
 from duly.model.errors import Unavailable
 from duly.runtime import timing
 from duly.stores.workers import live_workers
+from tests.support.scalingo import FakeScalingo
 from tests.support.servers import PASSWORD
 from tests.support.waiting import wait_until
 
@@ -287,6 +289,28 @@ def test_the_next_autoscaler_restarts_a_process_that_the_last_one_quieted(record
     decide_once(watch(records.url, least=["1"]), platform)
 
     assert (records.signals(ours), records.signals(theirs)) == ([b"TERM"], [])
+
+
+@pytest.mark.parametrize("host", ["my-shop-mail-2", "mail-2"], ids=["host name", "DYNO"])
+def test_on_scalingo_an_idle_process_is_quieted_and_removed_beside_a_busy_one(
+    records, watch, monkeypatch, host
+):
+    busy = records.beat("my-shop-mail-1", ["mail"], running=["mail"])
+    idle, other_apps = (records.beat(name, ["mail"]) for name in (host, "staging-mail-2"))
+    with FakeScalingo({"mail": None}) as fake:
+        monkeypatch.setattr(timing, "HEARTBEAT", 1e-6)  # The API's rate limit is divided by it.
+        fake.app = "my-shop"
+        fake.set("mail", 2)
+        for name, value in fake.settings().items():
+            monkeypatch.setenv(name, value)
+
+        decide_once(watch(records.url, most=["1"]), Scalingo())
+        assert [records.signals(it) for it in (busy, idle, other_apps)] == [[], [b"TSTP"], []]
+        assert fake.writes() == []
+
+        records.beat(host, ["mail"], quiet=True)
+        decide_once(watch(records.url, most=["1"]), Scalingo())
+        wait_until(lambda: fake.counts == {"mail": 1}, "the idle container to go")
 
 
 def test_a_quieted_process_with_a_long_job_does_not_stand_in_for_a_worker(records, watch):

@@ -84,6 +84,7 @@ ACCESS_TOKEN = "web-access-token"
 UNUSABLE_LANE = "aside/"
 FOREIGN_RECORDER = "foreign/scribe"
 FOREIGN_SLOTS = "foreign/slots/"
+CELERY_CANCELLED = "celery/cancelled/"
 SIDEKIQ_QUIETED = "sidekiq/told/"
 # These two are idempotency keys on a job's id, so that they follow a move to another store.
 DJANGO_RELAYED = IDEMPOTENCY + "(outbox)/"

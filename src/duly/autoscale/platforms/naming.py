@@ -1,6 +1,7 @@
 """What a pool is called on each platform. `duly deploy` and the autoscaler must agree."""
 
 import hashlib
+import os
 import re
 from collections.abc import Callable, Iterable
 
@@ -15,6 +16,15 @@ _TAKEN_OBJECTS = {"autoscaler", "dashboard", "migrate"}
 def process_type(pool: str) -> str:
     name = re.sub(r"[^a-z0-9]", "", pool.lower())
     return _fitted(name + "pool" * (not name or name in _TAKEN_TYPES), _LONGEST_TYPE)
+
+
+def instance_name(host: str) -> str:
+    """The platform's name for a host. On Scalingo, the host `shop-worker-1` is `worker-1`."""
+    app = os.environ.get("SCALINGO_APP", "").strip()
+    if not app and ("SCALINGO_APPLICATION_ID" in os.environ or "SCALINGO_API_TOKEN" in os.environ):
+        app = os.environ.get("APP", "")
+    found = app and re.fullmatch(rf"{re.escape(app)}-([A-Za-z0-9]+-\d+)", host)
+    return found[1] if found else host
 
 
 def object_name(prefix: str, part: str) -> str:

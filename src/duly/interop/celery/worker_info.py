@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
+from duly.autoscale.platforms.naming import instance_name
 from duly.interop.celery.names import is_task_queue
 from duly.runtime import timing
 
@@ -93,7 +94,7 @@ class WorkerInfo(Struct):
 
     @property
     def host(self) -> str:
-        return self.node.rpartition("@")[2]
+        return instance_name(self.node.rpartition("@")[2])
 
     @property
     def started(self) -> int:

@@ -40,7 +40,7 @@ class SidekiqDrainer(WorkerDrainer):
         processes, were_leaving = self._processes.known, self._leaving.get(pool.name, ())
         self._record_quieted(processes, leaving)
         for process in processes:
-            host = process.info.hostname
+            host = process.worker
             if host in leaving and not process.quiet:
                 self._signal(process, "TSTP")
             elif host in staying and host in were_leaving and not process.quiet:
@@ -56,7 +56,7 @@ class SidekiqDrainer(WorkerDrainer):
         return bool(worker.running) and all(map(self._is_quiet_for_good, self._on(worker)))
 
     def _on(self, worker: Worker) -> list[Process]:
-        return [it for it in self._processes.known if it.info.hostname == worker.name]
+        return [it for it in self._processes.known if it.worker == worker.name]
 
     def _record_quieted(self, processes: list[Process], leaving: Sequence[str]) -> None:
         with self._lock:
@@ -67,7 +67,7 @@ class SidekiqDrainer(WorkerDrainer):
             ours = [
                 _key(it)
                 for it in processes
-                if it.info.hostname in leaving or (it.quiet and _key(it) in quieted)
+                if it.worker in leaving or (it.quiet and _key(it) in quieted)
             ]
             if ours:
                 self._store.apply([Put(key, "", _QUIETED_TTL) for key in ours])

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from duly.autoscale.platforms.naming import instance_name
 from duly.interop.sidekiq import formats
 from duly.runtime import timing
 
@@ -21,6 +22,10 @@ class Process(Struct):
     busy: int
     memory: int
     runs: list[tuple[str, float]]  # Each running job's queue, and its age at the last heartbeat.
+
+    @property
+    def worker(self) -> str:
+        return instance_name(self.info.hostname)
 
     @property
     def takes_jobs(self) -> bool:

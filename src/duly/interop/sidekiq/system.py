@@ -109,7 +109,7 @@ def _report_lag(queue: str, processes: list[Process]) -> float:
 def _worker(process: Process) -> Worker:
     info = process.info
     return Worker(
-        info.hostname,
+        process.worker,
         info.hostname,
         info.pid,
         info.served(),
