@@ -1,11 +1,13 @@
 """Spans, log context and secrets, from a request to its job's run."""
 
 import pytest
+from opentelemetry import baggage, context
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import duly
+from duly.model.jobs import meta_of
 from duly.model.secrets import is_secret, scrub, secrets_in
 from tests.support.servers import PASSWORD
 from tests.support.waiting import wait_until
@@ -47,6 +49,50 @@ def test_a_runs_span_links_to_the_request_that_enqueued_it(local):
         run["id"],
     )
     assert (run["parent"], run["error"]) == (None, "KeyError")
+
+
+BAGGAGE = """
+    from opentelemetry import baggage
+
+    app.use(duly.Tracing())
+
+    @app.job(within="5s")
+    {kind}def parent() -> None:
+        note("ran", "parent", tenant=baggage.get_baggage("tenant"))
+        child.enqueue("child")
+
+    @app.job(within="5s")
+    {kind}def child(key: str) -> None:
+        note("ran", key, tenant=baggage.get_baggage("tenant"))
+"""
+
+
+@pytest.mark.parametrize("kind", ["", "async "])
+def test_baggage_follows_a_job_and_its_own_jobs_and_no_other(local, kind):
+    shop = local.deploy(BAGGAGE.format(kind=kind))
+    token = context.attach(baggage.set_baggage("tenant", "acme & co"))
+    shop.parent.enqueue()
+    context.detach(token)
+    shop.child.enqueue("stranger")
+    local.worker("-c", 1)
+    tenants = {it["key"]: it["tenant"] for it in local.wait_for("ran", count=3)}
+    assert tenants == {"parent": "acme & co", "stranger": None, "child": "acme & co"}
+
+
+def test_a_propagator_that_is_set_after_tracing_is_the_one_used(local, monkeypatch):
+    class Custom:
+        def inject(self, carrier, context=None, setter=None):
+            carrier["x-trace"] = "custom"
+
+    local.app.use(duly.Tracing(TracerProvider()))
+    monkeypatch.setattr("opentelemetry.propagate._HTTP_TEXT_FORMAT", Custom())
+    job = local.store.job(local.shop.quick.enqueue().id)
+    assert meta_of(job).headers == {"x-trace": "custom"}
+
+
+def test_a_secret_in_baggage_is_masked():
+    headers = {"baggage": f"tenant=acme,api_key={PASSWORD},plan=gold"}
+    assert PASSWORD not in scrub(headers["baggage"]) + scrub(PASSWORD, secrets_in(b"{}", headers))
 
 
 def test_a_batchs_spans_are_siblings(local):

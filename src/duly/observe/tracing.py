@@ -18,11 +18,11 @@ class Tracing(Middleware):
 
     def __init__(self, tracer_provider: "TracerProvider | None" = None) -> None:
         with needs_extra("otel", "duly.Tracing"):
-            from opentelemetry import trace
-            from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+            from opentelemetry import context, propagate, trace
         self._trace = trace
         self._tracer = trace.get_tracer("duly", tracer_provider=tracer_provider)
-        self._propagator = TraceContextTextMapPropagator()
+        self._context = context
+        self._propagate = propagate  # It finds the global propagator at each call.
 
     @contextmanager
     def enqueue(self, outgoing: Outgoing, /) -> Iterator[None]:
@@ -32,23 +32,29 @@ class Tracing(Middleware):
             kind=self._trace.SpanKind.PRODUCER,
             attributes=_attributes("send", outgoing),
         )
-        self._propagator.inject(outgoing.headers, self._trace.set_span_in_context(span))
+        self._propagate.inject(outgoing.headers, self._trace.set_span_in_context(span))
         with self._finishing(span):
             yield
 
     @contextmanager
     def run(self, run: Run, /) -> Iterator[None]:
         trace = self._trace
-        sender = trace.get_current_span(self._propagator.extract(run.headers)).get_span_context()
+        parent = trace.get_current_span()
+        sent = self._propagate.extract(run.headers, trace.set_span_in_context(trace.INVALID_SPAN))
+        sender = trace.get_current_span(sent).get_span_context()
         span = self._tracer.start_span(
             f"process {run.queue}",
+            trace.set_span_in_context(parent, sent),  # The sender's baggage, but not its span.
             kind=trace.SpanKind.CONSUMER,
             attributes=_attributes("process", run) | {"duly.attempt": run.attempt},
             links=[trace.Link(sender)] if sender.is_valid else [],
         )
-        current = trace.use_span(span, record_exception=False, set_status_on_exception=False)
-        with self._finishing(span), current:
-            yield
+        token = self._context.attach(trace.set_span_in_context(span, sent))
+        try:
+            with self._finishing(span):
+                yield
+        finally:
+            self._context.detach(token)
 
     @contextmanager
     def _finishing(self, span: "Span") -> Iterator[None]:
