@@ -1,5 +1,6 @@
 """simulate and plan."""
 
+import json
 import sys
 from types import SimpleNamespace
 
@@ -80,13 +81,52 @@ def test_plan_from_a_log_recommends_settings_that_do_what_it_says(logged):
     assert (pool["min"], pool["concurrency"], pool["memory"]) == (0, 5, None)
     assert pool["cost"] == pytest.approx(pool["worker_hours"] / 2, abs=0.01)
     assert pool["cost"] < pool["fixed"]["cost"] / 2
-    assert plan["connections"] == 5 * pool["max"]
+    assert pool["connections"] == (5 + 7) * pool["max"]
+    assert plan["connections"] == pool["connections"] + 2 * 3
+    assert (plan["job_connections"], plan["own_connections"]) == (
+        5 * pool["max"],
+        7 * pool["max"] + 2 * 3,
+    )
 
     flags = "--within", "2m", "--concurrency", 5, "--min", pool["min"], "--max", pool["max"]
     result = logged.json("simulate", "log.csv", *flags)
     assert result["on_time"] == pytest.approx(pool["on_time"], abs=0.01)
     assert result["worker_hours"] == pytest.approx(pool["worker_hours"], rel=0.05)
     assert "--within" in logged.refusal("plan", "log.csv")
+
+
+def record_history(project, ages, jobs_each):
+    tally = Tally(waits=Histogram.of([0.01] * jobs_each), runs=Histogram.of([1] * jobs_each))
+    now = minute_of(project.store.now())
+    minutes = [Minute("within_5_minutes", now - age, {"job": tally}) for age in ages]
+    project.store.apply([statistics.entry(minutes)])
+
+
+@pytest.mark.parametrize(
+    ("ages", "jobs_each", "words"),
+    [
+        ([0], 1, "only 1 job"),
+        ([0, 3 * 86400], 20, "only 40 jobs"),
+        ([0, 7200], 200, "only 2 h"),
+        ([0, 86400], 200, None),
+    ],
+)
+def test_plan_says_when_it_has_too_little_history(local, ages, jobs_each, words):
+    record_history(local, ages, jobs_each)
+    done = local.cli("plan", "--json")
+    [pool] = json.loads(done.stdout)["pools"]
+    assert ("too little history" in done.stderr) == bool(words) == bool(pool["warning"])
+    assert not words or words in pool["warning"]
+
+
+def test_plan_holds_only_the_jobs_connections_against_the_budget(local):
+    record_history(local, [0], 5)
+    plan = local.json("plan")
+    for budget, is_over in (plan["job_connections"], False), (plan["job_connections"] - 1, True):
+        local.deploy(f"app._core.max_connections = {budget}")
+        said = " ".join(local.cli("plan").stdout.split())
+        assert f"allow for {plan['connections']} database connections" in said
+        assert ("over max_connections" in said) == is_over
 
 
 def test_plan_reads_the_apps_last_week(local):

@@ -29,6 +29,7 @@ class _Traffic(NamedTuple):
     pool: str
     jobs: list[LoggedJob]
     within: float
+    span: float  # From its first job until now, or to the end of the log.
     concurrency: int = DEFAULT_CONCURRENCY
     boot: float = DEFAULT_BOOT
     memory: int = 0
@@ -50,7 +51,7 @@ def plan(
     json: JsonFlag = False,
 ) -> None:
     """Recommend each pool's size, from the app's last week or from a log."""
-    from duly.autoscale.simulation.planner import recommend
+    from duly.autoscale.simulation.planner import SHARED_CONNECTIONS, recommend, too_little_history
 
     target = None if within is None else positive_seconds(within, "within")
     booting = None if boot is None else seconds(boot, "boot")
@@ -61,7 +62,8 @@ def plan(
     elif target is None:
         raise InvalidArguments("A log doesn't say how soon its jobs must start: add --within.")
     else:
-        traffic = iter([_Traffic(log.stem, read_log(log), target)])
+        jobs = read_log(log)
+        traffic = iter([_Traffic(log.stem, jobs, target, jobs[-1].enqueued)])
 
     pools = []
     with progress("Planning pools") as show:
@@ -69,18 +71,31 @@ def plan(
             show(done, None, f"Planning {each.pool}")
             slots, wait = concurrency or each.concurrency, each.boot if booting is None else booting
             scenario = Scenario(target or each.within, slots, 0, 1, 0, wait, interval, Deadline())
-            pools.append(recommend(each.pool, each.jobs, scenario, each.memory, price))
+            pools.append(pool := recommend(each.pool, each.jobs, scenario, each.memory, price))
+            pool.warning = too_little_history(len(each.jobs), each.span)
     if not pools:
         raise Error(
             "No job has finished in the last week: run some first, or give a log and --within."
         )
-    connections = sum(pool.connections for pool in pools)
+    total = sum(pool.connections for pool in pools) + SHARED_CONNECTIONS
+    of_jobs = sum(pool.max * pool.concurrency for pool in pools)
     if json:
-        print_json({"pools": pools, "connections": connections, "max_connections": budget})
-        return
-    _print(pools)
-    over = f", which is over max_connections={budget}" if budget and connections > budget else ""
-    say(f"\nAt their peak the pools may hold {plural(connections, 'database connection')}{over}.")
+        parts = {"job_connections": of_jobs, "own_connections": total - of_jobs}
+        print_json({"pools": pools, "connections": total, **parts, "max_connections": budget})
+    else:
+        _print(pools)
+        # The budget caps slots, so Duly's own connections are outside it.
+        over = f", which is over max_connections={budget}" if budget and of_jobs > budget else ""
+        say(
+            f"\nAt the peak, allow for {plural(total, 'database connection')}: {total - of_jobs:,} "
+            f"for Duly's workers, autoscaler and dashboard, and {of_jobs:,} for jobs{over}."
+        )
+    for pool in pools:
+        if pool.warning:
+            warn(
+                f"{pool.pool} has too little history to advise on. {pool.warning} "
+                "Take its figures as a guess, and plan again when there is more."
+            )
 
 
 def _from_history(core: Core) -> Iterator[_Traffic]:
@@ -88,14 +103,16 @@ def _from_history(core: Core) -> Iterator[_Traffic]:
     from duly.autoscale.simulation.planner import jobs_from_history
 
     statistics.fold(core.store)
-    since = core.metrics.now() - _WEEK
+    now = core.metrics.now()
+    since = now - _WEEK
     for pool in core.catalog.pools():
         minutes = [m for queue in pool.queues for m in statistics.read(core.store, queue, since)]
         within = core.catalog.tightest(pool).within or NO_TARGET
         if jobs := jobs_from_history(minutes, within):
             boot = read_checkpoint(core.store, pool.name).boots.estimate
             memory = max(minute.memory for minute in minutes)
-            yield _Traffic(pool.name, jobs, within, pool.concurrency, boot, memory)
+            span = now - min(minute.start for minute in minutes if minute.total().waits.count)
+            yield _Traffic(pool.name, jobs, within, span, pool.concurrency, boot, memory)
         else:
             warn(f"{pool.name} has finished no job in the last week, so it is left out.")
 

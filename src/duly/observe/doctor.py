@@ -16,11 +16,11 @@ from duly.features.cron import schedules
 from duly.model.queues import DEFAULT_MAX_WORKERS
 from duly.model.units import plural, spell
 from duly.observe.alerts import conditions
+from duly.stores.server import WORKER_CONNECTIONS
 
 _SKEW = 2
 _MOST_POOLS = 10
 _MOST_AT_ONCE = 3
-_CONNECTIONS = 7  # The most that a worker with one child opens to any store.
 _PROCESS_SLOT = "isolation='process'"
 _BLOCKERS = {
     "loop": (
@@ -94,10 +94,10 @@ def _connections(core: Core, rules: dict[str, Rules]) -> Iterator[Finding]:
     slots = sum(pool.max_workers * pool.concurrency for pool in rules.values())
     if budget is not None and budget < slots:
         slots, workers = budget, min(workers, budget // min(p.concurrency for p in rules.values()))
-    if limit and slots + _CONNECTIONS * workers > limit:
+    if limit and slots + WORKER_CONNECTIONS * workers > limit:
         yield Finding(
             "connections",
-            f"At full size, {plural(workers, 'worker')} may open {_CONNECTIONS * workers:,} "
+            f"At full size, {plural(workers, 'worker')} may open {WORKER_CONNECTIONS * workers:,} "
             f"connections, and their jobs {slots:,} more if each uses the same server. "
             f"It allows {limit:,}.",
             "Set duly.App(max_connections=...) lower, lower max_workers, or use a pooler.",

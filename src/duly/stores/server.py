@@ -17,6 +17,7 @@ from duly.stores.deadlines import SLOWEST_WRITE, deadline_in, time_until
 from duly.stores.pool import IdleConnections
 
 CONNECTIONS = 3
+WORKER_CONNECTIONS = 2 * CONNECTIONS + 1  # A supervisor's, one child's, and that child's listener.
 TIMEOUT = 4.4
 _BACKOFF = Backoff((0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.25), reserve=0.5)
 # Even past the deadline, since the time may have gone to a job that held the GIL.

@@ -16,9 +16,14 @@ from duly.autoscale.simulation.scenario import Scenario, Score
 from duly.autoscale.simulation.simulator import simulate
 from duly.model.policies import Fixed
 from duly.model.statistics import Histogram, Minute, Tally
+from duly.model.units import plural, spell
+from duly.stores.server import CONNECTIONS, WORKER_CONNECTIONS
 
 GOAL = 0.99
 MOST_JOBS = 400_000  # Rebuilt from history, for each pool.
+SHARED_CONNECTIONS = 2 * CONNECTIONS  # The autoscaler's and the dashboard's.
+_FEWEST_JOBS = round(1 / (1 - GOAL))  # With fewer, one late job is enough to miss the goal.
+_SHORTEST_HISTORY = 23 * 3600  # A day, less the quiet that a day's log may begin or end with.
 _MARGIN = 1.25
 _MEMORY_STEP = 64 * 2**20
 
@@ -43,7 +48,20 @@ class Recommendation(Struct):
     cost: float | None
     fixed_workers: int
     fixed: Fleet
-    connections: int
+    connections: int  # At its peak: one for each slot's job, and each worker's own.
+    warning: str | None = None
+
+
+def too_little_history(jobs: int, span: float) -> str | None:
+    """Why advice from this many jobs, over this many seconds, can't be relied on."""
+    if jobs < _FEWEST_JOBS:
+        return (
+            f"It has only {plural(jobs, 'job')}, and telling whether {GOAL:.0%} are on time takes "
+            f"{_FEWEST_JOBS}."
+        )
+    if span < _SHORTEST_HISTORY:
+        return f"It covers only {spell(span)}, which may miss the day's peak."
+    return None
 
 
 def smallest_fixed(jobs: Sequence[LoggedJob], scenario: Scenario) -> tuple[int, Score]:
@@ -102,7 +120,7 @@ def recommend(
         cost=cost(result),
         fixed_workers=fixed_workers,
         fixed=Fleet(fixed.on_time, fixed.worker_hours, cost(fixed)),
-        connections=most * concurrency,
+        connections=most * (concurrency + WORKER_CONNECTIONS),
     )
 
 
