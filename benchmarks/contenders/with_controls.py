@@ -25,6 +25,11 @@ def fill(name, keys=1):
     app.enqueue_many(jobs[name].prepare(number, number % keys) for number in range(JOBS))
 
 
+def fill_groups(groups):
+    calls = (jobs["plain"].with_options(group=str(n % groups)).prepare(n) for n in range(JOBS))
+    app.enqueue_many(calls)
+
+
 def fan_in():
     flow, job = app.workflow(), jobs["plain"]
     flow.add(job.prepare(0), after=[flow.add(job.prepare(number)) for number in range(1, JOBS)])

@@ -28,8 +28,8 @@ BREAKS = {
     ),
     "has too many permits": (
         "features/limits/permits.py",
-        "self._free_within(limit.count)",
-        "self._free_within(limit.count * 3)",
+        "count = self._limit.count\n",
+        "count = self._limit.count * 3\n",
         {"concurrency", "rate"},
     ),
     "makes a tick without claiming it": (

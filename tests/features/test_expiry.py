@@ -27,7 +27,7 @@ def test_a_run_that_started_in_time_may_finish_but_is_not_retried_late(desk):
 def test_an_expired_job_spends_no_permit(desk):
     job = desk.job(limits=[duly.Rate(1, per="1m")])
     job.enqueue("first"), job.with_options(expires="30s").enqueue("stale"), job.enqueue("last")
-    assert (desk.run(), desk.run(after=60)) == (["first"], ["last"])
+    assert [desk.run(after=gap) for gap in (0, 60, 0)] == [["first"], [], ["last"]]
     assert desk.leftovers(after=60) == []
 
 

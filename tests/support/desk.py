@@ -24,6 +24,7 @@ _names = itertools.count()
 
 class Desk:
     keeps_history = False
+    must_sweep = False  # Once, as a process does when it starts. Otherwise wake-ups must suffice.
 
     def __init__(self, store, clock):
         self.store, self.clock = store, clock
@@ -35,7 +36,9 @@ class Desk:
 
     def another(self):
         """A second process on the same store, with no jobs declared yet."""
-        return Desk(self.store, self.clock)
+        other = Desk(self.store, self.clock)
+        other.must_sweep = True
+        return other
 
     def job(self, function=lambda key="", other=0: key, *, name="job", within="5s", **options):
         return self.app.job(name=name, within=within, **options)(function)
@@ -51,6 +54,8 @@ class Desk:
 
     def run_tasks(self, seconds=0):
         self.clock.advance(seconds)
+        while self.must_sweep:
+            self.must_sweep = self.scheduler.sweep.step() <= 0
         for chore in (self.scheduler.cron, self.scheduler.breaker, self.scheduler.limiter):
             while chore.step() <= 0:
                 pass
@@ -80,6 +85,8 @@ class Desk:
 
     def settle(self):
         outcomes = self.cycle.exchange(ClaimRequest(0, [])).settled
+        if self.cycle.handover.is_pending:
+            self.cycle.exchange(ClaimRequest(0, []))
         self.settled += outcomes
         hooks = Hooks(self.core.hooks, StartUpContext(Context()))
         reporter = Reporter(hooks, self.scheduler, self.core.catalog.queues.values())

@@ -18,6 +18,8 @@ _KEPT = (
     keys.QUIET,
     keys.ISOLATED,
     keys.BLOCKER,
+    keys.SWEEP,
+    keys.TIMER,
 )
 
 

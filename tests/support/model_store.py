@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from msgspec import UNSET
 
 from duly.model.changes import (
+    Admit,
     Change,
     CountDown,
     Drop,
@@ -32,6 +33,7 @@ from duly.model.jobs import ENDED, State, StoredJob
 from duly.model.keys import PAUSED
 from duly.stores.clock import Clock
 from duly.stores.protocol import (
+    ALL,
     PAGE,
     ClaimRequest,
     Cursor,
@@ -68,7 +70,7 @@ class ModelStore(Store):
         self._owners: dict[str, _Owner] = {}
         self._last_tenant: dict[tuple[str, int], str] = {}
 
-    def apply_each(self, groups: Sequence[Group]) -> list[bool]:
+    def _apply_each(self, groups: Sequence[Group]) -> list[bool]:
         with self._changed:
             return [self._apply(group) for group in groups]
 
@@ -138,10 +140,11 @@ class ModelStore(Store):
             live = [(key, value) for key in keys if (value := self._value(key)) is not None]
             return dict(live[:limit])
 
-    def lanes(self, prefix: str) -> dict[str, float]:
+    def lanes(self, prefix: str, after: str = "", limit: int = ALL) -> dict[str, float]:
         with self._changed:
             jobs = sorted(self._jobs.values(), key=lambda job: -job.at)
-            return {job.lane: job.at for job in jobs if job.lane and job.lane.startswith(prefix)}
+            firsts = {job.lane: job.at for job in jobs if job.lane > after}
+            return dict(sorted(it for it in firsts.items() if it[0].startswith(prefix))[:limit])
 
     def jobs_of(self, owner: str) -> list[StoredJob]:
         with self._changed:
@@ -244,11 +247,30 @@ class ModelStore(Store):
         return claimed
 
     def _apply(self, group: Group, owner: str | None = None) -> bool:
+        if group and isinstance(group[0], Admit):
+            return self._admit(group[0])
         if not all(self._is_allowed(change, owner) for change in group):
             return False
         finalizers = [finalizer for change in group for finalizer in self._write(change)]
         for finalizer in finalizers:
             self._write(finalizer)
+        self._changed.notify_all()
+        return True
+
+    def _admit(self, admit: Admit) -> bool:
+        waiting = {it for prefix in admit.waiters for it in self.records(prefix, limit=2).values()}
+        if admit.waiters and waiting != {admit.lane}:
+            return not waiting
+        job = next(iter(self._select(admit.lane)), None)
+        if not job or job.due > self._time() or admit.id not in ("", job.id):
+            return False
+        if any(self._value(key) is not None for key in admit.keys):
+            return False
+        meta = f"{job.meta[:-1]},{admit.meta[1:]}" if job.meta and admit.meta else admit.meta
+        delay = -admit.lag if job.due < self._time(-admit.lag) else None
+        finalizers = *self._finalizers.get(job.id, ()), *admit.finalizers
+        self._move(Move(job.id, 0, State.READY, delay, meta=meta or None, finalizers=finalizers))
+        self._records |= {key: (admit.value or job.id, None) for key in admit.keys}
         self._changed.notify_all()
         return True
 

@@ -40,6 +40,7 @@ class Figures(Struct):
     dead: int
     wait: Distribution | None
     run: Distribution | None
+    limit_wait: Distribution | None  # For a limit or a group, before the job was due.
 
 
 class Report(Struct):
@@ -122,6 +123,7 @@ def _figures(span: Minute, job: str | None, tally: Tally, late: int) -> Figures:
         dead=tally.dead,
         wait=_distribution(tally.waits),
         run=_distribution(tally.runs),
+        limit_wait=_distribution(tally.limit_waits),
     )
 
 

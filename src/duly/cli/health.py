@@ -51,6 +51,10 @@ def stats(
         times = [f"{what} {figure}" for what in ("wait", "run") for figure in ("p50", "p95", "max")]
         numeric = "started", "overdue", "on time", "done", "retried", "dead", *times
         rows = [[*([local_time(row.start)] if by else []), *_cells(row)] for row in found.jobs]
+        if any(row.limit_wait for row in found.jobs):
+            numeric += ("limit wait p95",)
+            for cells, row in zip(rows, found.jobs, strict=True):
+                cells.append(spell(row.limit_wait.p95) if row.limit_wait else "-")
         print_table((*(["from"] if by else []), "job", "queue", *numeric), rows, numeric)
 
 

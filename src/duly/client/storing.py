@@ -12,6 +12,7 @@ from duly.features.unique import has_keys, store_entries, store_in_transaction
 from duly.model.changes import Drop, Put
 from duly.model.errors import Unavailable
 from duly.model.keys import OUTBOX_LANE
+from duly.model.wake_ups import wake_ups_for
 from duly.runtime.operations import Operation
 from duly.runtime.run import running
 from duly.stores.caller_connection import Script
@@ -30,6 +31,9 @@ def write_in_transaction(
     for entry in entries:
         if entry.for_broker:
             entry.for_broker, entry.insert.lane = False, OUTBOX_LANE + entry.insert.queue
+
+    wake_ups = wake_ups_for([[entry.insert for entry in entries]], transaction.now / 1000)
+    records = [*records, *wake_ups]
 
     def writes() -> Script[None]:
         for put in records:

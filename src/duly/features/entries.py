@@ -4,8 +4,7 @@ import time
 
 from msgspec import Struct
 
-from duly.features import groups
-from duly.features.limits.permits import Lane
+from duly.features.limits.lanes import Lane, group_lane, keyed_by
 from duly.model.changes import Insert, Put
 from duly.model.definition import Definition, Options
 from duly.model.finalizers import finalizers_of
@@ -46,8 +45,11 @@ def make_entry(
         insert.tenant = digest(arguments, job.fair_by)
     if job.limits:
         insert.lane = meta.lane = Lane.for_job(job, arguments, insert.priority, insert.tenant).name
+        meta.keyed_by = keyed_by(job)
     if options.group:  # It waits for its limits once it is first in its group.
-        insert.lane = meta.group = groups.lane_of(job.queue, options.group)
+        insert.lane = meta.group = group_lane(job.queue, options.group)
+    if insert.lane and (insert.delay or insert.at):
+        meta.limited_at = round(max(insert.delay, insert.at - time.time()), 3)
     if job.unique:
         digests = [digest(arguments, job.unique.key)]
         if job.unique.key is None:

@@ -100,6 +100,25 @@ class Remove(_Change):
     version: int
 
 
+class Admit(_Change):
+    """Unblock a lane's first job, if it is due, and write records that must be absent.
+
+    It is alone in its group. It is refused, and does not wait, if a caller's transaction has
+    locked that job.
+    """
+
+    lane: str
+    keys: tuple[str, ...]
+    value: str = ""  # Of those records. By default it is the job's id.
+    lag: float = 0  # The job becomes due this long ago, unless it was due later.
+    meta: str = ""  # A JSON object, whose fields are added to the job's metadata.
+    finalizers: tuple[Finalizer, ...] = ()  # Added to the job's own.
+    id: str = ""  # If given, the first job must be this one.
+    # Prefixes of records whose values name the lanes that are waiting. It is refused if either of
+    # the first two under one has another value. If there are none, it succeeds and does nothing.
+    waiters: tuple[str, ...] = ()
+
+
 class Revoke(_Change):
     """End an owner's lease for good, if it has lapsed or `force` is set.
 
@@ -111,5 +130,5 @@ class Revoke(_Change):
     force: bool = False
 
 
-Change = Insert | Move | Remove | Put | Drop | CountDown | Release | Revoke
+Change = Insert | Move | Remove | Put | Drop | CountDown | Release | Admit | Revoke
 Group = Sequence[Change]

@@ -3,9 +3,20 @@
 All of it follows from the job's metadata, so a process without the app's code can do it too.
 """
 
+import time
+
 from duly.model.changes import Change, CountDown, Drop, Finalizer, Move, Put, Release
 from duly.model.jobs import Metadata, State, StoredJob
-from duly.model.keys import GROUP_HOLDER, JOIN, JOINED, WORKFLOW_CHANGED
+from duly.model.keys import (
+    GROUP_HOLDER,
+    GROUP_LANE,
+    JOIN,
+    JOINED,
+    MOVING_LANE,
+    OUTBOX_LANE,
+    WORKFLOW_CHANGED,
+)
+from duly.model.wake_ups import wake_ups
 
 CANCELLED_KEPT = 86400
 _LONGEST_WRITE = 5  # A delay counts from when the store applies it.
@@ -62,7 +73,9 @@ def wait_again(
     freed = release_permits(meta)
     if freed and delay is None:
         delay = to_front(job, now)
-    meta.permits, meta.permit_token = {}, ""
+    meta.permits, meta.permit_token, meta.admitted = {}, "", None
+    if meta.lane:
+        meta.limited_at = round(now + max(delay or 0, 0) - job.enqueued, 3)
     lane = lane or meta.lane
     state = State.BLOCKED if lane else State.READY
     finalizers = finalizers_of(job.id, meta) if freed else None
@@ -74,4 +87,13 @@ def wait_again(
 
 def cancelled(job: StoredJob, meta: Metadata) -> Move:
     keep = None if meta.step else CANCELLED_KEPT
-    return Move(job.id, job.version, State.CANCELLED, meta=meta.dump(), keep=keep)
+    move = Move(job.id, job.version, State.CANCELLED, meta=meta.dump(), keep=keep)
+    if freed := lanes_served(job, meta):
+        move.finalizers = *finalizers_of(job.id, meta), *wake_ups(dict.fromkeys(freed), time.time())
+    return move
+
+
+def lanes_served(job: StoredJob, meta: Metadata) -> list[str]:
+    """Those whose permits or turn the job holds, and so whose next job may go when it ends."""
+    has_turn = meta.group and not job.lane.startswith((GROUP_LANE, OUTBOX_LANE, MOVING_LANE))
+    return [*([meta.lane] if meta.permits and meta.lane else []), *([meta.group] * bool(has_turn))]

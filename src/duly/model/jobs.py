@@ -112,6 +112,9 @@ class Metadata(_Extensible, rename={"permit_token": "ticket", "breaker_wait": "h
     lane: str = ""  # Where it waits for its limits.
     permits: dict[str, float] = {}  # Each one's record, and its period if it is a rate's.
     permit_token: str = ""  # The value of those records while they are this job's.
+    keyed_by: str = ""  # The arguments whose values chose that lane.
+    limited_at: float = 0  # When it began to wait there, in seconds from its enqueue.
+    admitted: float | None = None  # When it got its permits, or its group's turn.
     breaker_wait: float = 0  # The seconds for which open circuit breakers have delayed it.
     probe: bool = False  # This run tests whether its breaker can close.
     group: str = ""  # The lane of its FIFO group.
@@ -142,6 +145,12 @@ class Metadata(_Extensible, rename={"permit_token": "ticket", "breaker_wait": "h
             if earlier.traceback == failure.traceback:
                 earlier.traceback = ""
         self.failures = [*self.failures[1 - HISTORY_LENGTH :], failure]
+
+    def limit_wait(self, job: "StoredJob") -> float | None:
+        """How long its limits or its group put off this run's due time."""
+        if self.admitted is None:
+            return None
+        return round(max(job.due - job.enqueued - self.limited_at, 0), 3)
 
     @property
     def exact_result(self) -> str | None:

@@ -20,6 +20,10 @@ LIMIT_LANE = "limit/"
 PERMIT = "permit/"
 GROUP_LANE = "group/"
 GROUP_HOLDER = "turn/"
+WAITER = "waiter/"
+WAKE_UP = "wake-up/"
+TIMER = "wake-at/"
+SWEEP = "limit-sweep"
 
 # Cron.
 CRON_TICKS = "cron/"

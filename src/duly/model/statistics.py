@@ -66,6 +66,7 @@ class Tally(Struct, omit_defaults=True):
     dead: int = 0
     waits: Histogram = field(default_factory=Histogram)
     runs: Histogram = field(default_factory=Histogram)
+    limit_waits: Histogram = field(default_factory=Histogram)  # For a limit or a group, till due.
 
     def merge(self, other: "Tally") -> None:
         self.on_time += other.on_time
@@ -74,6 +75,7 @@ class Tally(Struct, omit_defaults=True):
         self.dead += other.dead
         self.waits.merge(other.waits)
         self.runs.merge(other.runs)
+        self.limit_waits.merge(other.limit_waits)
 
 
 class Minute(Struct, omit_defaults=True):

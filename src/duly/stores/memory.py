@@ -47,12 +47,12 @@ class MemoryStore(TableStore):
     """Nothing is rolled back: a group's conditions are all checked before its first write."""
 
     def __init__(self, clock: Clock = time.time) -> None:
-        self._clock = clock
+        self._clock: Clock = clock
         self._changed = threading.Condition()
         self._tables = _Tables()
         self._claimer = Claimer()
 
-    def apply_each(self, groups: Groups) -> list[bool]:
+    def _apply_each(self, groups: Groups) -> list[bool]:
         about_to_send()
         return self._write(lambda db: [interpreter.apply(db, group) for group in groups])
 
@@ -137,9 +137,9 @@ class _Tables(Writer):
             for job in jobs[: query.limit]
         ]
 
-    def lane_heads(self, start: str, stop: str) -> list[tuple[str, int]]:
+    def lane_heads(self, start: str, stop: str, limit: int) -> list[tuple[str, int]]:
         lanes = {job.lane for job in self.jobs.values() if job.lane and start <= job.lane < stop}
-        return [(lane, self._select(lane=lane)[0].at) for lane in lanes]
+        return [(lane, self._select(lane=lane)[0].at) for lane in sorted(lanes)[:limit]]
 
     def find_records(self, start: str, stop: str, after: str, limit: int) -> dict[str, str]:
         keys = self.existing_records([k for k in self.records if start <= k < stop and k > after])

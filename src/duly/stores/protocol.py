@@ -4,6 +4,7 @@ Times are seconds since the epoch by the store's clock, kept to the millisecond.
 raise `Unavailable`, and does so within 5 seconds.
 """
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
@@ -14,11 +15,14 @@ from msgspec import Struct
 from duly.model.changes import Group
 from duly.model.errors import InvalidArguments
 from duly.model.jobs import State, StoredJob
+from duly.model.wake_ups import wake_ups_for
 from duly.stores.backend import Backend
+from duly.stores.clock import Clock
 from duly.stores.migrations import FIRST_REVISION
 from duly.stores.transactional import TransactionalEnqueue
 
 PAGE = 100
+ALL = 2**31 - 1
 
 Groups = Sequence[Group]
 OnWait = Callable[[], None] | None
@@ -137,6 +141,10 @@ class RecordStore(ABC):
         """Those of these records that exist. A server reads them all in one call."""
         return {key: value for key in keys if (value := self.record(key)) is not None}
 
+    def records_under(self, prefixes: Sequence[str], limit: int) -> list[dict[str, str]]:
+        """The first records that have each of these prefixes. A server reads them in one call."""
+        return [self.records(prefix, limit=limit) for prefix in prefixes]
+
     def record_pages(
         self, prefix: str, after: str = "", size: int = 1000
     ) -> Iterator[dict[str, str]]:
@@ -172,8 +180,12 @@ class JobStore(RecordStore):
         """
 
     @abstractmethod
-    def lanes(self, prefix: str) -> dict[str, float]:
-        """When the first job is due in each blocked lane whose name has this prefix."""
+    def lanes(self, prefix: str, after: str = "", limit: int = ALL) -> dict[str, float]:
+        """When the first job is due in each blocked lane that has this prefix, in order of name."""
+
+    def first_in_lanes(self, lanes: Sequence[str], limit: int) -> list[list[Cursor]]:
+        """The due times and ids of each one's first jobs. A server reads them in one call."""
+        return [[(job.at, job.id) for job in self.scan(lane, limit=limit)] for lane in lanes]
 
     def job(self, job_id: str) -> StoredJob | None:
         return next(iter(self.read([job_id])), None)
@@ -194,6 +206,17 @@ class Store(JobStore, Backend):
     remote_writer: Callable[[Groups], list[bool]] | None = None
     spans_machines = True
     latest_revision = FIRST_REVISION  # The one that this code needs, and `migrate` brings.
+    _clock: Clock | None  # A test's, in place of the server's own.
+
+    def apply_each(self, groups: Groups) -> list[bool]:
+        # Here, so that no code which puts a job in a lane can forget it. In an exchange, the
+        # worker adds them to its own.
+        if wake_ups := wake_ups_for(groups, (self._clock or time.time)()):
+            return self._apply_each([*groups, wake_ups])[:-1]
+        return self._apply_each(groups)
+
+    @abstractmethod
+    def _apply_each(self, groups: Groups) -> list[bool]: ...
 
     @abstractmethod
     def exchange(

@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 from collections.abc import Awaitable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -15,12 +15,13 @@ from duly.client.core import Core
 from duly.client.extensions import Event
 from duly.features.circuit_breaker import CircuitBreaker
 from duly.features.cron.scheduler import CronScheduler
-from duly.features.groups import FifoGroups
+from duly.features.limits.lanes import DeclaredLimits
 from duly.features.limits.limiter import Limiter
 from duly.model.jobs import State, StoredJob
-from duly.model.keys import PERMIT
+from duly.model.keys import TIMER
 from duly.model.routes import split
 from duly.model.units import LONGEST
+from duly.model.wake_ups import time_of
 from duly.stores.job_source import StoreJobSource
 from duly.stores.protocol import ClaimRequest, Lease
 from duly.stores.records import dump
@@ -45,8 +46,7 @@ class InlineWorker:
         self._clock = clock
         breaker = CircuitBreaker(self.store, print)  # It is told of no outcomes, so it never opens.
         self._cycle = Cycle(core, StoreJobSource(self.store, OWNER), OWNER, breaker)
-        self._limiter = Limiter(self.store, core.definitions)
-        self._groups = FifoGroups(self.store)
+        self._limiter = Limiter(self.store, DeclaredLimits(core.definitions, core.catalog))
         self._crons: set[str] = set()
         self._cron = CronScheduler(self.store, {})
         self._started = False
@@ -59,7 +59,6 @@ class InlineWorker:
 
     def catch_up(self) -> None:
         """After the clock has moved, or jobs may have been declared."""
-        self._limiter = Limiter(self.store, self.core.definitions)
         jobs = {
             name: job if job.name in self._crons else replace(job, cron=None)
             for name, job in self.core.definitions.items()
@@ -78,15 +77,12 @@ class InlineWorker:
         queues = self.store.stats().queues.values()
         moments = [found.scheduled[0][0] for found in queues if found.scheduled]
         moments += [*lanes.values(), *(at for _, at in self._cron.upcoming(now))]
-        for permit in self.store.all_records(PERMIT).values() if lanes else ():
-            with suppress(ValueError):  # Only a rate's permit says when it lapses.
-                moments.append(float(permit))
+        moments += map(time_of, self.store.all_records(TIMER))
         return min((at for at in moments if at > now), default=math.inf)
 
     def urgency(self) -> tuple[float, str] | None:
         """The target and name of the most urgent queue that has a job to run now."""
-        self._groups.step()
-        while self._limiter.step() <= 0 and self._limiter.released:
+        while self._limiter.step() <= 0:
             pass
         queues = self.core.catalog.queues
         return min(
@@ -108,7 +104,8 @@ class InlineWorker:
             cycle.reconcile(self._clock())
             settled = cycle.exchange(_NO_JOBS).settled
         [outcome] = settled
-        self._limiter.freed(outcome.permits)
+        if cycle.handover.is_pending:
+            cycle.exchange(_NO_JOBS)
         yield from self._call_hooks(outcome.kind, outcome.event())
         return outcome
 

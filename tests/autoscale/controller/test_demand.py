@@ -26,7 +26,7 @@ def decided(desk, pool=BULK, dry_run=True):
 
 
 def test_blocked_parked_and_paused_jobs_are_not_demand(desk):
-    job, lanes = desk.job(within="5m"), ["limit/x", f"parked/{BULK}/unknown"]
+    job, lanes = desk.job(within="5m"), ["limit/0  x unknown", f"parked/{BULK}/unknown"]
     desk.store.apply([Insert(str(n), BULK, "unknown", lane=lanes[n % 2]) for n in range(20)])
     assert decided(desk).workers == 0
     job.enqueue(), pause(desk.store, BULK)

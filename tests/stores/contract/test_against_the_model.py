@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 from msgspec import UNSET
 
-from duly.model.changes import CountDown, Drop, Insert, Move, Put, Release, Remove, Revoke
+from duly.model.changes import Admit, CountDown, Drop, Insert, Move, Put, Release, Remove, Revoke
 from duly.model.errors import LeaseLost
 from duly.model.jobs import ENDED, STORED, State
 from duly.model.keys import PAUSED
@@ -16,7 +16,7 @@ from tests.support.model_store import ModelStore
 
 IDS = [f"job{n}" for n in range(10)]
 QUEUES = ["a", "b"]
-LANES = ["limit/x", "limit/é y"]
+LANES = ["lane/x", "lane/é y"]
 OWNERS = ["first", "second"]
 
 ids, queues, lanes, owners = map(st.sampled_from, (IDS, QUEUES, LANES, OWNERS))
@@ -50,6 +50,17 @@ inserts = st.builds(
     meta=metadata,
     finalizers=finalizers,
     enqueued=moments,
+)
+admits = st.builds(
+    Admit,
+    lanes,
+    st.lists(keys, max_size=2, unique=True).map(tuple),
+    value=values,
+    lag=st.just(0) | spans,
+    meta=metadata,
+    finalizers=finalizers,
+    id=st.sampled_from(["", "", "", *IDS[:2]]),
+    waiters=st.lists(st.sampled_from(["waiter/a", "waiter/b"]), max_size=2).map(tuple),
 )
 
 
@@ -103,11 +114,15 @@ class SameAnswers(RuleBasedStateMachine):
         group = st.lists(
             change, max_size=3, unique_by=lambda c: getattr(c, "id", getattr(c, "key", ""))
         )
-        return draw(st.lists(group, max_size=3))
+        return draw(st.lists(group | st.tuples(admits), max_size=3))
 
     @rule(jobs=st.lists(inserts, min_size=1, max_size=6))
     def enqueue(self, jobs):
         self.both(lambda store: store.apply_each([[job] for job in jobs]))
+
+    @rule(key=st.sampled_from(["waiter/a1", "waiter/a2", "waiter/b"]), lane=lanes, admit=admits)
+    def wait_and_admit(self, key, lane, admit):
+        self.both(lambda store: store.apply_each([[Put(key, lane, 5)], [admit]]))
 
     @rule(data=st.data())
     def apply(self, data):
@@ -159,11 +174,17 @@ class SameAnswers(RuleBasedStateMachine):
     def records(self, prefix, after, limit):
         self.both(lambda store: list(store.records(prefix, after, limit).items()))
 
+    @rule(after=st.just("") | lanes, limit=st.integers(1, 2))
+    def read_many(self, after, limit):
+        self.both(lambda store: list(store.lanes("lane/", after, limit).items()))
+        self.both(lambda store: store.first_in_lanes([*LANES, "empty"], limit))
+        self.both(lambda store: store.records_under(["count/", "none", "waiter/"], limit))
+
     @invariant()
     def everything_reads_the_same(self):
         self.both(lambda store: store.read(IDS))
         self.both(lambda store: list(store.records("").items()))
-        self.both(lambda store: store.lanes("limit/"))
+        self.both(lambda store: list(store.lanes("lane/").items()))
         self.both(lambda store: [store.jobs_of(owner) for owner in OWNERS])
         self.both(summary)
 

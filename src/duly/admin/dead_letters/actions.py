@@ -1,6 +1,7 @@
 """Choosing dead letters, and retrying or deleting them."""
 
 import hashlib
+import time
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -122,6 +123,8 @@ def _retry(job: StoredJob) -> Group:
         keys=old.keys,
         step=old.step and replace(old.step, counted=True),
         lane=old.lane,
+        keyed_by=old.keyed_by,
+        limited_at=round(time.time() - job.enqueued, 3) if old.lane else 0,
         unknown=old.unknown,
     )
     state, finalizers = State.BLOCKED if meta.lane else State.READY, finalizers_of(job.id, meta)

@@ -22,6 +22,7 @@ from duly.autoscale.policies.rules import Rules, read_override, rules_for
 from duly.client.core import Core
 from duly.features import statistics
 from duly.features.crashes import read_crashes
+from duly.features.limits import demand
 from duly.features.removed_queues import remember_targets
 from duly.model.changes import Drop, Put
 from duly.model.errors import Error, Unavailable
@@ -238,12 +239,13 @@ class Autoscaler:
     def _decide(
         self, pools: list[_LeasedPool], stats: Stats, workers: dict[str, Worker]
     ) -> list[Entry]:
-        self._failures, upcoming, shares, entries = [], {}, [], []
+        self._failures, upcoming, owed, shares, entries = [], {}, {}, [], []
         with self._isolated("the statistics"):
             statistics.fold(self._store)
         with self._isolated("the schedules and limits"):
             upcoming = self._scheduler.upcoming(stats.now)
-        collector = LoadCollector(self._store, self._core.catalog, stats, upcoming)
+            owed = demand.owed_by_queue(self._store, self._scheduler.limits, stats)
+        collector = LoadCollector(self._store, self._core.catalog, stats, upcoming, owed)
         # Each pool's minimum is reserved, and what is left goes to the most urgent first.
         spare = self._connections_left(workers)
         for it in pools:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from duly.autoscale.policies.observation import Load, Totals, count
 from duly.features import statistics
+from duly.features.limits.demand import Owed
 from duly.features.removed_queues import removed_queues
 from duly.model.queues import Catalog, Pool, Queue
 from duly.model.statistics import minute_of
@@ -21,9 +22,18 @@ Counted = dict[str, dict[int, Totals]]  # For each queue's last minutes, the tot
 
 class LoadCollector:
     def __init__(
-        self, store: Store, catalog: Catalog, stats: Stats, upcoming: Mapping[str, list[Slice]]
+        self,
+        store: Store,
+        catalog: Catalog,
+        stats: Stats,
+        upcoming: Mapping[str, list[Slice]],
+        owed: Mapping[str, list[Owed]] = {},
     ) -> None:
-        """`upcoming` are the jobs that cron, or a limit, will later add to each queue."""
+        """`upcoming` are the jobs that cron, or a limit, will later add to each queue.
+
+        `owed` are those that a limit would have admitted by now, given enough workers.
+        """
+        self._owed = owed
         self._upcoming = upcoming
         self._store = store
         self._catalog = catalog
@@ -51,10 +61,11 @@ class LoadCollector:
         found = self.stats.queues.get(queue.name, QueueStats({}))
         orphaned = list(self._orphaned[queue.name].items())
         upcoming = self._upcoming.get(queue.name, [])
+        owed = list(Counter(job.due for job in self._owed.get(queue.name, ())).items())
         return Load(
             name=queue.name,
             within=queue.within,
-            ready=[] if found.paused else sorted(found.ready + orphaned),
+            ready=[] if found.paused else sorted(found.ready + orphaned + owed),
             scheduled=[] if found.paused else sorted(found.scheduled + upcoming),
             running=_without_oldest(found.running, count(orphaned)),
             recent=recent,

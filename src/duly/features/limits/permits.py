@@ -1,115 +1,167 @@
 """A limit of n is n numbered permits. One is taken by writing its record, which must be absent.
 
 A concurrency limit's is dropped when its run ends. A rate's lapses one period after its job starts,
-so no span of that length sees more than n starts.
+so no span of that length sees more than n starts. A group has one permit, its turn.
 """
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from duly.model.changes import Put
+from duly.model.changes import Admit, Drop, Put
 from duly.model.controls import Limit
-from duly.model.definition import Definition
+from duly.model.finalizers import release_permits
+from duly.model.ids import new_id
 from duly.model.jobs import Metadata
-from duly.model.keys import LIMIT_LANE, PERMIT
-from duly.model.signature import digest
+from duly.model.keys import GROUP_HOLDER, GROUP_LANE
 from duly.stores.protocol import RecordStore
 
 PAGE = 200
 _DIGITS = 7
+_TICKET = "job "
 
 
-def start_rate_periods(meta: Metadata, now: float) -> list[Put]:
-    """Starts the period of each rate permit that a job has, now that the job has started."""
-    return [
-        Put(key, f"{now + per:.3f}", per, meta.permit_token, optional=True)
-        for key, per in meta.permits.items()
-        if per
-    ]
+def new_ticket() -> str:
+    return _TICKET + new_id()
+
+
+def admit(lane: str, permits: dict[str, float], ticket: str, lag: float, now: float) -> Admit:
+    """Gives the lane's first job these permits. Each comes with its period, if it is a rate's."""
+    keys, lag, meta = tuple(permits), round(lag, 3), Metadata(admitted=round(now, 3))
+    if lane.startswith(GROUP_LANE):  # Its jobs have carried what ends their turn from the start.
+        return Admit(lane, keys, lag=lag, meta=meta.dump())
+    meta.permits, meta.permit_token = permits, ticket
+    return Admit(lane, keys, ticket, lag, meta.dump(), tuple(release_permits(meta)))
+
+
+def unused(meta: Metadata) -> list[Drop]:
+    """Gives back the permits of a job that never started, so that they count towards no rate."""
+    return [Drop(key, meta.permit_token, optional=True) for key in meta.permits]
+
+
+def signed(ticket: str, queue: str, job_id: str) -> str:
+    """For a limit that queues share, since one may need to take its permit back."""
+    return f"{ticket} {queue} {job_id}"
 
 
 def prefix_of(key: str) -> str:
     return key[:-_DIGITS]
 
 
-class FreePermits:
-    """Looks for a limit's free permits only as far as they are asked for."""
+def is_within(key: str, prefix: str, limit: Limit) -> bool:
+    """Whether this is one of the permits that the limit has now."""
+    if prefix.startswith(GROUP_HOLDER):
+        return key == prefix
+    return prefix_of(key) == prefix and int(key[-_DIGITS:]) < limit.count
 
-    def __init__(self, store: RecordStore, prefix: str, limit: Limit, start: int) -> None:
-        self.lapses_at = math.inf  # When the first of those that it passed over will be free.
-        self.position = start % limit.count
+
+class Spent(NamedTuple):
+    """A rate's permit whose job has started."""
+
+    lapses_at: float
+    queue: str = ""
+    lag: float = 0  # For the next job of that queue that gets it.
+
+    @classmethod
+    def parse(cls, value: str) -> "Spent | None":
+        if not value or value.startswith(_TICKET):
+            return None
+        *rest, lapses_at = value.split(" ")
+        return cls(float(lapses_at), rest[0], float(rest[1])) if rest else cls(float(lapses_at))
+
+    def write(self, key: str, per: float, expect: str) -> Put:
+        value = f"{self.queue} {self.lag:.3f} " * bool(self.lag) + f"{self.lapses_at:.3f}"
+        return Put(key, value, per, expect, optional=True)
+
+
+class Bookmark(NamedTuple):
+    """What is remembered of a limit that has too many permits in use to read them each time."""
+
+    position: int = 0
+    full_until: Spent = Spent(0)
+
+
+_NO_BOOKMARK = Bookmark()
+
+
+class Permits:
+    """One limit's. It looks for free ones only as far as they are asked for."""
+
+    def __init__(
+        self,
+        store: RecordStore,
+        prefix: str,
+        limit: Limit,
+        first_page: dict[str, str],
+        bookmark: Bookmark | None,
+        now: float,
+    ) -> None:
+        self.is_paged = len(first_page) >= PAGE
+        self.taken = first_page  # All that have been read.
+        self.surplus = 0  # Those that are still taken beyond a limit that was lowered.
         self._store = store
         self._prefix = prefix
-        self._numbers = self._free_within(limit.count)
-        self._next: int | None = None
-        self._seen: dict[str, str] = {}
+        self._limit = limit
+        self._bookmark = bookmark if bookmark and self.is_paged else _NO_BOOKMARK
+        self._is_known_full = self._bookmark.full_until.lapses_at > now
+        self._position = self._bookmark.position % limit.count
+        self._found: list[int] = []
+        self._numbers = iter(()) if self._is_known_full else self._free()
 
-    def any(self) -> bool:
-        if self._next is None:
-            self._next = next(self._numbers, None)
-        return self._next is not None
+    def count_free(self, most: int) -> int:
+        if len(self._found) < most:
+            self._found += islice(self._numbers, most - len(self._found))
+        return min(len(self._found), most)
 
     def take(self) -> str:
-        assert self._next is not None
-        key, self.position, self._next = self._key(self._next), self._next + 1, None
-        return key
+        self._position = self._found[0] + 1
+        return self._key(self._found.pop(0))
+
+    def first_to_lapse(self) -> Spent | None:
+        if self._is_known_full:
+            return self._bookmark.full_until
+        if not (first := min(filter(None, map(Spent.parse, self.taken.values())), default=None)):
+            return None
+        # Many are slow to read, so those that lapse within a thousandth of a period go together.
+        step = self._limit.per / 1000 if self.is_paged else 0.001
+        return first._replace(
+            lapses_at=round(math.ceil(round(first.lapses_at / step, 3)) * step, 3)
+        )
+
+    def holders(self) -> dict[str, tuple[str, str]]:
+        """By job id, the queue and the ticket of each that was given a signed one."""
+        tickets = [(value.split(" "), value) for value in self.taken.values()]
+        return {words[3]: (words[2], ticket) for words, ticket in tickets if len(words) == 4}
+
+    def bookmark(self) -> Bookmark:
+        lapse = None if self.count_free(1) else self.first_to_lapse()
+        return Bookmark(self._position, lapse or Spent(0))
 
     def _key(self, number: int) -> str:
+        if self._prefix.startswith(GROUP_HOLDER):
+            return self._prefix
         return f"{self._prefix}{number:0{_DIGITS}}"
 
-    def _free_within(self, count: int) -> Iterator[int]:
-        """Skips one free permit for each that is still taken beyond a lowered limit."""
-        free = self._free_from(self.position, count)
-        if (first := next(free, None)) is not None:
-            last = self._key(count - 1)
-            above = self._seen if count < PAGE else self._store.all_records(self._prefix, last)
-            surplus = sum(key >= self._key(count) for key in above)
-            yield from islice(chain([first], free), surplus, None)
+    def _free(self) -> Iterator[int]:
+        """Skips one free permit for each in the surplus, to keep the total within the limit."""
+        count = self._limit.count
+        if not self.taken:
+            return iter(range(count))
+        last = self._key(count - 1)
+        if self.is_paged:
+            self.surplus = len(self._store.all_records(self._prefix, last))
+            free = chain(self._paging(self._position, count), self._paging(0, self._position))
+            return islice(free, self.surplus, None)
+        self.surplus = sum(key > last for key in self.taken)
+        return islice(
+            (n for n in range(count) if self._key(n) not in self.taken), self.surplus, None
+        )
 
-    def _free_from(self, start: int, count: int) -> Iterator[int]:
-        for number, stop in ((start, count), (0, start)):
-            while number < stop:
-                after = self._key(number - 1) if number else ""
-                self._seen = page = self._store.records(self._prefix, after, PAGE)
-                end = stop if len(page) < PAGE else min(int(max(page)[-_DIGITS:]) + 1, stop)
-                for value in page.values():
-                    with suppress(ValueError):  # Only a used rate permit has a time.
-                        self.lapses_at = min(self.lapses_at, float(value))
-                yield from (n for n in range(number, end) if self._key(n) not in page)
-                number = end
-
-
-class Lane(NamedTuple):
-    """Where limited jobs wait. Those in one need the same permits, so only its first is tried."""
-
-    priority: int
-    tenant: str
-    keys: tuple[str, ...]  # A digest of the arguments for each of the job's limits.
-    job: str
-
-    @classmethod
-    def for_job(
-        cls, job: Definition, arguments: Mapping[str, Any], priority: int, tenant: str
-    ) -> "Lane":
-        keys = tuple(digest(arguments, limit.key) if limit.key else "" for limit in job.limits)
-        return cls(priority, tenant, keys, job.name)
-
-    @classmethod
-    def parse(cls, name: str) -> "Lane":
-        priority, tenant, keys, job = name.removeprefix(LIMIT_LANE).split(" ", 3)
-        return cls(int(priority), tenant, tuple(keys.split(",")), job)
-
-    @property
-    def name(self) -> str:
-        return f"{LIMIT_LANE}{self.priority} {self.tenant} {','.join(self.keys)} {self.job}"
-
-    def limits_by_prefix(self, job: Definition) -> dict[str, Limit]:
-        """Each limit, by the prefix of its permits' records."""
-        return {
-            f"{PERMIT}{limit._identity(name)} {key}/": limit
-            for limit, key in zip(job.limits, self.keys, strict=False)
-            for name in job.names
-        }
+    def _paging(self, number: int, stop: int) -> Iterator[int]:
+        while number < stop:
+            page = self._store.records(self._prefix, self._key(number - 1) if number else "", PAGE)
+            self.taken = self.taken | page
+            end = stop if len(page) < PAGE else min(int(max(page)[-_DIGITS:]) + 1, stop)
+            yield from (n for n in range(number, end) if self._key(n) not in page)
+            number = end

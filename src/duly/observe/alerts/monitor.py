@@ -11,8 +11,9 @@ from duly.admin.overview import queue_overviews
 from duly.brokers.outbox import Outbox
 from duly.client.core import Core
 from duly.features import statistics
-from duly.features.groups import FifoGroups
+from duly.features.limits.lanes import DeclaredLimits
 from duly.features.limits.limiter import Limiter
+from duly.features.limits.sweep import Sweep
 from duly.model.changes import Put
 from duly.model.errors import Error
 from duly.model.keys import ALERT_LAST_DEAD, ALERT_PROBE, STORE_ID
@@ -52,9 +53,10 @@ class Monitor:
         self._identifying = threading.Lock()
         self._was_watched: _Watched | None = None
         self._gauges = Gauges()
+        limits = DeclaredLimits(core.definitions, core.catalog)
         self._releasers = (
-            Limiter(core.store, core.definitions).step,
-            FifoGroups(core.store).step,
+            Limiter(core.store, limits).step,
+            Sweep(core.store, limits).step,
             Outbox(core.store, core.brokers, core.definitions).step,
         )
         self._write_at = 0.0

@@ -1,6 +1,7 @@
 """Reading jobs, records and leases."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from operator import itemgetter
 from typing import Any
 
@@ -8,6 +9,7 @@ from duly.model.batches import batches
 from duly.model.jobs import StoredJob
 from duly.stores.mongodb.connection import Document, MongoConnection
 from duly.stores.mongodb.table import MOST_IDS, Table
+from duly.stores.protocol import ALL
 from duly.stores.tables.transaction import PageQuery, Reader, Span
 
 _job_values = itemgetter(
@@ -68,16 +70,26 @@ class MongoReader(Reader):
         )
         return [(job["at"], job["_id"], job["size"] if sizes else self.job(job)) for job in found]
 
-    def lane_heads(self, start: str, stop: str) -> list[tuple[str, int]]:
+    def lane_heads(self, start: str, stop: str, limit: int) -> list[tuple[str, int]]:
+        if limit < ALL:  # The aggregation below would visit every lane before it gave any.
+            return list(islice(self._each_lane(start, stop), limit))
         # In this form the server skips from each lane to the next.
         heads = self.connection.aggregate(
             "jobs",
-            {"$match": {"lane": {"$gte": start or "\0", "$lt": stop}}},
+            {"$match": {"lane": {"$gte": start, "$lt": stop}}},
             {"$sort": {"lane": 1, "at": 1}},
             {"$group": {"_id": "$lane", "at": {"$first": "$at"}}},
             index="by_lane",
         )
         return [(head["_id"], head["at"]) for head in heads]
+
+    def _each_lane(self, start: str, stop: str) -> Iterator[tuple[str, int]]:
+        names = {"$gte": start, "$lt": stop}
+        while found := self.connection.find(
+            "jobs", {"lane": names}, ["lane", "at"], index="by_lane", order="lane at", limit=1
+        ):
+            yield found[0]["lane"], found[0]["at"]
+            names["$gt"] = found[0]["lane"]
 
     def find_records(self, start: str, stop: str, after: str, limit: int) -> dict[str, str]:
         where = {"_id": {"$gte": start, "$gt": after, "$lt": stop}, **self._unexpired}

@@ -65,6 +65,14 @@ class MongoWriter(MongoReader, Writer):
         for table in (self.records, self.owners, self.jobs, self.receipts):
             table.flush()
 
+    def first_jobs(self, lanes: Sequence[str], limit: int) -> list[list[tuple[int, str]]]:
+        self.jobs.flush()
+        return super().first_jobs(lanes, limit)
+
+    def first_records(self, spans: Sequence[tuple[str, str]], limit: int) -> list[dict[str, str]]:
+        self.records.flush()
+        return super().first_records(spans, limit)
+
     def lock_jobs(self, ids: Sequence[str], wait: bool = True) -> dict[str, JobRow]:
         self.jobs.load(ids)
         return {job["_id"]: JobRow(*_row_values(job)) for job in map(self.jobs.get, ids) if job}

@@ -137,10 +137,10 @@ class MysqlTransaction(SqlWriter):
             sql = "INSERT INTO $receipts (sender, expires) VALUES ('', ?)"
             self.write(f"{sql} ON DUPLICATE KEY UPDATE number = 0", END_OF_TIME)
 
-    def lane_heads(self, start: str, stop: str) -> Sequence[Any]:
+    def lane_heads(self, start: str, stop: str, limit: int) -> Sequence[Any]:
         # MySQL skips from lane to lane by itself, and limits recursion.
         sql = "SELECT lane, min(at) FROM $jobs/by_lane WHERE lane >= ? AND lane < ? GROUP BY lane"
-        return self.rows(sql, start or "\1", stop)
+        return self.rows(f"{sql} ORDER BY lane LIMIT ?", start, stop, limit)
 
     def fold_counts(self, limit: int) -> int:
         sql = f"SELECT id, queue, state, jobs FROM $counts LIMIT ? {self.SKIP_LOCKED}"

@@ -27,6 +27,7 @@ _MACROS = {
     "$VERSION": str(FORMAT_VERSION),
     "$RECEIPTS": str(RECEIPTS),
     "$LOAD": str(4 * 2**20),  # A claim stops at this many bytes, so that its answer comes in time.
+    "$LAST": "chr(1114111)",  # Sorts after every other character.
     "$PAUSED": f"'{PAUSED}'",
 }
 

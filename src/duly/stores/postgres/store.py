@@ -64,7 +64,7 @@ class PostgresStore(SqlStore):
         self._cursors = ClaimCursors()
         self._own = OwnDatabase(name, lambda: self._read(lambda db: db.row(IDENTITY)))
 
-    def apply_each(self, groups: Groups) -> list[bool]:
+    def _apply_each(self, groups: Groups) -> list[bool]:
         def attempts() -> Iterator[Request]:
             if not notifies and number % schema.RECEIPTS and (job := single_job(groups)):
                 yield self._request("enqueue", sender, number, *job, self._now())

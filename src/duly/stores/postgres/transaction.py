@@ -1,15 +1,17 @@
 """Duly's own transactions. Each states the settings that it relies on, since the server, the
 role or the last user of a pooled connection may have chosen others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
 from duly.stores.caller_connection import numbered
 from duly.stores.postgres import schema
 from duly.stores.postgres.connection import PostgresConnection, Request
-from duly.stores.sql.transaction import Transaction
+from duly.stores.records import dump
+from duly.stores.sql.transaction import UNEXPIRED, Transaction
 
+_LANE = "$jobs WHERE lane <> '' AND lane = asked.name"
 COMMIT: Request = b"COMMIT", ()
 # The caller keeps its own deadline, which grows with the size of the write. It needs warnings.
 _WRITING = {"statement_timeout": "0", "client_min_messages": "warning"}
@@ -65,6 +67,30 @@ class Read(Transaction):
         requests = [*begin, (render(sql, self._namespace), values), *[COMMIT] * self._quick]
         return self._connection.rows(self._connection.ask(requests)[len(begin)])
 
+    def first_jobs(self, lanes: Sequence[str], limit: int) -> list[list[tuple[int, str]]]:
+        sql = f"""SELECT place, at, id
+            FROM jsonb_array_elements_text(CAST(? AS text)::jsonb)
+                WITH ORDINALITY AS asked (name, place),
+            LATERAL (SELECT at, id FROM {_LANE} ORDER BY at, id LIMIT ?) AS found"""
+        return list(map(sorted, _by_place(self.rows(sql, dump(lanes), limit), len(lanes))))
+
+    def first_records(self, spans: Sequence[tuple[str, str]], limit: int) -> list[dict[str, str]]:
+        sql = f"""SELECT place, name, value
+            FROM jsonb_array_elements(CAST(? AS text)::jsonb)
+                WITH ORDINALITY AS asked (span, place),
+            LATERAL (SELECT name, value FROM $records WHERE name >= span->>0 AND name < span->>1
+                AND {UNEXPIRED} ORDER BY name LIMIT ?) AS found"""
+        rows = self.rows(sql, dump(spans), self.now, limit)
+        return [dict(sorted(found)) for found in _by_place(rows, len(spans))]
+
     def end(self) -> None:
         if self._is_open:
             self._connection.ask([COMMIT])
+
+
+def _by_place(rows: Sequence[Any], count: int) -> list[list[Any]]:
+    """Each row starts with the place, from 1, of the question that it answers."""
+    answers: list[list[Any]] = [[] for _ in range(count)]
+    for row in rows:
+        answers[row[0] - 1].append(row[1:])
+    return answers

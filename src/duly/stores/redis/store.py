@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, AnyStr
 
 import msgspec
 from msgspec import Struct
@@ -56,7 +56,7 @@ class RedisStore(protocol.Store):
         self._numbers = WriteNumbers()
         self._replication = Replication()
 
-    def apply_each(self, groups: Groups) -> list[bool]:
+    def _apply_each(self, groups: Groups) -> list[bool]:
         # Only new jobs wait for a replica. Any other write that is lost leaves its job stored.
         awaited = any(type(it) is Insert and it.awaited for group in groups for it in group)
         check = self._replication if self.must_be_durable and awaited else None
@@ -131,9 +131,18 @@ class RedisStore(protocol.Store):
         values = self._run("reads", command="values", keys=keys)
         return {key: it.decode() for key, it in zip(keys, values, strict=True) if it is not None}
 
-    def lanes(self, prefix: str) -> dict[str, float]:
-        reply = self._run("reads", command="lanes", prefix=prefix)
+    def records_under(self, prefixes: Sequence[str], limit: int) -> list[dict[str, str]]:
+        reply = self._run("reads", command="records_under", prefixes=prefixes, limit=limit)
+        return [dict(_pairs(page)) for page in _lists(reply)]
+
+    def lanes(self, prefix: str, after: str = "", limit: int = protocol.ALL) -> dict[str, float]:
+        start = f"({after}" if after >= prefix else f"[{prefix}"
+        reply = self._run("reads", command="lanes", prefix=prefix, start=start, limit=limit)
         return {lane.decode(): at / 1000 for lane, at in reply}
+
+    def first_in_lanes(self, lanes: Sequence[str], limit: int) -> list[list[protocol.Cursor]]:
+        reply = self._run("reads", command="first_in_lanes", lanes=lanes, limit=limit)
+        return [[(int(at) / 1000, job_id) for job_id, at in _pairs(it)] for it in _lists(reply)]
 
     def jobs_of(self, owner: str) -> list[StoredJob]:
         jobs = _jobs(*self._run("reads", command="held_by", owner=owner))
@@ -245,7 +254,12 @@ def _uniform(group: Group) -> Sequence[Insert]:
     return same if len(same) == len(group) else ()
 
 
-def _pairs(flat: list[bytes]) -> Iterator[tuple[bytes, bytes]]:
+def _lists(reply: bytes) -> list[list[str]]:
+    """Many short lists are read much faster as JSON. In Lua's, an empty one is an object."""
+    return [it or [] for it in msgspec.json.decode(reply)]
+
+
+def _pairs(flat: list[AnyStr]) -> Iterator[tuple[AnyStr, AnyStr]]:
     return zip(flat[::2], flat[1::2], strict=True)
 
 

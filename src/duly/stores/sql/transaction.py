@@ -62,17 +62,18 @@ class Transaction(Reader):
         rows = self.rows(f"{sql} ORDER BY {order} LIMIT ?", *values)
         return [(at, key, rest[0] if sizes else self.job(rest)) for at, key, *rest in rows]
 
-    def lane_heads(self, start: str, stop: str) -> Sequence[Any]:
+    def lane_heads(self, start: str, stop: str, limit: int) -> Sequence[Any]:
         # The recursion skips from each lane to the next, and so reads one job of each.
         jobs = "FROM $jobs/by_lane WHERE lane <> '' AND lane"
         first = "AND lane < ? ORDER BY lane LIMIT 1"
         return self.rows(
-            f"""WITH RECURSIVE hops (found) AS (
-                SELECT (SELECT lane {jobs} >= ? {first})
-                UNION ALL SELECT (SELECT lane {jobs} > found {first}) FROM hops WHERE found <> '')
+            f"""WITH RECURSIVE hops (found, number) AS (
+                SELECT (SELECT lane {jobs} >= ? {first}), 1
+                UNION ALL SELECT (SELECT lane {jobs} > found {first}), number + 1
+                FROM hops WHERE found <> '' AND number < ?)
             SELECT found, (SELECT at {jobs} = found ORDER BY at LIMIT 1)
             FROM hops WHERE found <> ''""",
-            *(start, stop, stop),
+            *(start, stop, stop, limit),
         )
 
     def find_records(self, start: str, stop: str, after: str, limit: int) -> dict[str, str]:

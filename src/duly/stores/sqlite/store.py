@@ -56,7 +56,7 @@ class SqliteStore(InterpretedSqlStore):
         self._path = location.removeprefix(PREFIX)
         self._notifier = Notifier(self._path, namespace)
         self._namespace = namespace
-        self._clock = clock
+        self._clock: Clock = clock
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
         self._synced: bool | None = None

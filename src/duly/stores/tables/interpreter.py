@@ -6,6 +6,7 @@ import msgspec
 from msgspec import UNSET
 
 from duly.model.changes import (
+    Admit,
     Change,
     CountDown,
     Drop,
@@ -20,13 +21,15 @@ from duly.model.changes import (
 )
 from duly.model.jobs import ENDED, State
 from duly.stores.clock import to_milliseconds
-from duly.stores.tables.transaction import JobRow, NewRow, Writer
+from duly.stores.tables.transaction import LAST_CHARACTER, JobRow, NewRow, Writer
 
 _decode_finalizers = msgspec.json.Decoder(tuple[Finalizer, ...]).decode
 
 
 def apply(db: Writer, group: Group, owner: str = "") -> bool:
     """Says whether its conditions were met. Given an owner, it can't change another's job."""
+    if group and isinstance(group[0], Admit):
+        return _admit(db, group[0])
     wait = not any(isinstance(change, Move) and change.impatient for change in group)
     jobs = db.lock_jobs([c.id for c in group if isinstance(c, Insert | Move | Remove)], wait)
     if not all(_is_allowed(db, change, jobs, owner) for change in group):
@@ -45,7 +48,7 @@ def apply(db: Writer, group: Group, owner: str = "") -> bool:
             finalizers += _move(db, jobs[change.id], change)
         elif isinstance(change, Remove):
             finalizers += _remove(db, jobs[change.id])
-        else:
+        elif not isinstance(change, Admit):
             _write(db, change, jobs)
     _insert(db, inserts)
     for finalizer in finalizers:
@@ -128,6 +131,29 @@ def _write(db: Writer, change: Finalizer | Revoke, jobs: dict[str, JobRow]) -> N
             jobs |= {job.id: job for job in released}  # The group may go on to change one.
         case Revoke():
             db.revoke_lease(change.owner)
+
+
+def _admit(db: Writer, admit: Admit) -> bool:
+    if spans := [(prefix, prefix + LAST_CHARACTER) for prefix in admit.waiters]:
+        waiting = {lane for found in db.first_records(spans, 2) for lane in found.values()}
+        if waiting != {admit.lane}:
+            return not waiting
+    if any(db.lock_record(key) is not None for key in admit.keys):
+        return False
+    [first] = db.first_jobs([admit.lane], 1)
+    if not first or first[0][0] > db.now or admit.id not in ("", job_id := first[0][1]):
+        return False
+    row = db.lock_jobs([job_id], wait=False).get(job_id)
+    job = next(iter(db.find_jobs([job_id])), None)
+    if not (row and job and job.lane == admit.lane and row.due <= db.now):
+        return False
+    row.due = max(row.due, db.now - to_milliseconds(admit.lag))
+    meta = f"{job.meta[:-1]},{admit.meta[1:]}" if job.meta and admit.meta else admit.meta or None
+    finalizers = *parse_finalizers(row.finalizers), *admit.finalizers
+    _move(db, row, Move(job_id, row.version, State.READY, meta=meta, finalizers=finalizers))
+    for key in admit.keys:
+        db.put_record(key, admit.value or job_id, None, absent=True)
+    return True
 
 
 def _insert(db: Writer, inserts: Sequence[Insert]) -> None:

@@ -14,11 +14,10 @@ from duly.stores import protocol
 from duly.stores.clock import Sleep, to_milliseconds
 from duly.stores.tables.claims import Claimer, open_queues
 from duly.stores.tables.stats import read_stats
-from duly.stores.tables.transaction import END_OF_TIME, PageQuery, Reader
+from duly.stores.tables.transaction import END_OF_TIME, LAST_CHARACTER, PageQuery, Reader
 
 T = TypeVar("T")
 
-_LAST_CHARACTER = "\U0010ffff"
 _MOST_SURPLUS_COUNTS = 200
 _FOLD_RETRY = 60  # Seconds before a compaction that failed is tried again.
 _SHORTEST_PAUSE = 0.005
@@ -106,14 +105,23 @@ class TableStore(protocol.Store):
 
     def records(self, prefix: str, after: str = "", limit: int = protocol.PAGE) -> dict[str, str]:
         run = self._read if limit > 1 else self._quick_read
-        return run(lambda db: db.find_records(prefix, prefix + _LAST_CHARACTER, after, limit))
+        return run(lambda db: db.find_records(prefix, prefix + LAST_CHARACTER, after, limit))
 
     def read_records(self, keys: Sequence[str]) -> dict[str, str]:
         return self._quick_read(lambda db: db.existing_records(keys))
 
-    def lanes(self, prefix: str) -> dict[str, float]:
-        heads = self._read(lambda db: db.lane_heads(prefix, prefix + _LAST_CHARACTER))
-        return {lane: at / 1000 for lane, at in heads}
+    def records_under(self, prefixes: Sequence[str], limit: int) -> list[dict[str, str]]:
+        spans = [(prefix, prefix + LAST_CHARACTER) for prefix in prefixes]
+        return self._quick_read(lambda db: db.first_records(spans, limit))
+
+    def lanes(self, prefix: str, after: str = "", limit: int = protocol.ALL) -> dict[str, float]:
+        start, stop = max(prefix, after + "\1"), prefix + LAST_CHARACTER
+        heads = self._read(lambda db: db.lane_heads(start, stop, limit))
+        return {lane: at / 1000 for lane, at in sorted(heads)}
+
+    def first_in_lanes(self, lanes: Sequence[str], limit: int) -> list[list[protocol.Cursor]]:
+        found = self._quick_read(lambda db: db.first_jobs(lanes, limit))
+        return [[(at / 1000, job_id) for at, job_id in jobs] for jobs in found]
 
     def jobs_of(self, owner: str) -> list[StoredJob]:
         return sorted(self._read(lambda db: db.jobs_of(owner)), key=lambda job: job.id)
@@ -156,12 +164,9 @@ class InterpretedStore(TableStore):
     def __init__(self) -> None:
         self._claimer = Claimer()
 
-    @abstractmethod
-    def _apply_each(self, groups: protocol.Groups) -> list[bool]: ...
-
     def apply_each(self, groups: protocol.Groups) -> list[bool]:
         if not self.remote_writer:
-            return self._apply_each(groups)
+            return super().apply_each(groups)
         about_to_send()
         return self.remote_writer(groups)
 

@@ -17,6 +17,7 @@ NEW_COLUMNS = (
     "id, state, queue, name, enqueued, due, at, priority, tenant, lane, ending, trail, payload"
 )
 END_OF_TIME = 2**62
+LAST_CHARACTER = "\U0010ffff"
 _STATES = {state.value: state for state in State}
 
 
@@ -59,8 +60,16 @@ class Reader(Protocol):
     def page(self, query: PageQuery, sizes: bool) -> list[tuple[int, str, Any]]:
         """Each job's `at` and id, and then the job, or with `sizes` only its size in bytes."""
 
-    def lane_heads(self, start: str, stop: str) -> Sequence[tuple[str, int]]:
-        """Each lane in this range of names, and its first `at`."""
+    def lane_heads(self, start: str, stop: str, limit: int) -> Sequence[tuple[str, int]]:
+        """The first lanes in this range of names, each with its first `at`."""
+
+    def first_jobs(self, lanes: Sequence[str], limit: int) -> list[list[tuple[int, str]]]:
+        """The `at` and id of each lane's first jobs."""
+        queries = (PageQuery(lane, 0, END_OF_TIME, None, limit, False) for lane in lanes)
+        return [[(at, job_id) for at, job_id, _ in self.page(it, sizes=True)] for it in queries]
+
+    def first_records(self, spans: Sequence[tuple[str, str]], limit: int) -> list[dict[str, str]]:
+        return [self.find_records(start, stop, "", limit) for start, stop in spans]
 
     def find_records(self, start: str, stop: str, after: str, limit: int) -> dict[str, str]: ...
 

@@ -15,9 +15,10 @@ class OutcomeBuffer:
         self.unsettled: dict[int, Outcome | None] = {}  # Sent or not, until they are answered.
         self._numbers = itertools.count()
 
-    def add(self, changes: Group, outcome: Outcome | None = None) -> None:
+    def add(self, changes: Group, outcome: Outcome | None = None) -> int:
         number = next(self._numbers)
         self.unsent[number], self.unsettled[number] = changes, outcome
+        return number
 
     def take(self) -> dict[int, Group]:
         writes, self.unsent = self.unsent, {}

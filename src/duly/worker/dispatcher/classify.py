@@ -1,8 +1,9 @@
 """Turns a finished task into its outcome. None of the app's own code is called here."""
 
 from duly.features.circuit_breaker import CircuitBreaker, close_breaker
+from duly.features.limits.lanes import RELEASED_AT_ONCE, keyed_by
 from duly.features.parking import lane_of, parked_too_long
-from duly.model.changes import Move, Remove
+from duly.model.changes import Move, Release, Remove
 from duly.model.errors import Corrupt, JobFailed
 from duly.model.finalizers import arrive, cancelled, wait_again
 from duly.model.jobs import Failure, State, storable
@@ -24,6 +25,8 @@ def classify(breaker: CircuitBreaker, task: Task, now: float) -> Outcome:
         meta.parked_at = None
     if was_called:
         meta.started = meta.expires is not None
+    if meta.lane and not task.definition.limits:
+        meta.lane = ""
     if meta.cancel:
         outcome = Outcome(
             "cancelled", job, attempt, [cancelled(job, meta)], note=meta.cancel.reason
@@ -31,8 +34,7 @@ def classify(breaker: CircuitBreaker, task: Task, now: float) -> Outcome:
     elif task.decode_error:
         outcome = _undecoded(task, task.decode_error, now)
     elif task.limit_lane:
-        meta.lane = task.limit_lane
-        outcome = Outcome("held", job, attempt, wait_again(job, meta, now))
+        outcome = _lacks_permits(task, now)
     elif task.crash:
         outcome = retries.crashed(job, meta, now, task.crash)
     elif not task.has_failed:
@@ -45,6 +47,14 @@ def classify(breaker: CircuitBreaker, task: Task, now: float) -> Outcome:
         outcome = _raised(breaker, task, now)
     outcome.task = task if was_called else None
     return outcome
+
+
+def _lacks_permits(task: Task, now: float) -> Outcome:
+    job, meta = task.job, task.meta
+    # The rest of its old lane is keyed as wrongly, and need not wait for permits to find that out.
+    others = [Release(meta.lane, RELEASED_AT_ONCE)] if meta.permits else []
+    meta.lane, meta.keyed_by = task.limit_lane, keyed_by(task.definition)
+    return Outcome("held", job, task.run.attempt, [*wait_again(job, meta, now), *others])
 
 
 def _undecoded(task: Task, error: Exception, now: float) -> Outcome:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from duly.client.core import Core
 from duly.features.circuit_breaker import CircuitBreaker
 from duly.features.isolation import must_be_quarantined
-from duly.features.limits.permits import start_rate_periods
+from duly.features.limits.handover import Handover
+from duly.features.limits.lanes import DeclaredLimits
 from duly.model.changes import Drop, Put
-from duly.model.jobs import NOT_STORED, StoredJob, meta_of
+from duly.model.jobs import ENDED, NOT_STORED, StoredJob, meta_of
 from duly.model.keys import PROGRESS
 from duly.model.routes import PROCESS, split
 from duly.runtime import logs
@@ -33,6 +34,7 @@ _PROGRESS_KEPT, _PROGRESS_RENEWED = 600, 60
 class Exchanged(NamedTuple):
     reply: Reply
     settled: list[Outcome]  # Those that are now stored.
+    woke_lanes: bool  # The limiter has work to do.
 
 
 class Cycle:
@@ -47,19 +49,25 @@ class Cycle:
         self.tasks: dict[str, Task] = {}  # Those that are running, by job id.
         self.buffer = OutcomeBuffer()
         self.doubted: set[str] = set()  # Jobs about which the store and this process may differ.
+        self.handover = Handover(DeclaredLimits(core.definitions, core.catalog))
         self._core = core
         self._source = source
         self._owner = owner
         self._breaker = breaker
         self._stop = stop
+        self._short_claims = (True, True)  # Whether each of the last two left a slot empty.
 
     def exchange(self, request: ClaimRequest, meanwhile: OnWait = None) -> Exchanged:
         """Sends what is in the buffer, and claims jobs for `prepare`."""
+        self.handover.write(self.buffer.unsent.values(), self.buffer.add)
         reply = self._source.exchange(self.buffer.take(), request, meanwhile)
+        if request.slots:
+            self._short_claims = self._short_claims[1], len(reply.jobs) < request.slots
         if reply.refused or reply.handed_off:
             self.doubted.update(it.job.id for it in self.buffer.answered(reply.refused))
             self.doubted.update(self.tasks.keys() & reply.handed_off)
-        return Exchanged(reply, self.buffer.answered(reply.applied))
+        woke_lanes = self.handover.answered(reply.applied, reply.refused, reply.now)
+        return Exchanged(reply, self.buffer.answered(reply.applied), woke_lanes)
 
     def prepare(
         self, jobs: list[StoredJob], now: float, quarantine: Callable[[Task], None] | None = None
@@ -75,7 +83,8 @@ class Cycle:
             elif job.meta and meta_of(job).cancel:
                 self.doubted.add(job.id)
             elif isinstance(task := prepare(self._core, self._breaker, job, now), Outcome):
-                self.buffer.add(task.changes, task)
+                task.changes[1:1] = self.handover.give_back(job)
+                self._settle(task, now)
             elif job.meta and quarantine and must_be_quarantined(task.meta):
                 quarantine(task)
             else:
@@ -83,20 +92,32 @@ class Cycle:
                 tasks.append(task)
                 if address:
                     task.is_broadcast = address.startswith(PROCESS)
-                if task.meta.permits and (used := start_rate_periods(task.meta, now)):
-                    self.buffer.add(used)
+                if task.meta.permits or task.meta.group:
+                    self._start_limited(task, now)
         return tasks
+
+    def _start_limited(self, task: Task, now: float) -> None:
+        task.had_room, task.limit_wait = any(self._short_claims), task.meta.limit_wait(task.job)
+        if spent := self.handover.started(task.job, task.meta, task.had_room, now):
+            self.buffer.add(spent)
 
     def finish(self, task: Task, now: float) -> None:
         del self.tasks[task.job.id]
         if task.stopped == "lost":
             return
-        permits = tuple(task.meta.permits)
+        is_limited = task.meta.permits or task.meta.group
         outcome = classify(self._breaker, task, now)
-        outcome.permits = permits
         if task.progress_written_at is not None:
             outcome.changes.append(Drop(PROGRESS + task.job.id))
+        if is_limited:
+            self._settle(outcome, now, task.had_room)
+        else:
+            self.buffer.add(outcome.changes, outcome)
+
+    def _settle(self, outcome: Outcome, now: float, had_room: bool = False) -> None:
+        """For a job that may have permits, or its group's turn."""
         self.buffer.add(outcome.changes, outcome)
+        self.handover.stopped(outcome.job, outcome.kind in ENDED, had_room, now)
 
     def write_progress(self) -> None:
         now = time.monotonic()
@@ -130,9 +151,7 @@ class Cycle:
             else:
                 meta = meta_of(job)
                 kind: Kind = "cancelled" if meta.cancel else "handed back"
-                outcome = Outcome(kind, job, meta.attempts + 1, [*hand_back(job, now)])
-                outcome.permits = tuple(meta.permits)
-                self.buffer.add(outcome.changes, outcome)
+                self._settle(Outcome(kind, job, meta.attempts + 1, [*hand_back(job, now)]), now)
         self.doubted.clear()
 
     def abandon(self) -> None:
@@ -140,3 +159,4 @@ class Cycle:
         for task in self.tasks.values():
             self._stop(task, "lost", False)
         self.buffer, self.doubted = OutcomeBuffer(), set()
+        self.handover.forget()

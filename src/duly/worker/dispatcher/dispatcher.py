@@ -104,7 +104,7 @@ class Dispatcher:
                 time.sleep(_RETRY)
             if leaving and not (cycle.tasks or cycle.doubted):
                 self._flush()
-                if not cycle.buffer.unsettled:
+                if not (cycle.buffer.unsettled or cycle.handover.is_pending):
                     return
 
     def _now(self) -> float:
@@ -196,7 +196,9 @@ class Dispatcher:
         cycle, paused = self._cycle, self._scheduler.paused
         is_open = not (self._shutdown.is_quiet or self.reporter.hooks.are_backed_up())
         request = self._claims.to_claim(cycle.tasks.values(), paused, is_open)
-        reply, settled = cycle.exchange(request, self.reporter.catch_up)
+        reply, settled, woke_lanes = cycle.exchange(request, self.reporter.catch_up)
+        if woke_lanes:
+            self._scheduler.hurry_limiter()
         self._skew = reply.now - time.monotonic()
         if not self._health.is_claiming:
             store_outage.ended(self)
@@ -208,6 +210,8 @@ class Dispatcher:
         is_idle = len(reply.jobs) < request.slots
         # While the waiter waits, the end of its wait is the poll.
         poll = _RETRY if cycle.buffer.unsettled else 2 * _POLL if is_idle else _POLL
+        if cycle.handover.is_pending:  # On a busy worker, it rides along with the next outcomes.
+            pause = min(pause, _REPORT_DELAY)
         self._claim_at = time.monotonic() + min(pause, poll)
         if is_idle and not self._waiter.request:
             self._waiter.wait_for(self._claims.to_wait_for(cycle.tasks.values(), paused))

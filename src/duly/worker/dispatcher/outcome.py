@@ -25,7 +25,6 @@ class Outcome(Struct):
     delay: float | None = None
     note: str | None = None
     task: Task | None = None  # If it ran.
-    permits: tuple[str, ...] = ()  # Those that it gives back.
 
     def event(self) -> Event:
         return Event(

@@ -50,17 +50,7 @@ class Reporter:
         if not outcomes:
             return
         self._unreported.append((outcomes, now))
-        permits, frees_group, is_routine = list[str](), False, True
-        for outcome in outcomes:
-            is_routine &= outcome.kind == "done"
-            if outcome.job.meta:
-                permits += outcome.permits
-                frees_group |= bool(outcome.task and outcome.task.meta.group)
-        if permits:
-            self._scheduler.freed(permits)
-        if frees_group:
-            self._scheduler.freed_group()
-        if not is_routine:
+        if any(outcome.kind != "done" for outcome in outcomes):
             self.catch_up()  # Bad news can't wait: the next job might kill the process.
 
     def catch_up(self) -> None:
@@ -102,6 +92,8 @@ def _fields(job: StoredJob, attempt: int, task: Task | None) -> dict[str, Any]:
     wait = task.wait if task else job.wait
     fields = {"job": name, "id": job.id, "queue": job.queue, "attempt": attempt, "wait": wait}
     if job.meta:
+        if task and task.limit_wait is not None:
+            fields["limit_wait"] = task.limit_wait
         headers = (task.meta if task else meta_of(job)).headers
         if context := log_fields(headers):
             return dict(masked(context, secrets_in(job.payload, headers))) | fields

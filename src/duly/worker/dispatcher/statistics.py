@@ -14,6 +14,7 @@ class StatisticsBuffer:
     def __init__(self) -> None:
         self._waits: dict[_Key, list[float]] = defaultdict(list)
         self._runs: dict[_Key, list[float]] = defaultdict(list)
+        self._limit_waits: dict[_Key, list[float]] = defaultdict(list)
         self._kinds: dict[_Key, list[str]] = defaultdict(list)
 
     def running(self, tasks: Iterable[Task]) -> None:
@@ -31,6 +32,8 @@ class StatisticsBuffer:
                 if not task.is_counted:
                     waits[key].append(task.wait)
                 runs[key].append(task.finished - task.started)
+                if task.limit_wait is not None:
+                    self._limit_waits[key].append(task.limit_wait)
                 kinds[key].append(outcome.kind)
             elif outcome.failure:
                 kinds[outcome.job.queue, minute, outcome.job.name].append(outcome.kind)
@@ -44,5 +47,6 @@ class StatisticsBuffer:
             on_time = len(waits if target is None else [wait for wait in waits if wait <= target])
             counts = on_time, kinds.count("done"), kinds.count("retry"), kinds.count("dead")
             tally = Tally(*counts, Histogram.of(waits), Histogram.of(self._runs.pop(key, [])))
+            tally.limit_waits = Histogram.of(self._limit_waits.pop(key, []))
             minutes.append(Minute(queue, start, {name: tally}))
         return minutes

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from duly.client.core import Core
 from duly.client.workflow import inputs_of
-from duly.features.limits.permits import Lane
+from duly.features.limits.lanes import Lane, keyed_by
 from duly.model.codec import MAX_BYTES, SerializationError, tags
 from duly.model.definition import Definition
 from duly.model.errors import Corrupt, InvalidJob, Timeout
@@ -66,6 +66,8 @@ class Task:
     coroutine: "asyncio.Task[Any] | None" = None
     is_broadcast = False  # It is meant for this very process.
     is_counted = False
+    had_room = False  # A slot was waiting for it. Set only if it has permits or a group.
+    limit_wait: float | None = None
     slot = 0
     started = finished = 0.0
 
@@ -81,14 +83,22 @@ class Task:
         """Returns the arguments to call its function with, or None if it must not be called."""
         job, definition = self.job, self.definition
         try:
-            if definition.limits and not self.meta.permits:  # Its limits are new, or it is a step.
-                values = definition.signature.values(job.payload)
-                self.limit_lane = Lane.for_job(definition, values, job.priority, job.tenant).name
-            else:
+            if definition.limits:
+                self.limit_lane = self._lane_to_wait_in()
+            if not self.limit_lane:
                 self.arguments = definition.signature.unpack(job.payload)
         except (SerializationError, InvalidJob, Corrupt) as error:
             self.decode_error = error
         return self.arguments
+
+    def _lane_to_wait_in(self) -> str:
+        """It lacks the right permits if its limits have changed, or it is a step or in a group."""
+        job, meta, definition = self.job, self.meta, self.definition
+        if meta.permits and meta.keyed_by == keyed_by(definition):
+            return ""
+        values = definition.signature.values(job.payload)
+        lane = Lane.for_job(definition, values, job.priority, job.tenant).name
+        return "" if meta.permits and lane == meta.lane else lane
 
     def returned(self, result: Any) -> None:
         """Encodes the result, if it is to be kept."""

@@ -10,8 +10,10 @@ from duly.brokers.outbox import Outbox
 from duly.client.core import Core
 from duly.features.circuit_breaker import CircuitBreaker
 from duly.features.cron.scheduler import CronScheduler
-from duly.features.groups import FifoGroups
+from duly.features.limits import demand
+from duly.features.limits.lanes import DeclaredLimits
 from duly.features.limits.limiter import Limiter
+from duly.features.limits.sweep import Sweep
 from duly.features.parking import Unparker
 from duly.model.keys import PAUSED
 from duly.runtime import logs, timing
@@ -30,11 +32,12 @@ class _Releaser(Protocol):
 
 class Scheduler:
     def __init__(self, core: Core) -> None:
-        self.limiter = Limiter(core.store, core.definitions)
+        self.limits = DeclaredLimits(core.definitions, core.catalog)
+        self.limiter = Limiter(core.store, self.limits)
+        self.sweep = Sweep(core.store, self.limits)
         self.cron = CronScheduler(core.store, core.definitions)
         self.breaker = CircuitBreaker(core.store, _log_breaker_opened)
         self.unparker = Unparker(core.store, core.definitions)
-        self.groups = FifoGroups(core.store)
         self.outbox = Outbox(core.store, core.brokers, core.definitions)
         self.paused: set[str] = set()  # The store's claim doesn't check this for routed queues.
         self._store = core.store
@@ -44,7 +47,7 @@ class Scheduler:
             "cron": self.cron,
             "circuit breaker": self.breaker,
             "limiter": self.limiter,
-            "groups": self.groups,
+            "limit sweep": self.sweep,
             "outbox": self.outbox,
         }
         self._tasks = {
@@ -76,18 +79,16 @@ class Scheduler:
     def upcoming(self, now: float) -> dict[str, list[Slice]]:
         """Work that is due later, and that each queue does not yet show as scheduled."""
         found: dict[str, list[Slice]] = {}
-        for source in (self.cron, self.limiter, self.groups, self.outbox):
+        for source in (self.cron, self.outbox):
             for queue, at in source.upcoming(now):
                 # A tick that has just passed has no job yet, and policies take these as future.
                 found.setdefault(queue, []).append((max(at, now + 0.001), 1))
+        for queue, admitted in demand.upcoming(self._store, self.limits, now):
+            found.setdefault(queue, []).append(admitted)
         return found
 
-    def freed(self, permits: Collection[str]) -> None:
-        self.limiter.freed(permits)
-        self._tasks["limiter"].hurry()
-
-    def freed_group(self) -> None:
-        self._tasks["groups"].hurry()
+    def hurry_limiter(self) -> None:
+        self._tasks["limiter"].hurry(self.limiter.rest)
 
     def saw_failures(self) -> None:
         self._tasks["circuit breaker"].hurry(_AFTER_FAILURES)

@@ -197,12 +197,51 @@ BEGIN
   RETURN carried;
 END $$;
 
+CREATE OR REPLACE FUNCTION $admit(change jsonb, now bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+  source text := change->>'lane';
+  fields text := change->>'trail';
+  keys text[] := ARRAY(SELECT jsonb_array_elements_text(change->'keys'));
+  is_alone boolean;
+  admitted text;
+BEGIN
+  IF change->'waiters' IS NOT NULL THEN
+    SELECT bool_and(found.value = source) INTO is_alone
+    FROM jsonb_array_elements_text(change->'waiters') AS prefix, LATERAL (
+      SELECT value FROM $records WHERE name >= prefix AND name < prefix || $LAST
+        AND (expires IS NULL OR expires > now) ORDER BY name LIMIT 2) AS found;
+    IF is_alone IS NOT TRUE THEN
+      RETURN is_alone IS NULL;
+    END IF;
+  END IF;
+  DELETE FROM $records WHERE name = ANY (keys) AND expires - now <= 0 IS TRUE;
+  UPDATE $jobs SET version = version + 1, state = 'ready', lane = '',
+    due = greatest(due, now - coalesce($milliseconds(change->'lag'), 0)),
+    at = greatest(due, now - coalesce($milliseconds(change->'lag'), 0)),
+    trail = CASE WHEN fields IS NULL THEN trail WHEN trail = '' THEN fields
+      ELSE left(trail, -1) || ',' || substr(fields, 2) END,
+    ending = coalesce(ending || (change->'ending'), ending, change->'ending')
+  WHERE NOT EXISTS (SELECT FROM $records WHERE name = ANY (keys)) AND id = (
+    SELECT id FROM $jobs WHERE id = (
+        SELECT id FROM $jobs WHERE lane <> '' AND lane = source ORDER BY at, id LIMIT 1)
+      AND lane || '' = source AND due <= now AND id || '' = coalesce(change->>'id', id)
+    FOR UPDATE SKIP LOCKED)
+  RETURNING id INTO admitted;
+  IF admitted IS NOT NULL THEN
+    INSERT INTO $records SELECT unnest(keys), NULL, coalesce(change->>'value', admitted);
+  END IF;
+  RETURN admitted IS NOT NULL;
+END $$;
+
 CREATE OR REPLACE FUNCTION $apply_group(changes jsonb, payloads bytea, claimant text, now bigint)
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
   endings jsonb := '[]';
   carried jsonb;
 BEGIN
+  IF changes->0->>'op' = 'Admit' THEN
+    RETURN $admit(changes->0, now);
+  END IF;
   FOR n IN 0 .. jsonb_array_length(changes) - 1 LOOP
     IF NOT $holds(changes->n, claimant, now) THEN
       RETURN false;

@@ -122,6 +122,33 @@ end
 
 holds.Drop = holds.Put
 
+function holds.Admit(admit)
+  local is_awaited = not admit.waiters
+  for _, prefix in ipairs(admit.waiters or {}) do
+    local found = records(prefix, '[' .. prefix, 2)
+    if (found[2] or admit.lane) ~= admit.lane or (found[4] or admit.lane) ~= admit.lane then
+      return false
+    end
+    is_awaited = is_awaited or found[2]
+  end
+  if not is_awaited then
+    return true
+  end
+  for _, key in ipairs(admit.keys) do
+    if record(key) then
+      return false
+    end
+  end
+  local id = call('ZRANGE', P .. 'lane:' .. admit.lane, '0', '0')[1]
+  local job = id and load(id)
+  if id and not (job and job.state == 'blocked') then -- Only eviction or damage leaves such an id.
+    leave_lane(admit.lane, id)
+    return false
+  end
+  admit.job = job
+  return job and job.due <= now and (admit.id or id) == id
+end
+
 function holds.Revoke(change)
   return change.force or (lease(change.owner) or 0) <= now
 end
@@ -200,6 +227,29 @@ function write.Release(change)
   for _, id in ipairs(call('ZRANGEBYSCORE', P .. 'lane:' .. change.lane, 0, '+inf', 'LIMIT', 0, change.count or -1)) do
     leave_lane(change.lane, id)
     unblock(load(id))
+  end
+end
+
+function write.Admit(admit)
+  local job = admit.job
+  if not job then
+    return
+  end
+  job.lane = admit.lane
+  unindex(job)
+  job.version, job.state, job.lane = job.version + 1, 'ready', ''
+  job.due = math.max(job.due, now - milliseconds(admit.lag or 0))
+  job.at = job.due
+  if admit.trail then
+    job.trail = job.trail == '' and admit.trail or string.sub(job.trail, 1, -2) .. ',' .. string.sub(admit.trail, 2)
+  end
+  for _, change in ipairs(admit.ending or {}) do
+    job.ending = job.ending or {}
+    job.ending[#job.ending + 1] = change
+  end
+  save(job)
+  for _, key in ipairs(admit.keys) do
+    write.Put({ key = key, value = admit.value or job.id })
   end
 end
 

@@ -45,6 +45,27 @@ local function record(key)
   return false
 end
 
+-- The keys and values of the first records that have a prefix, from a bound on.
+local function records(prefix, from, limit)
+  local found, stop = {}, '(' .. prefix .. '\255'
+  while #found < 2 * limit do
+    local room = limit - #found / 2
+    local keys = call('ZRANGEBYLEX', P .. 'record-keys', from, stop, 'LIMIT', '0', string.format('%d', room))
+    for _, key in ipairs(keys) do
+      local value = record(key)
+      if value then
+        found[#found + 1] = key
+        found[#found + 1] = value
+      end
+      from = '(' .. key
+    end
+    if #keys < room then
+      break
+    end
+  end
+  return found
+end
+
 local function lease(owner)
   local expires = tonumber(call('ZSCORE', LEASES, owner))
   return expires ~= REVOKED and expires

@@ -83,23 +83,15 @@ function commands.scan()
 end
 
 function commands.records()
-  local reply, from = {}, request.start
-  while #reply < 2 * request.limit do
-    local room = request.limit - #reply / 2
-    local keys = call('ZRANGEBYLEX', P .. 'record-keys', from, '(' .. request.prefix .. '\255', 'LIMIT', 0, room)
-    for _, key in ipairs(keys) do
-      local value = record(key)
-      if value then
-        reply[#reply + 1] = key
-        reply[#reply + 1] = value
-      end
-      from = '(' .. key
-    end
-    if #keys < room then
-      break
-    end
+  return records(request.prefix, request.start, request.limit)
+end
+
+function commands.records_under()
+  local reply = {}
+  for n, prefix in ipairs(request.prefixes) do
+    reply[n] = records(prefix, '[' .. prefix, request.limit)
   end
-  return reply
+  return cjson.encode(reply)
 end
 
 function commands.values()
@@ -111,11 +103,19 @@ function commands.values()
 end
 
 function commands.lanes()
-  local reply, prefix = {}, request.prefix
-  for n, lane in ipairs(call('ZRANGEBYLEX', P .. 'lanes', '[' .. prefix, '(' .. prefix .. '\255')) do
+  local reply, stop = {}, '(' .. request.prefix .. '\255'
+  for n, lane in ipairs(call('ZRANGEBYLEX', P .. 'lanes', request.start, stop, 'LIMIT', 0, request.limit)) do
     reply[n] = { lane, tonumber(call('ZRANGE', P .. 'lane:' .. lane, 0, 0, 'WITHSCORES')[2] or 0) }
   end
   return reply
+end
+
+function commands.first_in_lanes()
+  local reply, last = {}, string.format('%d', request.limit - 1)
+  for n, lane in ipairs(request.lanes) do
+    reply[n] = call('ZRANGE', P .. 'lane:' .. lane, '0', last, 'WITHSCORES')
+  end
+  return cjson.encode(reply)
 end
 
 local SLICED = { ready = true, scheduled = true, running = true }

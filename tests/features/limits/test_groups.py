@@ -5,7 +5,6 @@ import signal
 import pytest
 
 import duly
-from duly.features.groups import FifoGroups
 from tests.support.desk import keys_of
 from tests.support.waiting import wait_until
 
@@ -57,11 +56,7 @@ def test_a_group_waits_through_a_crash_and_a_cancel_while_others_pass(project):
 
 
 def test_the_first_job_keeps_its_group_through_a_retry_and_a_crash_until_it_ends(desk):
-    def claim(after=0):
-        desk.clock.advance(after)
-        FifoGroups(desk.store).step()
-        return desk.claim()
-
+    claim = desk.claim
     job = desk.job(retry=duly.Retry(attempts=2))
     _, second, _ = (job.with_options(group="a").enqueue(key) for key in ("a1", "a2", "a3"))
     desk.finish(*claim(), error=OSError())

@@ -65,13 +65,13 @@ def test_each_value_of_a_key_has_a_limit_of_its_own(desk):
     assert [desk.run() for _ in range(3)] == [[0, 3], [1, 4], [2, 5]]
 
 
-def test_jobs_share_a_limit_by_name_oldest_first(desk):
+def test_jobs_share_a_limit_by_name_and_the_nearest_deadline_goes_first(desk):
     bank = Concurrency(1, name="bank")
     jobs = desk.job(limits=[bank]), desk.job(name="refund", within="5m", limits=[bank])
     for n in range(4):
         jobs[n in (0, 3)].enqueue(n)
         desk.clock.advance(1)
-    assert [desk.run() for _ in range(4)] == [[0], [1], [2], [3]]
+    assert [desk.run() for _ in range(4)] == [[1], [2], [0], [3]]
 
 
 def test_a_job_takes_all_its_limits_or_none(desk):
@@ -128,10 +128,11 @@ def test_cancelling_frees_a_permit_but_not_before_the_run_stops(desk):
 @pytest.mark.parametrize("to", [None, "tag:eu"])
 def test_a_paused_queue_takes_no_shared_permit(desk, to):
     bank = Concurrency(1, name="bank")
+    refund = desk.job(name="refund", within="5m", limits=[bank])
     desk.job(limits=[bank]).with_options(to=to).enqueue("paused")
     pause(desk.store, "within_5_seconds")
     desk.run_tasks(1)
-    desk.job(name="refund", within="5m", limits=[bank]).enqueue("refund")
+    refund.enqueue("refund")
     assert desk.run(after=1) == ["refund"]
 
 
@@ -141,7 +142,7 @@ def test_a_deploy_may_add_change_or_drop_a_limit(desk):
         new = desk.another()
         new.job(limits=limits)
         assert len(new.run() or new.run()) == expected
-    assert desk.leftovers() == []
+    assert new.leftovers() == []
 
 
 def test_tenants_take_turns_at_a_limit(desk):
@@ -220,6 +221,7 @@ def test_a_lowered_limit_waits_for_the_runs_above_it(desk):
     fill(desk, desk.job(limits=[Concurrency(3)]), range(4))
     new, running = desk.another(), desk.claim()
     new.job(limits=[Concurrency(1)])
+    new.run_tasks()
     for task, expected in zip(running, ([], [], [3]), strict=True):
         desk.finish(task)
         assert new.run(after=1) == expected
@@ -227,6 +229,7 @@ def test_a_lowered_limit_waits_for_the_runs_above_it(desk):
 
 def test_a_delayed_limited_job_is_coming_work(desk):
     desk.job(limits=[Concurrency(1)]).with_options(delay=90).enqueue()
+    desk.run_tasks()
     assert desk.scheduler.upcoming(desk.clock()) == {"within_5_seconds": [(desk.clock() + 90, 1)]}
 
 

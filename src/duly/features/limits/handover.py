@@ -1,0 +1,109 @@
+"""A worker's part in limits and groups: it passes permits on in the write that frees them.
+
+It passes on their lag too. A job that started late would have freed its permit that much sooner
+had there been a worker for it, so the next job is due that much earlier.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+
+from duly.features.limits import permits, waiters
+from duly.features.limits.lanes import DeclaredLimits
+from duly.features.limits.permits import Spent
+from duly.model.changes import Admit, Drop, Group, Put
+from duly.model.jobs import Metadata, StoredJob, meta_of
+from duly.model.keys import GROUP_HOLDER
+from duly.model.wake_ups import lanes_entered, wake_ups
+
+# Of a target. Unused permits can't be made up, so without a bound one outage would make all the
+# rest of a backlog late. Above it, the lag is written off while the limit is used in full.
+_LASTING_LAG = 0.8
+_PICK_UP = 1.0  # An idle worker takes no longer than this to hear of a job.
+
+
+class Handover:
+    def __init__(self, declared: DeclaredLimits) -> None:
+        self._declared = declared
+        self._ticket = permits.new_ticket()
+        self._now = 0.0
+        self._admits: list[Admit] = []  # These two are for the next exchange.
+        self._lags: dict[str, float | None] = {}
+        self._sent: dict[int, Admit | None] = {}  # By the write's number. None is for wake-ups.
+
+    @property
+    def is_pending(self) -> bool:
+        return bool(self._lags or self._admits)
+
+    def started(self, job: StoredJob, meta: Metadata, had_room: bool, now: float) -> list[Put]:
+        """Starts the period of each of its rates. `had_room` says that a slot was free for it."""
+        spent = []
+        for key, per in meta.permits.items():
+            if per:  # The limiter sets a timer, if any job is waiting.
+                lag = self._lag(job, meta, had_room, per)
+                spent.append(Spent(now + per, job.queue, lag).write(key, per, meta.permit_token))
+                self._wake(meta.lane, 0)
+        self._now = now
+        return spent
+
+    def give_back(self, job: StoredJob) -> list[Drop]:
+        """For a job that will not start after all."""
+        meta = meta_of(job)
+        if any(meta.permits.values()):
+            self._wake(meta.lane, job.wait)
+        return permits.unused(meta)
+
+    def stopped(self, job: StoredJob, has_ended: bool, had_room: bool, now: float) -> None:
+        """Call it once the job's outcome is in the buffer. A group waits through its retries."""
+        meta, self._now = meta_of(job), now
+        lag = self._lag(job, meta, had_room, now - job.at)
+        if not all(meta.permits.values()):  # A rate's is not freed by the end of a run.
+            self._pass_on(meta.lane, meta.permits, lag)
+        if meta.group and has_ended:
+            self._pass_on(meta.group, [GROUP_HOLDER + meta.group], lag)
+
+    def write(self, outcomes: Iterable[Group], add: Callable[[Group], int]) -> None:
+        """Adds what must follow these in their exchange."""
+        lags = self._lags | lanes_entered(outcomes)
+        for admit in self._admits:
+            self._sent[add([admit])] = admit
+        if lags:
+            self._sent[add(wake_ups(lags, self._now))] = None
+        if lags or self._admits:
+            self._lags, self._admits, self._ticket = {}, [], permits.new_ticket()
+
+    def answered(self, applied: Iterable[int], refused: Iterable[int], now: float) -> bool:
+        """Says whether wake-ups were stored."""
+        self._now = now
+        if not self._sent:
+            return False
+        for admit in filter(None, [self._sent.pop(number, None) for number in refused]):
+            self._wake(admit.lane, admit.lag)
+        return None in [self._sent.pop(number) for number in self._sent.keys() & applied]
+
+    def forget(self) -> None:
+        self._lags, self._admits, self._sent = {}, [], {}
+
+    def _lag(self, job: StoredJob, meta: Metadata, had_room: bool, held: float) -> float:
+        """For the next job to get a permit that this one held for so long."""
+        in_queue = job.at - (meta.admitted or job.due)
+        if not had_room or in_queue > _PICK_UP:
+            return job.wait
+        inherited = max(job.wait - max(in_queue, 0), 0)
+        lasting = _LASTING_LAG * self._declared.target(job.queue)
+        return max(inherited - held, min(inherited, lasting))
+
+    def _pass_on(self, lane: str, keys: Collection[str], lag: float) -> None:
+        """If other lanes or queues may want these permits, the limiter decides."""
+        needs = self._declared.needs(lane) if lane else None
+        if not needs or len(keys) != len(needs.limits):
+            return self._wake(lane, lag)
+        for key, (prefix, limit) in zip(keys, needs.limits.items(), strict=True):
+            is_simple = not (limit.per or self._declared.queues_sharing(limit))
+            if not (is_simple and permits.is_within(key, prefix, limit)):
+                return self._wake(lane, lag)
+        admit = permits.admit(lane, dict.fromkeys(keys, 0), self._ticket, lag, self._now)
+        admit.waiters = tuple(map(waiters.prefix_of, needs.limits))
+        return self._admits.append(admit)
+
+    def _wake(self, lane: str, lag: float) -> None:
+        if lane:
+            self._lags[lane] = max(round(lag, 3), self._lags.get(lane) or 0)

@@ -1,0 +1,122 @@
+"""The lanes in which limited jobs wait, and what the code says that each one's jobs need."""
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from duly.model.controls import Concurrency, Limit
+from duly.model.definition import Definition
+from duly.model.keys import GROUP_HOLDER, GROUP_LANE, LIMIT_LANE, PERMIT
+from duly.model.queues import Catalog, target_of
+from duly.model.signature import digest
+
+RELEASED_AT_ONCE = 1000  # From a lane that the code no longer has.
+_ONE_AT_A_TIME = Concurrency(1)
+
+
+class Lane(NamedTuple):
+    """Where limited jobs wait. Those in one need the same permits, so only its first is tried."""
+
+    priority: int
+    tenant: str
+    keys: tuple[str, ...]  # A digest of the arguments for each of the job's limits.
+    job: str
+
+    @classmethod
+    def for_job(
+        cls, job: Definition, arguments: Mapping[str, Any], priority: int, tenant: str
+    ) -> "Lane":
+        keys = tuple(digest(arguments, limit.key) if limit.key else "" for limit in job.limits)
+        return cls(priority, tenant, keys, job.name)
+
+    @classmethod
+    def parse(cls, name: str) -> "Lane":
+        priority, tenant, keys, job = name.removeprefix(LIMIT_LANE).split(" ", 3)
+        return cls(int(priority), tenant, tuple(keys.split(",")), job)
+
+    @property
+    def name(self) -> str:
+        return f"{LIMIT_LANE}{self.priority} {self.tenant} {','.join(self.keys)} {self.job}"
+
+
+def group_lane(queue: str, group: str) -> str:
+    return f"{GROUP_LANE}{queue}/{digest({'': group}, None)}"
+
+
+def keyed_by(job: Definition) -> str:
+    """Changes whenever the same arguments could belong in another lane."""
+    return " ".join([",".join(limit.key) for limit in job.limits])
+
+
+class Needs(Struct, gc=False):
+    """What the first job of a lane must have to be admitted."""
+
+    lane: str
+    queue: str
+    limits: dict[str, Limit]  # By the prefix of their permits' records.
+    priority: int = 0
+    tenant: str = ""
+
+
+class DeclaredLimits:
+    def __init__(self, jobs: Mapping[str, Definition], catalog: Catalog) -> None:
+        self._jobs = jobs
+        self._catalog = catalog
+        self._known = -1  # How many jobs were declared when the next two were worked out.
+        self._queues: dict[str | None, set[str]] = {}  # By a limit's name.
+        self._stems: dict[str, list[tuple[str, int, Limit]]] = {}  # By a job's name.
+
+    def __bool__(self) -> bool:
+        self._refresh()
+        return bool(self._stems)
+
+    def needs(self, name: str) -> Needs | None:
+        """None if the lane is from code that has other jobs, or other limits."""
+        if name.startswith(GROUP_LANE):
+            return Needs(name, name.split("/")[1], {GROUP_HOLDER + name: _ONE_AT_A_TIME})
+        self._refresh()
+        priority, tenant, keys, job_name = Lane.parse(name)
+        if not (job := self._jobs.get(job_name)) or len(keys) != len(job.limits):
+            return None
+        limits = {}
+        for stem, place, limit in self._stems[job_name]:
+            if bool(keys[place]) != bool(limit.key):
+                return None
+            limits[f"{stem} {keys[place]}/"] = limit
+        return Needs(name, job.queue, limits, priority, tenant)
+
+    def knows(self, subject: str) -> bool:
+        """Whether the code has the job that a wake-up is about."""
+        return subject.startswith(GROUP_LANE) or subject.removeprefix(LIMIT_LANE) in self._jobs
+
+    def queues_sharing(self, limit: Limit) -> set[str]:
+        """Empty unless several queues have jobs with this limit."""
+        return self._queues.get(limit.name, set())
+
+    def target(self, queue: str) -> float:
+        declared = self._catalog.queues.get(queue)
+        return (declared.within if declared else target_of(queue)) or math.inf
+
+    def fingerprint(self) -> str:
+        limited = [job for _, job in sorted(self._jobs.items()) if job.limits]
+        terms = [(job.names, job.queue, job.limits) for job in limited]
+        return hashlib.blake2b(repr(terms).encode(), digest_size=8).hexdigest()
+
+    def _refresh(self) -> None:
+        if self._known == len(self._jobs):
+            return
+        jobs = dict(self._jobs)
+        queues = defaultdict[str | None, set[str]](set)
+        stems = defaultdict[str, list[tuple[str, int, Limit]]](list)
+        for known_as, job in jobs.items():
+            for place, limit in enumerate(job.limits):
+                queues[limit.name].add(job.queue)
+                stems[known_as] += [
+                    (PERMIT + limit._identity(it), place, limit) for it in job.names
+                ]
+        self._queues = {name: found for name, found in queues.items() if name and len(found) > 1}
+        self._stems, self._known = dict(stems), len(jobs)
