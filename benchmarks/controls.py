@@ -15,10 +15,6 @@ CASES = {
     "fan-in of 10,000": ("fan_in()", 10_000),
     "unique": ("fill('unique')", 5000),
     "concurrency of 100": ("fill('limited')", 3000),
-    "10,000 keys, a job each": ("fill('keyed', 10_000)", 10_000),
-    "10,000 keys, 3 jobs each": ("fill('keyed', 10_000)", 30_000),
-    "100,000 keys, a job each": ("fill('keyed', 100_000)", 100_000),
-    "10,000 groups, 3 jobs each": ("fill_groups(10_000)", 30_000),
     "rate of 100 a second": ("fill('metered')", 301),
 }
 

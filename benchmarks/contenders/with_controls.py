@@ -16,6 +16,7 @@ jobs = {
         "fair": {"fair_by": "key"},
         "limited": {"limits": [duly.Concurrency(100)]},
         "keyed": {"limits": [duly.Concurrency(1, key="key")]},
+        "hourly": {"limits": [duly.Rate(1, per="1h", key="key")]},
         "metered": {"limits": [duly.Rate(100, per="1s")]},
     }.items()
 }
@@ -28,6 +29,11 @@ def fill(name, keys=1):
 def fill_groups(groups):
     calls = (jobs["plain"].with_options(group=str(n % groups)).prepare(n) for n in range(JOBS))
     app.enqueue_many(calls)
+
+
+def fill_twice(name):
+    """Each key's second job is left waiting."""
+    app.enqueue_many(jobs[name].prepare(n, n) for n in range(JOBS) for _ in range(2))
 
 
 def fan_in():

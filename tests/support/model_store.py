@@ -270,7 +270,7 @@ class ModelStore(Store):
         delay = -admit.lag if job.due < self._time(-admit.lag) else None
         finalizers = *self._finalizers.get(job.id, ()), *admit.finalizers
         self._move(Move(job.id, 0, State.READY, delay, meta=meta or None, finalizers=finalizers))
-        self._records |= {key: (admit.value or job.id, None) for key in admit.keys}
+        self._records |= dict.fromkeys(admit.keys, (admit.value or job.id, None))
         self._changed.notify_all()
         return True
 
