@@ -25,7 +25,9 @@ _FIRST_FEED = 2.0
 
 
 class _Releaser(Protocol):
-    released: bool  # Whether its last step made a job ready.
+    @property
+    def released(self) -> bool:
+        """Whether its last step made a job ready."""
 
     def step(self) -> float: ...
 
