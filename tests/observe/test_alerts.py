@@ -6,8 +6,10 @@ from msgspec.structs import replace
 import duly
 from duly.admin.queues import pause
 from duly.autoscale.controller import journal
+from duly.features.held_flows import Tour
 from duly.observe.alerts import delivery
-from duly.observe.alerts.monitor import Monitor, alert_hooks
+from duly.observe.alerts.hooks import alert_hooks
+from duly.observe.alerts.monitor import Monitor
 from tests.support.servers import PASSWORD
 from tests.support.waiting import wait_until
 
@@ -71,6 +73,33 @@ def test_paused_and_blocked_jobs_page_nobody(desk, watch):
     watch.job.enqueue(), pause(desk.store, QUEUE)
     desk.job(name="limited", limits=[duly.Concurrency(1)]).enqueue()
     assert watch.after(3600) == []
+
+
+def test_parked_jobs_are_an_alert_unless_a_deploy_soon_releases_them(desk, watch):
+    desk.another().job(name="new", within="5m").enqueue(), desk.run()
+    assert watch.after(0) == watch.after(29) == []
+    assert watch.after(2) == ["parked firing"]
+    desk.job(name="new", within="5m"), desk.scheduler.unparker.sweep([QUEUE]), desk.run()
+    assert watch.after(0) + watch.after(10) == ["parked resolved"]
+
+
+def test_a_workflow_behind_a_cancelled_step_is_an_alert(desk, watch):
+    flow = desk.app.workflow()
+    flow.add(watch.job.prepare(), after=flow.add(watch.job.prepare()))
+    started, tour = flow.start(), Tour(desk.store)
+    started.steps()[0].cancel(), tour.step()
+    assert watch.after(0) + watch.after(10) == ["held_flow firing"]
+    started.cancel()
+    assert watch.after(0) + watch.after(10) == ["held_flow resolved"]
+    tour.step()
+    assert desk.leftovers() == []
+
+
+def test_retries_that_stay_held_are_an_alert(desk, watch):
+    job = desk.job(name="failing", within="5m", retry=duly.Retry(backoff="1s"))
+    desk.app.enqueue_many(map(job.prepare, range(20)))
+    desk.run(error=OSError()), desk.run(after=2)
+    assert watch.after(0) + watch.after(30) == ["retries_held firing"]
 
 
 def test_many_dead_letters_are_one_alert_and_old_ones_hide_no_new_one(desk, watch):

@@ -10,8 +10,9 @@ from duly.admin.moving.mover import move_jobs
 from duly.client.core import JobSystem
 from duly.model.changes import Insert, Put
 from duly.observe.alerts import delivery
+from duly.observe.alerts.hooks import alert_hooks
 from duly.observe.alerts.identity import Identity, address_of
-from duly.observe.alerts.monitor import Monitor, alert_hooks
+from duly.observe.alerts.monitor import Monitor
 from duly.runtime import timing
 from duly.stores.memory import MemoryStore
 from tests.support.desk import Desk

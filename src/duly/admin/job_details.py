@@ -10,27 +10,18 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import asdict, astuple
 
+from duly.admin.blocked.reasons import Explainer, Kind, Reason
+from duly.client.core import Core
 from duly.features.cancel import progress_of
-from duly.model import keys
 from duly.model.codec.tags import readable
 from duly.model.errors import Corrupt
 from duly.model.jobs import State, StoredJob, meta_of
 from duly.model.secrets import MASK, masked, members, scrub, secrets_in, showable
 from duly.model.signature import members_of
-from duly.stores.protocol import RecordStore
 
 _MORE = "…"
 _DEEPEST = 20
 _UNREADABLE = "(It can't be read. `duly jobs show` prints its bytes.)"
-_WAITING_FOR = {
-    keys.LIMIT_LANE: "a permit from its limits",
-    keys.JOIN: "its parents",
-    keys.BREAKER_LANE: "a probe to succeed, since its retries are held",
-    keys.PARKED_LANE: "a worker whose code can run it",
-    keys.GROUP_LANE: "its turn in its group",
-    keys.OUTBOX_LANE: "the relay to send it to its broker",
-    keys.MOVING_LANE: "`duly jobs move` to finish",
-}
 
 
 class Redactor:
@@ -117,6 +108,8 @@ class JobSummary(Struct):
     enqueued: float
     due: float
     since: float
+    blocked_by: Kind | None
+    waiting_for: str | None
 
 
 class JobPreview(JobSummary):
@@ -129,7 +122,7 @@ class JobDetails(JobSummary, kw_only=True):
     priority: int
     worker: str | None
     blocked_in: str | None
-    waiting_for: str | None
+    fix: str | None  # What a person must do, for it to run.
     workflow: str | None
     progress: dict[str, Any] | None
     cancelled: str | None
@@ -142,35 +135,37 @@ class JobDetails(JobSummary, kw_only=True):
     history: list[dict[str, Any]]  # Of failures, oldest first.
 
 
-def summary(job: StoredJob, redactor: Redactor | None = None, limit: int = 0) -> JobSummary:
+def summary(
+    job: StoredJob, reason: Reason | None = None, redactor: Redactor | None = None, limit: int = 0
+) -> JobSummary:
     meta = meta_of(job)
     name = job.name[:200] if limit else job.name
     error = (redactor or Redactor(job)).value(meta.error, limit)
     times = job.enqueued, job.due, job.at
+    why = (reason.kind, reason.waiting_for) if reason else (None, None)
     return JobSummary(
-        job.id, name, job.queue, job.state, error, meta.attempts, meta.crashes, *times
+        job.id, name, job.queue, job.state, error, meta.attempts, meta.crashes, *times, *why
     )
 
 
-def preview(job: StoredJob) -> JobPreview:
+def preview(job: StoredJob, reason: Reason | None = None) -> JobPreview:
     redactor = Redactor(job)
-    return JobPreview(**asdict(summary(job, redactor, 200)), **redactor.arguments(120))
+    return JobPreview(**asdict(summary(job, reason, redactor, 200)), **redactor.arguments(120))
 
 
-def details(
-    store: RecordStore, job: StoredJob, limit: int = 0, show_secrets: bool = False
-) -> JobDetails:
+def details(core: Core, job: StoredJob, limit: int = 0, show_secrets: bool = False) -> JobDetails:
     """With a `limit`, each value is truncated to about that many characters."""
     meta, redactor = meta_of(job), Redactor(job, show_secrets)
+    reason = Explainer(core, is_thorough=not limit).reason(job)
     history = redactor.value([asdict(failure) for failure in meta.failures])
     return JobDetails(
-        *astuple(summary(job, redactor, limit)),
+        *astuple(summary(job, reason, redactor, limit)),
         priority=job.priority,
         worker=job.owner or None,
         blocked_in=job.lane or None,
-        waiting_for=_WAITING_FOR.get(job.lane.partition("/")[0] + "/"),
+        fix=reason.fix or None if reason else None,
         workflow=meta.step.flow if meta.step else None,
-        progress=redactor.value(progress_of(store, job.id), limit),
+        progress=redactor.value(progress_of(core.store, job.id), limit),
         cancelled=redactor.value(meta.cancel and meta.cancel.reason, limit),
         headers=redactor.value(meta.headers, limit),
         result=meta.exact_result and redactor.json(meta.exact_result.encode(), limit),

@@ -6,21 +6,19 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from duly.admin import pools, statistics
+from duly.admin.blocked.queues import Blockages
 from duly.admin.queues import DEADLOCK, QueueStatus, status
 from duly.admin.results import NotFound
 from duly.autoscale.controller import journal
 from duly.client.core import Core
 from duly.features import statistics as history
-from duly.features.parking import parked_in
-from duly.model.jobs import State
-from duly.model.keys import LIMIT_LANE, PARKED_LANE
 from duly.model.routes import split
 from duly.model.statistics import Minute
 from duly.model.units import plural
-from duly.stores.protocol import JobStore, Stats
+from duly.stores.protocol import Stats
 
 Health = Literal["late", "stuck", "at risk", "paused", "on time", "idle"]
-_SAMPLE, _SAMPLE_BYTES = 20, 2**18
+_BLOCKAGES_SHOWN = 5
 _AT_RISK = 0.8  # Of the target.
 _LONGEST_WITHOUT_WORKERS = 30
 _SLOW_BOOT = 300  # Stands in for the target of a queue that has none.
@@ -73,14 +71,15 @@ def queue_overviews(core: Core, stats: Stats) -> list[QueueOverview]:
     return found
 
 
-def health(it: QueueOverview, has_unknown_jobs: bool) -> Health:
+def health(it: QueueOverview) -> Health:
     queue = it.queue
     trouble = (
         queue.trouble or queue.expiring or queue.crash or (it.decision and it.decision.trouble)
     )
+    needs_person = any(each.fix for each in queue.blocked_by)
     cases: dict[Health, object] = {
         "late": queue.is_late(),
-        "stuck": it.lacks_workers or has_unknown_jobs or queue.held or queue.deadlocked or trouble,
+        "stuck": it.lacks_workers or needs_person or queue.held or queue.deadlocked or trouble,
         "at risk": it.at_risk,
         "paused": queue.paused,
         "on time": queue.ready or queue.running,
@@ -124,28 +123,16 @@ def why_waiting(it: QueueOverview) -> str:
     return ""
 
 
-def unknown_jobs(store: JobStore) -> dict[str, list[str]]:
-    """By queue, the names of the jobs that are parked because no worker can run them."""
-    found: dict[str, list[str]] = {}
-    for lane in store.lanes(PARKED_LANE):
-        queue, name = parked_in(lane)
-        found.setdefault(queue, []).append(name)
-    return found
-
-
-def explain(store: JobStore, it: QueueOverview, unknown: list[str]) -> list[str]:
+def explain(it: QueueOverview) -> list[str]:
     """A sentence for each thing that is keeping its jobs from running."""
     queue = it.queue
-    where = queue.name, State.BLOCKED
-    blocked = store.scan(where, limit=_SAMPLE, load=_SAMPLE_BYTES) if queue.blocked else []
-    limited = sorted({job.name for job in blocked if job.lane.startswith(LIMIT_LANE)})
+    shown = queue.blocked_by[:_BLOCKAGES_SHOWN]
+    held = set(queue.held) - {each.job for each in shown if each.reason == "retries_held"}
     causes = [
         why_waiting(it),
         queue.expiring,
-        unknown and f"Unknown job: no worker has code that fits {_first_few(unknown)}. Deploy it.",
-        queue.held
-        and f"Retries are held, since nearly every run of {_first_few(queue.held)} fails.",
-        limited and f"Blocked by a limit: {_first_few(limited)}.",
+        *(f"{each} {each.fix}".rstrip() for each in shown),
+        held and f"Retries are held, since nearly every run of {_first_few([*held])} fails.",
         queue.estimated
         and "Its latency is an estimate, since its broker doesn't give the jobs' ages.",
         not queue.declared and "It is no longer in the code.",
@@ -183,8 +170,8 @@ class QueueDetails(Struct):
 
 def list_reports(core: Core, stats: Stats) -> list[QueueReport]:
     """Of the last hour. Queues in trouble come first, and the rest go by urgency."""
-    unknown = unknown_jobs(core.store)
-    reports = [_report(core, stats, it, unknown, 3600) for it in queue_overviews(core, stats)]
+    blockages = Blockages(core)
+    reports = [_report(core, stats, it, blockages, 3600) for it in queue_overviews(core, stats)]
     return sorted(reports, key=lambda report: _RANK[report.health])
 
 
@@ -196,7 +183,7 @@ def queue_details(core: Core, name: str, span: float) -> QueueDetails:
     changes = journal.latest(core.store, it.pool or "", _DECISIONS_SHOWN, changes_only=True)
     return QueueDetails(
         now=stats.now,
-        queue=_report(core, stats, it, unknown_jobs(core.store), span),
+        queue=_report(core, stats, it, Blockages(core), span),
         bounds=pools.bounds_of(core, core.catalog.pool(it.pool)) if it.pool else None,
         decision=it.decision,
         changes=[change for change in changes if change.at >= stats.now - span],
@@ -204,9 +191,10 @@ def queue_details(core: Core, name: str, span: float) -> QueueDetails:
 
 
 def _report(
-    core: Core, stats: Stats, it: QueueOverview, unknown: dict[str, list[str]], span: float
+    core: Core, stats: Stats, it: QueueOverview, blockages: Blockages, span: float
 ) -> QueueReport:
     name, grain = it.queue.name, statistics.grain_for(span)
+    it.queue.blocked_by = blockages.of(name, it.queue.blocked)
     spans = {each.start: each for each in history.read(core.store, name, stats.now - span, grain)}
     first, last = (history.start_of(grain, at) for at in (stats.now - span, stats.now))
     now = Minute(name, last, {}, it.queue.ready, it.queue.workers, 0, it.queue.latency)
@@ -215,8 +203,8 @@ def _report(
     starts = range(first, last + 1, history.LENGTHS[grain])
     return QueueReport(
         **asdict(it.queue),
-        health=health(it, name in unknown),
-        causes=explain(core.store, it, unknown.get(name, [])),
+        health=health(it),
+        causes=explain(it),
         on_time=statistics.share_on_time(spans.values(), late) if core.system.has_jobs else None,
         pool=it.pool,
         desired_workers=it.decision.workers if it.decision else None,

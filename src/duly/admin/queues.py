@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 
 from msgspec import Struct
 
+from duly.admin.blocked.queues import Blockage, Blockages
 from duly.admin.results import Result, UnknownQueue
 from duly.brokers import retention
 from duly.client.core import Core
@@ -47,6 +48,7 @@ class QueueStatus(Struct):
     expiring: str = ""  # Why its broker is about to delete jobs for their age, or may have.
     deadlocked: bool = False  # Its running jobs all wait for results of jobs that can get no slot.
     crash: str = ""  # Why its workers are crashing.
+    blocked_by: list[Blockage] = []  # It costs more reads, so `status` leaves it empty.
 
     @property
     def should_alert(self) -> bool:
@@ -95,6 +97,13 @@ def status(core: Core, stats: Stats | None = None) -> list[QueueStatus]:
         if any(crash.repeated or not row.workers for crash in its_crashes):
             row.crash = its_crashes[0].error
         rows.append(row)
+    return rows
+
+
+def explained_status(core: Core, is_thorough: bool = False) -> list[QueueStatus]:
+    rows, blockages = status(core), Blockages(core, is_thorough)
+    for row in rows:
+        row.blocked_by = blockages.of(row.name, row.blocked)
     return rows
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from duly.admin.blocked.reasons import Explainer
 from duly.admin.job_details import JobPreview, preview
 from duly.admin.jobs import states_named
 from duly.admin.pagination import ScanLimit
@@ -43,8 +44,9 @@ def search(core: Core, text: str, state: str, queue: str, after: str) -> JobPage
     counts = sum((Counter(it.counts) for it in queues.values()), Counter[State]())
     names, total = sorted({*core.catalog.queues, *stats.queues}), sum(counts[it] for it in states)
     page = JobPage(stats.now, {each: counts[each] for each in _ORDER}, names, total)
+    reason = Explainer(core).reason
     if text and (found := job_records.find(core.store, text)):
-        page.jobs = [preview(found)]
+        page.jobs = [preview(found, reason(found))]
         return page
     (start, start_cursor), limit, matches = _read_cursor(after), ScanLimit(), _matcher(text)
     for each, name in ((s, name) for s in states for name, it in queues.items() if it.count(s)):
@@ -53,7 +55,7 @@ def search(core: Core, text: str, state: str, queue: str, after: str) -> JobPage
         cursor = start_cursor if position == start else None
         for job in limit.scan(core.store, name, each, cursor):
             cursor = job.at, job.id
-            page.jobs += [preview(job)] if matches(job) else []
+            page.jobs += [preview(job, reason(job))] if matches(job) else []
             if len(page.jobs) == _ROWS:
                 break
         if (len(page.jobs) == _ROWS or limit.reached) and limit.scanned < total:

@@ -9,6 +9,7 @@ from itertools import islice
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from duly.admin.blocked.reasons import Explainer
 from duly.admin.job_details import JobPreview, JobSummary, preview, summary
 from duly.admin.jobs import Cancelled
 from duly.admin.pagination import ScanLimit
@@ -85,11 +86,11 @@ def list_workflows(
 
 def details(core: Core, flow_id: str) -> WorkflowDetails:
     status, looked = _read_steps(core.store, flow_id, _get(core, flow_id), None)
-    steps = []
+    steps, reason = [], Explainer(core, is_thorough=True).reason
     for job in status.jobs:
         step = meta_of(job).step
         after = [step_id(flow_id, number) for number in (step.parents if step else ())]
-        steps.append(StepSummary(**asdict(summary(job)), after=after))
+        steps.append(StepSummary(**asdict(summary(job, reason(job))), after=after))
     return WorkflowDetails(**asdict(_summary(core.store, status, looked)), steps=steps)
 
 

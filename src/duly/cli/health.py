@@ -150,7 +150,7 @@ def drill(
 def _print_drill(outcome: "DrillResult") -> None:
     say(f"Drilled {outcome.app}.")
     if outcome.fired is None:
-        say("No alert fired. Check that `duly web`, `duly autoscale` or `duly run` is running.")
+        say("No alert fired. Check that a dashboard, an autoscaler or a worker is running.")
     else:
         say(f"The alert fired after {spell(outcome.fired)}.")
     for hook, after in outcome.delivered.items():

@@ -9,6 +9,7 @@ import msgspec
 import typer
 
 from duly.admin import jobs
+from duly.admin.blocked.reasons import Explainer
 from duly.admin.job_details import JobSummary, details, summary
 from duly.admin.moving.mover import move_jobs
 from duly.cli import output
@@ -74,14 +75,21 @@ def list_jobs(
     json: JsonFlag = False,
 ) -> None:
     """List jobs by queue and state, oldest first."""
-    found = jobs.list_jobs(open_app(app), jobs.states_named(state), queue, job)
-    rows = output.first(map(summary, found), output.row_limit(limit, json))
-    output.print_list(rows, json, "No jobs.", _cells)
+    core = open_app(app)
+    reason = Explainer(core, is_thorough=True).reason
+    found = jobs.list_jobs(core, jobs.states_named(state), queue, job)
+    rows = output.first((summary(it, reason(it)) for it in found), output.row_limit(limit, json))
+    has_blocked = any(row.blocked_by for row in rows)
+    output.print_list(rows, json, "No jobs.", lambda row: _cells(row, has_blocked))
 
 
-def _cells(job: JobSummary) -> dict[str, object]:
+def _cells(job: JobSummary, has_blocked: bool) -> dict[str, object]:
     cells = {column: getattr(job, column) for column in ("id", "job", "queue", "state")}
-    return cells | {"due": local_time(job.due), "last error": first_line(job.error)}
+    cells["due"] = local_time(job.due)
+    if has_blocked:
+        reason = f"{job.blocked_by}: waits for {job.waiting_for}"
+        cells["blocked by"] = reason if job.blocked_by else ""
+    return cells | {"last error": first_line(job.error)}
 
 
 @group.command(epilog="duly jobs show 01k2f3g4h5j6k7m8n9p0qr")
@@ -93,7 +101,7 @@ def show(
 ) -> None:
     """Show a job's arguments, progress and history."""
     core = open_app(app)
-    job = details(core.store, jobs.get_job(core, job_id), show_secrets=show_secrets)
+    job = details(core, jobs.get_job(core, job_id), show_secrets=show_secrets)
     if json:
         print_json(job)
         return

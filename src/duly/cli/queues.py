@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from duly.admin.queues import DEADLOCK, QueueStatus, set_paused
-from duly.admin.queues import status as read_status
+from duly.admin.queues import explained_status as read_status
 from duly.cli.common import AppFlag, JsonFlag, QueueArgument, open_app
 from duly.cli.foreign import CeleryFlag, PoolFlag, SidekiqFlag, WithinFlag, open_subject
 from duly.cli.output import local_time, print_json, print_result, print_table, say, warn
@@ -18,6 +18,7 @@ from duly.runtime import timing
 from duly.runtime.signals import stop_event
 
 _COUNTS = ("ready", "running", "scheduled", "blocked", "dead", "workers")
+_BLOCKAGES_SHOWN = 8
 _ESTIMATED = (
     "Some waiting jobs carry no time, so their latency is estimated from how they drain, and is "
     "too low if they don't."
@@ -93,6 +94,11 @@ def _show(core: Core, queues: list[QueueStatus], json: bool, one_line: bool = Fa
     ]
     numeric = ("within", "latency", *_COUNTS)
     print_table(("queue", *numeric, ""), rows, numeric)
+    for queue in queues:
+        for it in queue.blocked_by[:_BLOCKAGES_SHOWN]:
+            say(f"{queue.name}: {it} {it.fix}".rstrip())
+        if more := len(queue.blocked_by[_BLOCKAGES_SHOWN:]):
+            say(f"{queue.name}: `duly status --json` has {more:,} more of these.")
     for error in dict.fromkeys(queue.crash for queue in queues if queue.crash):
         names = ", ".join(queue.name for queue in queues if queue.crash == error)
         say(f"The workers of {names} are crashing. {error}")
@@ -108,6 +114,8 @@ def _remarks(queue: QueueStatus) -> str:
         "held by a drill" if queue.drill else "paused": queue.paused,
         "late": queue.is_late(),
         "no workers": queue.ready and not queue.workers,
+        "parked jobs": any(it.reason == "parked" for it in queue.blocked_by),
+        "held workflows": any(it.reason == "held_flow" for it in queue.blocked_by),
         "workers crashing": queue.crash,
         f"retries held for {' and '.join(queue.held)}": queue.held,
         "broker unavailable": queue.trouble,

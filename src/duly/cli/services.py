@@ -109,7 +109,7 @@ def autoscale(
 ) -> None:
     """Keep each pool at the size that its policy asks for."""
     from duly.autoscale.controller.autoscaler import Autoscaler
-    from duly.observe.alerts.monitor import Monitor
+    from duly.observe.watcher import Watcher
     from duly.runtime.probes import serve_probes
     from duly.worker import release
 
@@ -161,7 +161,7 @@ def autoscale(
             names = [pool.name for pool in subject.pools()]
             logs.info("running", store=redact(core.url), pools=names)
             if not dry_run:
-                Monitor(core).start()
+                Watcher(core, has_scheduler=True).start()
             if not remote:  # Its workers are started from this folder.
                 release.watch(release.folders_of(core), fail)
             autoscaler.run(stop)
@@ -188,8 +188,8 @@ def web(
     least: foreign.MinFlag = None,
     most: foreign.MaxFlag = None,
 ) -> None:
-    """Serve the dashboard, its API and /metrics, and send alerts."""
-    from duly.observe.alerts.monitor import Monitor
+    """Serve the dashboard, its API and /metrics, send alerts and do the upkeep."""
+    from duly.observe.watcher import Watcher
     from duly.web.server import serve
 
     log_buffer.install()
@@ -200,9 +200,11 @@ def web(
     core = foreign.open_subject(app, sidekiq, celery, within, pools, least, most).core
     stop = stop_event()
     logs.set_up(level_number(log_level))
-    serve(core, host, port, read_only)
-    Monitor(core).start()
+    watcher = Watcher(core, read_only=read_only)
+    serve(core, host, port, read_only, on_scale=watcher.take_charge)
+    watcher.start()
     stop.wait()
+    watcher.stop()
 
 
 def _serve_if_possible(

@@ -97,6 +97,7 @@ def worker(
         grace=fitted_grace(timing.GRACE if timeout is None else timeout),
         log_level=level_number(log_level),
         tags=sorted({read_tag(tag) for text in tags or () for tag in text.split(",") if tag}),
+        watcher="duly.observe.watcher:watch_from_worker",
     )
     if probe:
         from duly.runtime.probes import serve_probes

@@ -21,6 +21,10 @@ AlertKind = Literal[
     "expiring",
     "deadlock",
     "crashing",
+    "parked",
+    "held_flow",
+    "retries_held",
+    "moving",
 ]
 
 

@@ -36,6 +36,7 @@ WORKFLOW = "flow/"
 WORKFLOW_CHANGED = "flow-changed/"
 JOIN = "join/"  # Both a record and a lane.
 JOINED = "joined/"
+HELD_FLOW = "flow-held/"
 
 # The circuit breaker.
 BREAKER = "storm/"
@@ -74,6 +75,7 @@ ALERT_PENDING = "alert-mail/"
 ALERT_SENT = "alert-sent/"
 ALERT_LAST_DEAD = "alert-dead/"
 ALERT_PROBE = "alert-probe"
+WATCHER = "alert-watcher/"
 
 # Moving jobs between stores.
 STORE_ID = "store-id"  # It stays behind when jobs move, since both stores then exist.

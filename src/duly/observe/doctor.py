@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from duly.admin import statistics
 from duly.admin.overview import queue_overviews
+from duly.admin.queues import explained_status
 from duly.autoscale.policies.rules import URGENT, Rules, read_override, rules_for
 from duly.brokers.registry import stray_overrides
 from duly.client.core import Core
@@ -57,6 +58,7 @@ def examine(core: Core) -> list[Finding]:
         *(Finding("settings", *stray) for stray in stray_overrides(core.catalog)),
         *_connections(core, rules),
         *_pools(core, rules),
+        *_blocked(core),
         *_jobs(core),
         *_neighbours(core),
         *_cron(core),
@@ -142,6 +144,13 @@ def _pools(core: Core, rules: dict[str, Rules]) -> Iterator[Finding]:
             f"{len(rules)} queues each have a pool, and each pool idles on its own.",
             "Keep to a few targets, like 5s, 5m and 1h, or share workers with app.pool.",
         )
+
+
+def _blocked(core: Core) -> Iterator[Finding]:
+    for queue in explained_status(core, is_thorough=True):
+        for it in queue.blocked_by:
+            if it.fix:
+                yield Finding(it.reason.replace("_", " "), f"{queue.name}: {it}", it.fix)
 
 
 def _jobs(core: Core) -> Iterator[Finding]:

@@ -14,9 +14,9 @@ from duly.model.errors import Error, InvalidArguments
 from duly.model.ids import new_id
 from duly.model.jobs import CANARY, State
 from duly.model.keys import PAUSED
+from duly.observe.alerts.hooks import alert_hooks
 from duly.observe.alerts.identity import Identity
 from duly.observe.alerts.incidents import open_alerts, sent_key
-from duly.observe.alerts.monitor import alert_hooks
 from duly.runtime import timing
 from duly.stores.protocol import Store
 

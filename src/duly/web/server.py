@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 
 from duly.client.core import Core
 from duly.model.errors import Error, InvalidArguments, needs_extra
@@ -12,7 +13,12 @@ from duly.web import PASSWORD, new_token
 
 
 def serve(
-    core: Core, host: str, port: int, read_only: bool = False, token: str | None = None
+    core: Core,
+    host: str,
+    port: int,
+    read_only: bool = False,
+    token: str | None = None,
+    on_scale: Callable[[], None] = lambda: None,
 ) -> None:
     with needs_extra("web", "The dashboard"):
         import uvicorn
@@ -35,7 +41,7 @@ def serve(
             f"The dashboard can't listen on {shown}:{port}: {error}. Choose another --port."
         ) from None
     token = token or new_token()
-    site = Site(core, Auth(core, password, access_token=token), read_only)
+    site = Site(core, Auth(core, password, access_token=token), read_only, on_scale)
     config = uvicorn.Config(
         site.asgi,
         interface="asgi3",

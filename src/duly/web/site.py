@@ -15,7 +15,7 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route, Router
 
-from duly.admin.queues import status
+from duly.admin.queues import explained_status
 from duly.admin.results import NotFound
 from duly.autoscale.controller.recommender import Recommender
 from duly.client.core import Core
@@ -35,7 +35,15 @@ _NOTICE = "duly_notice"
 
 
 class Site:
-    def __init__(self, core: Core, auth: Auth, read_only: bool = False) -> None:
+    def __init__(
+        self,
+        core: Core,
+        auth: Auth,
+        read_only: bool = False,
+        on_scale: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_scale` is called whenever something asks how many workers a pool should have."""
+        self._on_scale = on_scale
         self._core = core
         self._auth = auth
         self._recommender = Recommender(core)
@@ -49,7 +57,7 @@ class Site:
         scrapes = {"/metrics": self._metrics, "/api/scale/{pool:path}": self._desired_workers}
         gets: dict[str, Handler] = {
             "/": partial(self._page, *VIEWS["/overview"]),
-            "/api/queues": lambda *_: _json({"queues": status(core)}),
+            "/api/queues": lambda *_: _json({"queues": explained_status(core)}),
             "/api/csrf": lambda *_: _json({"token": auth.csrf_token()}),
             **{f"/static/{file.name}": partial(_file, file) for file in _STATIC.iterdir()},
             **{path: partial(self._page, *entry) for path, entry in views.items()},
@@ -96,6 +104,7 @@ class Site:
 
     def _desired_workers(self, request: Request, params: Params) -> Response:
         pool = params["pool"]
+        self._on_scale()
         if (found := self._recommender.recommendations().get(pool)) is None:
             known = [each.name for each in self._core.catalog.pools()]
             if pool in known:

@@ -45,7 +45,7 @@ def _overview(core: Core, params: Params) -> Overview:
 
 
 def _job(core: Core, params: Params) -> JobView:
-    job = details(core.store, jobs.get_job(core, params["id"]), limit=20_000)
+    job = details(core, jobs.get_job(core, params["id"]), limit=20_000)
     job.history.reverse()  # The page leads with the latest failure.
     return JobView(core.store.now(), job)
 

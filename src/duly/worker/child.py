@@ -5,6 +5,7 @@ A child is a fresh interpreter, not a fork, so no connection or lock of the app'
 
 import gc
 import os
+import pkgutil
 import signal
 import sys
 import threading
@@ -41,7 +42,7 @@ from duly.worker.running_jobs import RunningJobs
 
 
 def main() -> NoReturn:
-    app, level, *numbers = sys.argv[1:]
+    app, level, watcher, *numbers = sys.argv[1:]
     channel_socket, rpc_socket, table_file, lifeline, stack_pipe = passed = [*map(int, numbers)]
     for descriptor in passed:
         os.set_inheritable(descriptor, False)
@@ -77,8 +78,11 @@ def main() -> NoReturn:
     dispatcher = Dispatcher(core, source, assignment, slots, channel, inbox)
     channel.send(Started())
 
+    stop_watching = None if assignment.is_quarantine else pkgutil.resolve_name(watcher)(core)
     dispatcher.run()
     channel.send(Finished())
+    if stop_watching:
+        stop_watching()
     dispatcher.reporter.catch_up()
     dispatcher.reporter.hooks.join()
     slots.processes.close()

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from duly.admin.blocked.queues import Blockages
 from duly.admin.overview import QueueOverview, why_waiting
 from duly.admin.queues import DEADLOCK
 from duly.autoscale.controller import journal
@@ -22,6 +23,8 @@ NEVER = float("inf")
 STUCK_AT_MAX = 300
 DEAD_QUIET = 900  # An incident is over once no job has died for this long.
 NEARLY_FULL = 0.9
+LONG_MOVE = 300  # A move that is running has some jobs blocked all the while.
+_WARNINGS = "at_risk", "at_max", "dead", "held_flow", "retries_held", "moving"
 
 
 class Condition(Struct):
@@ -32,7 +35,7 @@ class Condition(Struct):
 
     @property
     def severity(self) -> Literal["warning", "critical"]:
-        return "warning" if self.kind in ("at_risk", "at_max", "dead") else "critical"
+        return "warning" if self.kind in _WARNINGS else "critical"
 
 
 def of_queue(store: Store, it: QueueOverview, now: float) -> Iterator[Condition]:
@@ -70,6 +73,24 @@ def of_queue(store: Store, it: QueueOverview, now: float) -> Iterator[Condition]
     if decision and decision.trouble and decision.queues[0].name == name:
         summary = f"The pool {decision.pool} can't be scaled. {decision.trouble}"
         yield Condition("platform", name, summary, timing.ALERT_CALM)
+
+
+def of_blocked(it: QueueOverview, blockages: Blockages) -> Iterator[Condition]:
+    queue = it.queue
+    # A deploy parks jobs for a moment, and a breaker may close at its first probes.
+    passing = max(it.no_workers_delay, timing.ALERT_CALM)
+    delays: dict[AlertKind, float] = {
+        "parked": passing,
+        "retries_held": passing,
+        "held_flow": timing.ALERT_CALM,
+        "moving": LONG_MOVE,
+    }
+    found = blockages.needing_a_person(queue.name, queue.blocked) if queue.should_alert else []
+    for kind, delay in delays.items():
+        if same := [each for each in found if each.reason == kind]:
+            more = f" So are jobs of {plural(len(same) - 1, 'other name')}." if same[1:] else ""
+            summary = f"{queue.name} has jobs that are stuck. {same[0]}{more} {same[0].fix}"
+            yield Condition(kind, queue.name, summary, delay)
 
 
 def of_dead(

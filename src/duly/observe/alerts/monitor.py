@@ -1,44 +1,36 @@
-"""Checks the alert conditions from outside the workers, so it works when they are all dead."""
+"""Checks the alert conditions, and sends the alerts. Any number may run."""
 
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
+from duly.admin.blocked.queues import Blockages
 from duly.admin.overview import queue_overviews
-from duly.brokers.outbox import Outbox
 from duly.client.core import Core
 from duly.features import statistics
-from duly.features.limits.lanes import DeclaredLimits
-from duly.features.limits.limiter import Limiter
-from duly.features.limits.sweep import Sweep
 from duly.model.changes import Put
 from duly.model.errors import Error
-from duly.model.keys import ALERT_LAST_DEAD, ALERT_PROBE, STORE_ID
+from duly.model.keys import (
+    ALERT_LAST_DEAD,
+    ALERT_PENDING,
+    ALERT_PROBE,
+    INCIDENT,
+    INCIDENT_NOTIFIED,
+    STORE_ID,
+)
 from duly.observe.alerts import conditions, delivery
 from duly.observe.alerts.conditions import NEVER, Condition
+from duly.observe.alerts.hooks import alert_hooks
 from duly.observe.alerts.identity import Identity
 from duly.observe.alerts.incidents import Incidents
 from duly.runtime import timing
 from duly.runtime.periodic import PeriodicTask, Step
 from duly.stores.memory import MemoryStore
 from duly.stores.protocol import Store
-from duly.stores.workers import live_workers
 from duly.worker.maintenance.tasks import Gauges
 
 _Watched = Literal["never", "with an id", "without an id"]
-
-
-def alert_hooks(core: Core) -> dict[str, Callable[..., Any]]:
-    """The app's hooks, by names that are the same in every process."""
-    seen: Counter[str] = Counter()
-    hooks = {}
-    for hook in core.hooks["alert"]:
-        seen[name := getattr(hook, "__name__", type(hook).__name__)] += 1
-        hooks[name if seen[name] == 1 else f"{name} {seen[name]}"] = hook
-    return hooks
 
 
 class Monitor:
@@ -53,23 +45,25 @@ class Monitor:
         self._identifying = threading.Lock()
         self._was_watched: _Watched | None = None
         self._gauges = Gauges()
-        limits = DeclaredLimits(core.definitions, core.catalog)
-        self._releasers = (
-            Limiter(core.store, limits).step,
-            Sweep(core.store, limits).step,
-            Outbox(core.store, core.brokers, core.definitions).step,
-        )
+        self._tasks: list[PeriodicTask] = []
         self._write_at = 0.0
 
     def start(self) -> None:
-        self._core.upkeep.start()
         steps: dict[str, Step] = {"store alerts": self.check_store}
         steps["queue alerts"] = self.check_queues
         for name, hook in self._hooks.items():
             for about, store in (("store", self._memory), ("queue", self._core.store)):
                 steps[f"{about} alerts to {name}"] = partial(delivery.deliver, store, name, hook)
-        for name, step in steps.items():
-            PeriodicTask(name, step, timing.ALERT_CHECK).start()
+        self._tasks = [PeriodicTask(*it, timing.ALERT_CHECK).start() for it in steps.items()]
+
+    def stop(self) -> None:
+        for task in self._tasks:
+            task.stop()
+
+    def has_unshared_alerts(self) -> bool:
+        """No other process could resolve or deliver those about the store."""
+        prefixes = INCIDENT, INCIDENT_NOTIFIED, ALERT_PENDING
+        return any(self._memory.records(prefix, limit=1) for prefix in prefixes)
 
     def check_queues(self) -> None:
         store = self._core.store
@@ -77,19 +71,17 @@ class Monitor:
         if not self._was_watched:
             self._identify()
         queues = queue_overviews(self._core, stats)
-        active, marks = [], []
+        active, marks, blockages = [], [], Blockages(self._core)
         for it in queues:
             dead, mark = conditions.of_dead(store, it, stats.now, seen)
             active += [*conditions.of_queue(store, it, stats.now), *dead]
+            active += conditions.of_blocked(it, blockages)
             marks += mark
         self._of_queues.update(active, stats.now)
         if marks:
             store.apply(marks)
         self._gauges.record(store, stats, [it.queue.name for it in queues])
         statistics.fold(store)
-        if not live_workers(stats):  # Or some jobs would stay blocked, and never be late.
-            for release in self._releasers:
-                release()
 
     def check_store(self) -> None:
         store, active = self._core.store, [Condition("memory", None, "", NEVER)]

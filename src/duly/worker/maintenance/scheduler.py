@@ -1,4 +1,7 @@
-"""The periodic tasks that need the app's code. Every child runs them, as does the autoscaler."""
+"""The periodic tasks that need the app's code. Every child runs them, as does the autoscaler.
+
+While there is no worker, so does a dashboard.
+"""
 
 import threading
 import time
@@ -67,16 +70,23 @@ class Scheduler:
             task.start()
         self._start_feeds()
 
-    def run_once(self) -> None:
+    def run_once(self, may_enqueue: bool = True) -> None:
         """Instead of `start`: lets each task catch up on this thread, for a bounded time."""
         # An autoscaler that decides only once must first see what the feeds have for it.
         deadline = time.monotonic() + _FIRST_FEED
-        for caught_up in self._start_feeds():
+        for caught_up in self._start_feeds() if may_enqueue else ():
             caught_up.wait(deadline - time.monotonic())
-        for task in self._tasks.values():
+        for name, task in self._tasks.items():
+            if name == "cron" and not may_enqueue:
+                continue
             deadline = time.monotonic() + timing.HEARTBEAT / 2
             while task.turn() <= 0 and time.monotonic() < deadline:
                 pass
+
+    def rest(self) -> None:
+        """Until the next `run_once`, a task whose last turn failed is not unhealthy."""
+        for task in self._tasks.values():
+            task.stop()
 
     def upcoming(self, now: float) -> dict[str, list[Slice]]:
         """Work that is due later, and that each queue does not yet show as scheduled."""

@@ -34,6 +34,7 @@ class Child:
         self,
         app: str,
         log_level: int,
+        watcher: str,
         on_report: Callable[["Child", object], None],
         on_exit: Callable[["Child"], None],
     ) -> None:
@@ -68,7 +69,7 @@ class Child:
             # -P keeps a file of the user's, such as queue.py, from shadowing Duly's imports.
             command = [sys.executable, "-P", "-m", "duly.worker.child", app, str(log_level)]
             self._process = subprocess.Popen(
-                [*command, *map(str, passed)],
+                [*command, watcher, *map(str, passed)],
                 pass_fds=passed,
                 stdin=subprocess.DEVNULL,
                 # Its jobs' subprocesses can then be ended with it. And it has no terminal, which

@@ -50,7 +50,9 @@ class Supervisor:
         grace: float,
         log_level: int,
         tags: list[str],
+        watcher: str,
     ) -> None:
+        """Each child calls `watcher`, a module:function, with the app. It returns a way to stop."""
         log_buffer.install()
         host, pid = socket.gethostname(), os.getpid()
         name = name or f"{host}-{pid}-{new_id()[-4:]}"
@@ -58,7 +60,8 @@ class Supervisor:
         self._request = request
         self._crashes = CrashReports(app, request)
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        spawn = partial(Child, app, log_level, self._defer(self._report), self._defer(self._exited))
+        on_report, on_exit = self._defer(self._report), self._defer(self._exited)
+        spawn = partial(Child, app, log_level, watcher, on_report, on_exit)
         self._children = Children(processes, spawn)
         self._shutdown = Shutdown(name, grace, self._children, self._went_quiet)
         self._heartbeat: Heartbeat | None = None

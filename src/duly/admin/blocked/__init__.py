@@ -1,0 +1,1 @@
+"""Why jobs are blocked: `reasons` explains one job, and `queues` sums up a queue."""

@@ -1,0 +1,169 @@
+"""What one blocked job waits for, and what a person must do about it, if anything."""
+
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from duly.client.core import Core
+from duly.features import workflows
+from duly.features.held_flows import Holder, held_steps
+from duly.features.limits.lanes import DeclaredLimits
+from duly.model import keys
+from duly.model.codec import SerializationError
+from duly.model.controls import Limit
+from duly.model.errors import Corrupt, InvalidJob
+from duly.model.jobs import State, StoredJob, meta_of, storable
+from duly.model.secrets import scrub, secrets_in
+
+Kind = Literal[
+    "parked",
+    "limit",
+    "group",
+    "delayed",
+    "parents",
+    "held_flow",
+    "retries_held",
+    "outbox",
+    "moving",
+    "other",
+]
+_LARGEST_LIMIT_COUNTED = 1000
+
+
+class Reason(NamedTuple):
+    kind: Kind
+    waiting_for: str
+    fix: str = ""  # Only if it needs a person.
+
+
+RETRIES_HELD = Reason(
+    "retries_held",
+    "a trial run to succeed, since nearly every run fails and the circuit breaker is open",
+    "Mend what makes the job fail. `duly jobs list --state blocked` shows the errors.",
+)
+_BY_LANE = {
+    keys.BREAKER_LANE: RETRIES_HELD,
+    keys.OUTBOX_LANE: Reason("outbox", "the outbox to send it to its broker"),
+    keys.MOVING_LANE: Reason(
+        "moving", "`duly jobs move` to finish", "If that command has stopped, run it again."
+    ),
+    keys.UNUSABLE_LANE: Reason("other", "its move to the dead letters, since it can't be read"),
+}
+
+
+class Explainer:
+    """For one list or page. Past a bound on what it reads, its reasons are less specific."""
+
+    def __init__(self, core: Core, is_thorough: bool = False) -> None:
+        self._core = core
+        self._limits = DeclaredLimits(core.definitions, core.catalog)
+        self._lookups_left = 1000 if is_thorough else 30
+        self._steps_left = 10 * workflows.MOST_STEPS if is_thorough else 1000
+        self._by_lane: dict[str, Reason] = {}
+        self._held: dict[str, dict[str, Holder]] = {}  # By flow.
+
+    def reason(self, job: StoredJob) -> Reason | None:
+        if job.state is not State.BLOCKED:
+            return None
+        match prefix := job.lane.partition("/")[0] + "/":
+            case keys.PARKED_LANE:
+                return self._parked(job)
+            case keys.JOIN:
+                return self._step(job)
+            case keys.LIMIT_LANE | keys.GROUP_LANE:
+                if not (reason := self._by_lane.get(job.lane)):
+                    explain = self._limited if prefix == keys.LIMIT_LANE else self._grouped
+                    reason = self._by_lane[job.lane] = explain(job)
+                if job.due > self._now and not reason.fix:
+                    return Reason("delayed", f"its due time, and then {reason.waiting_for}")
+                return reason
+        return _BY_LANE.get(prefix) or Reason("other", "a release from the lane that it is in")
+
+    @cached_property
+    def _now(self) -> float:
+        return self._core.store.now()
+
+    def _parked(self, job: StoredJob) -> Reason:
+        meta, definition = meta_of(job), self._core.definitions.get(job.name)
+
+        def safe(text: str) -> str:
+            return storable(scrub(text, secrets_in(job.payload, meta.headers)), 300).rstrip(".")
+
+        if not definition and meta.error and "/" in job.name:  # Another system's message.
+            fix = "Map its name in app.consume(...), or cancel it."
+            return Reason("parked", f"a job to map it to ({safe(meta.error)})", fix)
+        if not definition:
+            return _unknown(job, "parked")
+        try:
+            definition.signature.verify(job.payload)
+        except (SerializationError, InvalidJob, Corrupt) as error:
+            fix = "Deploy code that takes those arguments, or it will become a dead letter."
+            return Reason("parked", f"code that its arguments fit ({safe(str(error))})", fix)
+        lacking = "that can read its arguments" if meta.parked_at else "whose code has this job"
+        fix = "Deploy this code to the queue's workers. Their log's `job parked` says what failed."
+        return Reason("parked", f"a worker {lacking}", fix)
+
+    def _limited(self, job: StoredJob) -> Reason:
+        if job.name not in self._core.definitions:
+            return _unknown(job, "limit")
+        if not (needs := self._limits.needs(job.lane)):
+            return Reason("limit", "a release from limits that its code no longer has")
+        limits = list(needs.limits.values())
+        if len(set(limits)) > 1 and self._may_look_up():
+            full = [it for prefix, it in needs.limits.items() if self._is_full(prefix, it)]
+            limits = full or limits
+        return Reason("limit", f"a permit from {' and '.join(map(_spelt, dict.fromkeys(limits)))}")
+
+    def _is_full(self, prefix: str, limit: Limit) -> bool:
+        """One that is too large to count may be."""
+        most = min(limit.count, _LARGEST_LIMIT_COUNTED)
+        return len(self._core.store.records(prefix, limit=most)) == most
+
+    def _grouped(self, job: StoredJob) -> Reason:
+        first = self._may_look_up() and self._core.store.record(keys.GROUP_HOLDER + job.lane)
+        return Reason("group", "its turn in its group" + (f", behind job {first}" if first else ""))
+
+    def _step(self, job: StoredJob) -> Reason:
+        flow_id, store = job.lane.split("/")[1], self._core.store
+        if flow_id not in self._held and self._may_look_up():
+            flow, self._held[flow_id] = workflows.flow_of(store, flow_id), {}
+            if flow and flow.steps <= self._steps_left and (it := workflows.read(store, flow_id)):
+                self._steps_left -= flow.steps
+                self._held[flow_id] = held_steps(it)
+        if holder := self._held.get(flow_id, {}).get(job.id):
+            return held_by(holder)
+        return Reason("parents", f"its parents in the workflow {flow_id}")
+
+    def _may_look_up(self) -> bool:
+        self._lookups_left -= 1
+        return self._lookups_left >= 0
+
+
+def held_by(holder: Holder) -> Reason:
+    cancel = f"`duly flows cancel {holder.id.rpartition('-')[0]}`"
+    if holder.state is State.DEAD:
+        fix = f"Run `duly dead retry {holder.id}`, or {cancel}."
+        return Reason("held_flow", f"the workflow step {holder.id}, which is dead", fix)
+    ended = "cancelled" if holder.state is State.CANCELLED else "deleted"
+    return Reason(
+        "held_flow", f"the workflow step {holder.id}, which was {ended}", f"Run {cancel}."
+    )
+
+
+def _unknown(job: StoredJob, kind: Kind) -> Reason:
+    fix = "Deploy that job, name it in the aliases= of its successor, or cancel it."
+    return Reason(kind, f"code that has a job named {job.name:.200}", fix)
+
+
+def _period(seconds: float) -> str:
+    units = (86400, "d"), (3600, "h"), (60, "m")
+    length, unit = next((it for it in units if not seconds % it[0]), (1, "s"))
+    return f"{seconds / length:g}{unit}"
+
+
+def _spelt(limit: Limit) -> str:
+    """As the code declares it."""
+    terms = [str(limit.count)]
+    terms += [f"per='{_period(limit.per)}'"] if limit.per else []
+    terms += [f"key={limit.key if limit.key[1:] else limit.key[0]!r}"] if limit.key else []
+    terms += [f"name={limit.name!r}"] if limit.name else []
+    return f"{'Rate' if limit.per else 'Concurrency'}({', '.join(terms)})"
