@@ -103,6 +103,25 @@ def test_a_pool_goes_from_zero_up_and_back_and_no_busy_worker_is_removed(local, 
     assert {kind for kind, _ in fake.changes} == {"mail"}
 
 
+@mostly_heroku
+def test_a_crashed_instance_is_named_and_another_is_started_beside_it(local, host, kind):
+    app = host(kind, runs=False, most=5)
+    fake = app.fake
+    fake.set("mail", 1)
+    fake.crashed.add(f"mail{kind.separator}1")
+    app.send("a")
+    runner = app.autoscale()
+    assert "reports it as crashed" in runner.wait_for("workers are crashing")["error"]
+    wait_until(lambda: fake.counts["mail"] == 2, "a second instance", 15)
+
+    # If that one crashes too, the app is at fault, and more would not help.
+    fake.crashed.add(f"mail{kind.separator}2")
+    calls = len(fake.calls)
+    wait_until(lambda: len(fake.calls) > calls + 10, "more rounds")
+    assert fake.history("mail") == [1, 2]
+    assert app.decision().booting == 0
+
+
 def two_fir_dynos_and_a_job_on_the_older(local, app):
     """Gives the two dynos' names."""
     app.send("a")

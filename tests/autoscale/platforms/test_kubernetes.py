@@ -111,7 +111,8 @@ def test_the_role_allows_nothing_else_and_a_second_apply_leaves_the_count(cluste
     space.apply(*cluster.printed("--image", "shop:2"))
     assert space.replicas(URGENT) == 3
     space.apply(*cluster.printed("--image", "shop:2"))
-    jobs = space.get("jobs?labelSelector=app.kubernetes.io/name=duly-migrate")["items"]
+    jobs = space.get("jobs")["items"]
+    assert {job["metadata"]["labels"]["app.kubernetes.io/name"] for job in jobs} == {"duly-migrate"}
     assert [job["spec"].get("ttlSecondsAfterFinished") for job in jobs] == [None, None]
 
     merge = {"Content-Type": "application/merge-patch+json"}

@@ -103,19 +103,28 @@ class PoolReconciler:
     def readiness(self, workers: Mapping[str, Worker]) -> dict[str, bool]:
         """Of the workers that are not leaving. By position, as a booting one may have no name."""
         fleet = self.fleet or Fleet(self.names(workers))
-        names = [
-            n for n in fleet.names if n not in self.leaving and not self._is_exiting(n, workers)
-        ]
+        names = [n for n in fleet.names if n not in self.leaving and not self._is_out(n, workers)]
         up = sum(workers[name].slots > 0 for name in self._misnamed(fleet, workers))
         ready = [n < up or _is_ready(name, fleet, workers) for n, name in enumerate(names)]
         return {str(n): is_ready for n, is_ready in enumerate(sorted(ready, reverse=True))}
 
     def count_for(self, wanted: int, workers: Mapping[str, Worker]) -> int:
         """The count that leaves `wanted` able to claim, as some that stay may never claim again."""
-        count = wanted
-        for place, name in enumerate(reversed(self.fleet.names if self.fleet else ())):
-            count += place < count and self._is_exiting(name, workers)
-        return count
+        count, names = wanted, self.fleet.names if self.fleet else ()
+        for place, name in enumerate(reversed(names)):
+            count += place < count and self._is_out(name, workers)
+        # If those that stand in for crashed ones crash too, more of them would not help.
+        return min(count, 2 * wanted + sum(self._is_exiting(name, workers) for name in names))
+
+    def _is_out(self, name: str, workers: Mapping[str, Worker]) -> bool:
+        return self._is_exiting(name, workers) or self._is_down(name, workers)
+
+    def _is_down(self, name: str, workers: Mapping[str, Worker]) -> bool:
+        """Whether it has crashed, and can't be counted on to be back within a boot."""
+        fleet = self.fleet
+        if not (fleet and self._platform.delays_restarts):
+            return False
+        return name in fleet.crashed and not _is_ready(name, fleet, workers)
 
     def _is_exiting(self, name: str, workers: Mapping[str, Worker]) -> bool:
         return name in workers and self._drainer.is_exiting(workers[name])

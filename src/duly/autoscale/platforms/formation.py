@@ -39,6 +39,7 @@ class Formation(Platform):
 
     name: str
     separator: str  # Between a process's type and its number.
+    delays_restarts = True
 
     def __init__(self) -> None:
         self._counts: dict[str, int] = {}

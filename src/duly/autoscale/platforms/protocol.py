@@ -50,6 +50,7 @@ class Platform(ABC):
     metered = True
     private = False  # True if each autoscaler has workers of its own, which no other can see.
     remote = True  # If so, `look` has a cost, and others can change the count or name workers.
+    delays_restarts = False  # True if a crashed worker may wait minutes, and still be counted.
     default_max_workers = DEFAULT_MAX_WORKERS
 
     @abstractmethod

@@ -17,6 +17,8 @@ _APPS, _CORE, _AUTOSCALING = "apis/apps/v1", "api/v1", "apis/autoscaling/v2"
 
 
 class Kubernetes(Platform):
+    delays_restarts = True
+
     def __init__(self, namespace: str | None, prefix: str) -> None:
         self._cluster = Cluster(namespace)
         self._prefix = prefix
