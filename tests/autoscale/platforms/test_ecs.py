@@ -68,8 +68,9 @@ def fake(local):
 def test_the_printed_stack_scales_from_zero_and_back_and_stops_no_busy_task(local, fake, busy):
     fake.set(MAIL, 0)
     fake.runs = {MAIL}
-    for key in "ab":
+    for key in "abc":  # The third keeps two workers wanted until both have started.
         local.shop.send.enqueue(key)
+    local.open_gate("c")
     _, *command, _, _ = container(fake.template, "AutoscalerTask")["Command"]
     runner = local.start(*command, "--tick", 0.3, **fake.settings())
     keys = {start["task"]: start["key"] for start in local.wait_for("start", count=2)}
@@ -83,7 +84,7 @@ def test_the_printed_stack_scales_from_zero_and_back_and_stops_no_busy_task(loca
 
     local.open_gate(keys[staying.id])
     assert staying.worker.wait() == leaving.worker.wait() == runner.stop() == 0
-    assert sorted(local.keys("start")) == sorted(local.keys("end")) == ["a", "b"]
+    assert sorted(local.keys("start")) == sorted(local.keys("end")) == [*"abc"]
     assert fake.history(MAIL) == [2, 1, 0]
     [warning] = [line for line in runner.lines() if line["level"] != "info"]
     assert "can't see this store" in warning["message"]  # It is SQLite.
