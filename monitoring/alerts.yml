@@ -54,6 +54,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Jobs on {{ $labels.queue }} have failed for good."
+      - alert: DulyJobsStuck
+        # During a deploy, a job that only the new code knows is parked for a while.
+        expr: max without (instance, pod) (duly_queue_stuck == 1 unless duly_queue_paused == 1)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs on {{ $labels.queue }} are parked or held. `duly status` says why."
       - alert: DulyStoreDown
         expr: max without (instance, pod) (duly_store_up == 0) or absent(duly_store_up)
         for: 1m

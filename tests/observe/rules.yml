@@ -32,6 +32,7 @@ tests:
       - {series: 'duly_job_run_seconds_bucket{queue="b", name="x", le="+Inf"}', values: 0+4x20}
       - {series: 'duly_queue_jobs{queue="b", state="ready"}', values: 3x20}
       - {series: 'duly_pool_workers{pool="b"}', values: 10x20}
+      - {series: 'duly_queue_stuck{queue="b"}', values: 1x20}
       - {series: duly_store_disk_bytes, values: 7x20}
       - {series: duly_store_clients, values: 7x20}
       - {series: duly_store_memory_bytes, values: 95x20}
@@ -40,7 +41,7 @@ tests:
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 20m
-        exp_samples: [{labels: "{}", value: 8}]
+        exp_samples: [{labels: "{}", value: 9}]
   - name: dead letters that no run made, while the dashboard is replaced
     interval: 1m
     input_series:

@@ -45,6 +45,7 @@ def test_the_figures_are_the_stores(desk):
         ("duly_queue_latency_seconds", queue): 7,
         ("duly_queue_target_seconds", queue): 5,
         ("duly_queue_jobs", queue, "ready"): 1,
+        ("duly_queue_stuck", queue): 0,
         ("duly_pool_desired_workers", queue): 4,
         ("duly_pool_workers", queue): 0,
         ("duly_jobs_on_time_total", name, queue): 1,
@@ -116,7 +117,7 @@ def test_no_panel_or_rule_changes_with_the_number_of_dashboards(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_message_that_is_set_aside_alerts_once_with_two_dashboards(local, own_redis, tmp_path):
+def test_messages_that_are_set_aside_alert_once_with_two_dashboards(local, own_redis, tmp_path):
     server = own_redis()
     local.deploy(f'app.consume(duly.Sidekiq("{server.url}"), queues=["mail"], jobs={{"A": quick}})')
     targets = [httpx2.URL(local.web(DULY_METRICS_TOKEN="read-only")) for _ in range(2)]
@@ -145,9 +146,11 @@ def test_a_message_that_is_set_aside_alerts_once_with_two_dashboards(local, own_
             wait_until(lambda: query("sum(duly_store_up) == 2"), "both to be scraped")
             local.worker()
             with redis.Redis.from_url(server.url) as client:
-                client.lpush("queue:mail", "not JSON")
+                unmapped = {"class": "B", "args": [], "jid": "0" * 24, "queue": "mail"}
+                client.lpush("queue:mail", "not JSON", json.dumps(unmapped))
             firing = 'ALERTS{alertname="DulyDeadLetters", alertstate="firing"}'
             [alert] = wait_until(lambda: query(firing), "the alert")
+            [parked] = wait_until(lambda: query('ALERTS{alertname="DulyJobsStuck"}'), "the other")
         finally:
             prometheus.kill()
-    assert alert["metric"]["queue"] == "within_5_seconds"
+    assert alert["metric"]["queue"] == parked["metric"]["queue"] == "within_5_seconds"

@@ -13,6 +13,7 @@ from prometheus_client.core import (
     Metric,
 )
 
+from duly.admin.blocked.queues import Blockages
 from duly.admin.overview import QueueOverview, queue_overviews
 from duly.autoscale.controller.recommender import Recommender
 from duly.client.core import Core
@@ -36,6 +37,7 @@ def scrape(core: Core, recommender: Recommender) -> bytes:
         queues = queue_overviews(core, stats)
         found = [
             *_queues(queues),
+            _stuck(Blockages(core), queues),
             *_pools(core, recommender, stats),
             *(_jobs(core) if core.system.has_jobs else ()),
             *_server(core.store.server_metrics()),
@@ -70,6 +72,12 @@ def _queues(found: list[QueueOverview]) -> Iterator[Metric]:
     yield _gauge("queue_paused", "Whether it is paused, other than by a drill.", ["queue"], paused)
     depths = [([it.queue.name, s], getattr(it.queue, s)) for it in found for s in _STATES]
     yield _gauge("queue_jobs", "Jobs in each state.", ["queue", "state"], depths)
+
+
+def _stuck(blockages: Blockages, found: list[QueueOverview]) -> Metric:
+    queues = [it.queue for it in found]
+    samples = [([it.name], bool(blockages.needing_a_person(it.name, it.blocked))) for it in queues]
+    return _gauge("queue_stuck", "Whether it has jobs that wait for a person.", ["queue"], samples)
 
 
 def _pools(core: Core, recommender: Recommender, stats: Stats) -> Iterator[Metric]:
