@@ -28,6 +28,15 @@ APP = """
     def joined(key: str) -> None:
         note("end", key, inputs=list(duly.current().inputs))
 
+    @app.job(within="5s", limits=[duly.Concurrency(1, key="key")])
+    def in_turn(key: str) -> None:
+        note("enter", key, build=duly.__file__)
+        note("leave", key)
+
+    def enqueue_turns(count):
+        for number in range(count):
+            in_turn.with_options(group="g" if number % 5 == 0 else None).enqueue(str(number % 2))
+
     def enqueue_all(key):
         whose.enqueue(f"{key} plain")
         quick.with_options(idempotency_key=key, delay=0.1).enqueue(f"{key} once")
@@ -114,6 +123,26 @@ def test_a_released_worker_keeps_working_beside_a_new_one(request, project, old,
         assert worker.stop() == 0
         complaints = {line["message"] for line in worker.lines() if line["level"] != "info"}
         assert complaints <= {"job retry"}
+
+
+@slow
+def test_limits_and_groups_hold_between_the_two_releases(project, old):
+    project.cli("migrate")
+    project.start("worker", **old), project.worker()
+    rounds = 0
+
+    def both_have_run_some():
+        nonlocal rounds
+        python(project, "import shop; shop.enqueue_turns(10)", old).communicate(timeout=60)
+        project.shop.enqueue_turns(10)
+        project.wait_for("leave", count=20 * (rounds := rounds + 1))
+        return len({event["build"] for event in project.events("enter")}) == 2
+
+    wait_until(both_have_run_some, "each worker to run a job")
+    for key in "01":
+        enters, leaves = project.events("enter", key), project.events("leave", key)
+        assert all(a["at"] <= b["at"] for a, b in zip(leaves, enters[1:], strict=False))
+    project.wait_clean()
 
 
 def test_keys_hold_between_the_two_releases(project, old):

@@ -259,10 +259,9 @@ class ModelStore(Store):
 
     def _admit(self, admit: Admit) -> bool:
         waiting = {it for prefix in admit.waiters for it in self.records(prefix, limit=2).values()}
-        if admit.waiters and waiting != {admit.lane}:
-            return not waiting
-        job = next(iter(self._select(admit.lane)), None)
-        if not job or job.due > self._time() or admit.id not in ("", job.id):
+        if not (job := next(iter(self._select(admit.lane)), None)):
+            return admit.optional and not waiting
+        if waiting - {admit.lane} or job.due > self._time() or admit.id not in ("", job.id):
             return False
         if any(self._value(key) is not None for key in admit.keys):
             return False

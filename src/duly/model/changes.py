@@ -115,8 +115,9 @@ class Admit(_Change):
     finalizers: tuple[Finalizer, ...] = ()  # Added to the job's own.
     id: str = ""  # If given, the first job must be this one.
     # Prefixes of records whose values name the lanes that are waiting. It is refused if either of
-    # the first two under one has another value. If there are none, it succeeds and does nothing.
+    # the first two under one has another value.
     waiters: tuple[str, ...] = ()
+    optional: bool = False  # If the lane is empty, and there is no such record, it does nothing.
 
 
 class Revoke(_Change):

@@ -210,6 +210,22 @@ def test_throttled_jobs_are_not_demand_and_a_pool_at_zero_wakes_for_the_rest(loc
     assert max(line["to"] for line in runner.lines("scaling up")) == 1
 
 
+@pytest.mark.slow
+def test_a_pool_grows_for_jobs_that_a_rate_would_have_let_start(local):
+    shop = local.deploy("""
+        app.queue(within="5s", concurrency=2, max_workers=4)
+
+        @app.job(within="5s", limits=[duly.Rate(2, per="1s")])
+        def metered(key: int) -> None:
+            gated(str(key))
+    """)
+    shop.app.enqueue_many(map(shop.metered.prepare, range(100)))
+    local.start("run", "--tick", 0.3)
+    local.wait_for("start", count=8)
+    wait_until(lambda: local.queue().latency > 5, "the wait to show")
+    local.open_gate()
+
+
 def test_jobs_with_no_tenant_take_turns_at_a_shared_limit_too(desk):
     bank = Concurrency(1, name="bank")
     fill(desk, desk.job(limits=[bank]), range(5))

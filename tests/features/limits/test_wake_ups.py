@@ -34,7 +34,7 @@ def test_the_sweep_finds_jobs_that_came_with_no_wake_up(desk, keys):
 
 
 def test_a_wake_up_comes_back_if_the_process_that_took_it_dies(desk, monkeypatch):
-    desk.job(limits=[Concurrency(1)]).enqueue("kept")
+    desk.job(limits=[Concurrency(2)]).enqueue("kept")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Admission, "run", lambda *_: 1 / 0), desk.run_tasks()
     assert (desk.run(), desk.run(after=5)) == ([], ["kept"])

@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 from msgspec import UNSET
+from msgspec.structs import replace
 
 from duly.model.changes import Admit, CountDown, Drop, Insert, Move, Put, Release, Remove, Revoke
 from duly.model.errors import LeaseLost
@@ -61,6 +62,7 @@ admits = st.builds(
     finalizers=finalizers,
     id=st.sampled_from(["", "", "", *IDS[:2]]),
     waiters=st.lists(st.sampled_from(["waiter/a", "waiter/b"]), max_size=2).map(tuple),
+    optional=st.booleans(),
 )
 
 
@@ -120,9 +122,14 @@ class SameAnswers(RuleBasedStateMachine):
     def enqueue(self, jobs):
         self.both(lambda store: store.apply_each([[job] for job in jobs]))
 
-    @rule(key=st.sampled_from(["waiter/a1", "waiter/a2", "waiter/b"]), lane=lanes, admit=admits)
-    def wait_and_admit(self, key, lane, admit):
-        self.both(lambda store: store.apply_each([[Put(key, lane, 5)], [admit]]))
+    @rule(key=st.sampled_from(["waiter/a1", "waiter/a2", "waiter/b"]), lane=lanes)
+    def wait(self, key, lane):
+        self.both(lambda store: store.apply([Put(key, lane, 5)]))
+
+    @rule(jobs=st.lists(st.tuples(inserts, lanes), max_size=4), some=st.lists(admits, max_size=5))
+    def admit(self, jobs, some):
+        groups = [*([replace(job, lane=lane)] for job, lane in jobs), *([it] for it in some)]
+        self.both(lambda store: store.apply_each(groups))
 
     @rule(data=st.data())
     def apply(self, data):

@@ -135,11 +135,9 @@ class Admission:
             return
         line.turns = line.turns or Turns()
         lanes = [lane for lane in line.lanes if lane.due]
-        if line.turns.tenant is None:  # A tenant that was waiting alone has had the last turn.
-            known = set(line.waiters.lanes.values())
-            line.turns.tenant = next(
-                (it.needs.tenant for it in lanes if it.needs.lane in known), None
-            )
+        if lanes and line.turns.tenant is None and (line.permits.taken or line.waiters.lanes):
+            # The tenant that was waiting alone has had the last turn.
+            line.turns.tenant = min(lanes, key=lambda lane: lane.due[0]).needs.tenant
         order = Order(self._declared, line.limit, line.turns, lanes, self._paused, self._now)
         for lane in order:
             if not line.has_room:
@@ -158,7 +156,7 @@ class Admission:
         if any(line.is_shared for line in lines):
             ticket = permits.signed(ticket, needs.queue, job_id := lane.due[0][1])
         taken = {line.take(): line.limit.per for line in lines}
-        admit = permits.admit(needs.lane, taken, ticket, max(waited, self._lag(needs)), self._now)
+        admit = permits.admit(needs, taken, ticket, max(waited, self._lag(needs)), self._now)
         admit.id = job_id
         self._admits.append(admit)
         lane.due.popleft()
@@ -173,7 +171,8 @@ class Admission:
             full = [line for line in lines if line.is_full]
             # At its narrowest limit, so that a wider one has fewer to pass over.
             narrowest = max(full or lines, key=lambda it: (not it.is_shared, len(it.limit.key)))
-            narrowest.blocked.append(lane)
+            if not (full and lane.due and narrowest.is_only_for(lane)):
+                narrowest.blocked.append(lane)
             if not (full and lane.due):
                 self._look_again(needs)
 

@@ -32,6 +32,7 @@ class _Behind(NamedTuple):
     limit: Limit
     lag: float
     job: str
+    lane: str  # That job's, which has no record if it is the limit's only one.
 
 
 def owed_by_queue(store: JobStore, declared: DeclaredLimits, stats: Stats) -> dict[str, list[Owed]]:
@@ -62,14 +63,15 @@ def owed(
         for needs in filter(None, map(declared.needs, lanes_served(job, meta_of(job)))):
             for prefix, limit in needs.limits.items():
                 if prefix not in behind or lag < behind[prefix].lag:
-                    behind[prefix] = _Behind(limit, lag, job.name)
+                    behind[prefix] = _Behind(limit, lag, job.name, needs.lane)
     schedules = {
         prefix: dues
         for prefix, it in behind.items()
         if (dues := _schedule(it, run_times.get(it.job), horizon, now))
     }
     found = []
-    for prefix, waiting in _waiting(store, queue, schedules).items():
+    own = {behind[prefix].lane: prefix for prefix in schedules}
+    for prefix, waiting in _waiting(store, queue, schedules, own).items():
         pairs = zip(schedules[prefix], sorted(waiting), strict=False)
         found += [Owed(max(pair), behind[prefix].job) for pair in pairs if pair[1] <= now]
     return sorted(found)
@@ -118,7 +120,7 @@ def _schedule(it: _Behind, run_time: float | None, horizon: float, now: float) -
 
 
 def _waiting(
-    store: JobStore, queue: str, schedules: dict[str, list[float]]
+    store: JobStore, queue: str, schedules: dict[str, list[float]], own: dict[str, str]
 ) -> dict[str, list[float]]:
     """For each limit, when its waiters' first jobs were due."""
     if not schedules:
@@ -127,8 +129,7 @@ def _waiting(
     most = max(map(len, schedules.values()))
     pages = store.records_under(prefixes, min(most, max(_MOST_READ // len(prefixes), 1)))
     limits = {lane: at for at, page in zip(schedules, pages, strict=True) for lane in page.values()}
-    if not limits:
-        return {}
+    limits = own | limits
     found: dict[str, list[float]] = {}
     firsts = store.first_in_lanes([*limits], min(most, max(_MOST_READ // len(limits), 1)))
     for prefix, jobs in zip(limits.values(), firsts, strict=True):

@@ -6,7 +6,7 @@ had there been a worker for it, so the next job is due that much earlier.
 
 from collections.abc import Callable, Collection, Iterable
 
-from duly.features.limits import permits, waiters
+from duly.features.limits import permits
 from duly.features.limits.lanes import DeclaredLimits
 from duly.features.limits.permits import Spent
 from duly.model.changes import Admit, Drop, Group, Put
@@ -51,9 +51,11 @@ class Handover:
             self._wake(meta.lane, job.wait)
         return permits.unused(meta)
 
-    def stopped(self, job: StoredJob, has_ended: bool, had_room: bool, now: float) -> None:
-        """Call it once the job's outcome is in the buffer. A group waits through its retries."""
-        meta, self._now = meta_of(job), now
+    def stopped(
+        self, job: StoredJob, meta: Metadata, has_ended: bool, had_room: bool, now: float
+    ) -> None:
+        """Takes the metadata that it was claimed with. A group waits through its retries."""
+        self._now = now
         lag = self._lag(job, meta, had_room, now - job.at)
         if not all(meta.permits.values()):  # A rate's is not freed by the end of a run.
             self._pass_on(meta.lane, meta.permits, lag)
@@ -94,15 +96,10 @@ class Handover:
     def _pass_on(self, lane: str, keys: Collection[str], lag: float) -> None:
         """If other lanes or queues may want these permits, the limiter decides."""
         needs = self._declared.needs(lane) if lane else None
-        if not needs or len(keys) != len(needs.limits):
-            return self._wake(lane, lag)
-        for key, (prefix, limit) in zip(keys, needs.limits.items(), strict=True):
-            is_simple = not (limit.per or self._declared.queues_sharing(limit))
-            if not (is_simple and permits.is_within(key, prefix, limit)):
-                return self._wake(lane, lag)
-        admit = permits.admit(lane, dict.fromkeys(keys, 0), self._ticket, lag, self._now)
-        admit.waiters = tuple(map(waiters.prefix_of, needs.limits))
-        return self._admits.append(admit)
+        if needs and needs.is_simple and permits.are_within(keys, needs):
+            self._admits.append(permits.admit_unread(needs, keys, self._ticket, lag, self._now))
+        else:
+            self._wake(lane, lag)
 
     def _wake(self, lane: str, lag: float) -> None:
         if lane:

@@ -33,11 +33,6 @@ class Lane(NamedTuple):
         keys = tuple(digest(arguments, limit.key) if limit.key else "" for limit in job.limits)
         return cls(priority, tenant, keys, job.name)
 
-    @classmethod
-    def parse(cls, name: str) -> "Lane":
-        priority, tenant, keys, job = name.removeprefix(LIMIT_LANE).split(" ", 3)
-        return cls(int(priority), tenant, tuple(keys.split(",")), job)
-
     @property
     def name(self) -> str:
         return f"{LIMIT_LANE}{self.priority} {self.tenant} {','.join(self.keys)} {self.job}"
@@ -60,15 +55,17 @@ class Needs(Struct, gc=False):
     limits: dict[str, Limit]  # By the prefix of their permits' records.
     priority: int = 0
     tenant: str = ""
+    is_simple: bool = True  # It has no rate, and no limit that another queue shares.
 
 
 class DeclaredLimits:
     def __init__(self, jobs: Mapping[str, Definition], catalog: Catalog) -> None:
         self._jobs = jobs
         self._catalog = catalog
-        self._known = -1  # How many jobs were declared when the next two were worked out.
+        self._known = -1  # How many jobs were declared when the next three were worked out.
         self._queues: dict[str | None, set[str]] = {}  # By a limit's name.
         self._stems: dict[str, list[tuple[str, int, Limit]]] = {}  # By a job's name.
+        self._simple: set[str] = set()
 
     def __bool__(self) -> bool:
         self._refresh()
@@ -79,7 +76,8 @@ class DeclaredLimits:
         if name.startswith(GROUP_LANE):
             return Needs(name, name.split("/")[1], {GROUP_HOLDER + name: _ONE_AT_A_TIME})
         self._refresh()
-        priority, tenant, keys, job_name = Lane.parse(name)
+        priority, tenant, digests, job_name = name.removeprefix(LIMIT_LANE).split(" ", 3)
+        keys = digests.split(",")
         if not (job := self._jobs.get(job_name)) or len(keys) != len(job.limits):
             return None
         limits = {}
@@ -87,7 +85,7 @@ class DeclaredLimits:
             if bool(keys[place]) != bool(limit.key):
                 return None
             limits[f"{stem} {keys[place]}/"] = limit
-        return Needs(name, job.queue, limits, priority, tenant)
+        return Needs(name, job.queue, limits, int(priority), tenant, job_name in self._simple)
 
     def knows(self, subject: str) -> bool:
         """Whether the code has the job that a wake-up is about."""
@@ -119,4 +117,9 @@ class DeclaredLimits:
                     (PERMIT + limit._identity(it), place, limit) for it in job.names
                 ]
         self._queues = {name: found for name, found in queues.items() if name and len(found) > 1}
+        self._simple = {
+            name
+            for name, job in jobs.items()
+            if not any(limit.per or self.queues_sharing(limit) for limit in job.limits)
+        }
         self._stems, self._known = dict(stems), len(jobs)

@@ -8,6 +8,7 @@ from duly.features.limits.admission import Admission
 from duly.features.limits.inbox import Inbox
 from duly.features.limits.lanes import DeclaredLimits
 from duly.features.limits.permits import Bookmark
+from duly.features.limits.shortcut import take_shortcut
 from duly.model.changes import Drop, Group
 from duly.model.finalizers import wait_again
 from duly.model.jobs import meta_of
@@ -45,7 +46,8 @@ class Limiter:
         if not taken.receipts:
             return 0 if moved or taken.has_more else min(poll, max(next_timer - now, 0.001))
         self._used_at = started
-        again, reminders = self.admit(taken.lags, now)
+        self.released, others = take_shortcut(self._store, self._declared, taken.lags, now)
+        again, reminders = self.admit(others, now)
         self._store.apply([*taken.receipts, *wake_ups(again, now)])
         if self.released or again or reminders or moved or taken.has_more or next_timer <= now:
             self.rest = 0

@@ -40,6 +40,14 @@ class Line:
     def is_full(self) -> bool:
         return bool(self.resumes_at) or not self.permits.count_free(1)
 
+    def is_only_for(self, lane: Waiting) -> bool:
+        """If so the lane needs no record: whichever job frees a permit passes it on to the next."""
+        name = lane.needs.lane
+        is_alone = (
+            len(self.lanes) == 1 and not self.turns and {*self.waiters.lanes.values()} <= {name}
+        )
+        return is_alone and lane.needs.is_simple and self.permits.are_held_by(name)
+
     def take(self) -> str:
         self.room, self.gave_permit = self.room - 1, True
         return self.permits.take()

@@ -5,10 +5,13 @@ so no span of that length sees more than n starts. A group has one permit, its t
 """
 
 import math
-from collections.abc import Iterator
+import zlib
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
+from duly.features.limits import waiters
+from duly.features.limits.lanes import Needs
 from duly.model.changes import Admit, Drop, Put
 from duly.model.controls import Limit
 from duly.model.finalizers import release_permits
@@ -26,13 +29,37 @@ def new_ticket() -> str:
     return _TICKET + new_id()
 
 
-def admit(lane: str, permits: dict[str, float], ticket: str, lag: float, now: float) -> Admit:
+def admit(needs: Needs, permits: dict[str, float], ticket: str, lag: float, now: float) -> Admit:
     """Gives the lane's first job these permits. Each comes with its period, if it is a rate's."""
-    keys, lag, meta = tuple(permits), round(lag, 3), Metadata(admitted=round(now, 3))
+    lane = needs.lane
+    keys, meta = tuple(permits), Metadata(admitted=now)
     if lane.startswith(GROUP_LANE):  # Its jobs have carried what ends their turn from the start.
         return Admit(lane, keys, lag=lag, meta=meta.dump())
+    ticket += _mark(lane) if needs.is_simple else ""
     meta.permits, meta.permit_token = permits, ticket
     return Admit(lane, keys, ticket, lag, meta.dump(), tuple(release_permits(meta)))
+
+
+def admit_unread(needs: Needs, keys: Iterable[str], ticket: str, lag: float, now: float) -> Admit:
+    """For a simple lane. The store refuses it if another lane may be ahead."""
+    change = admit(needs, dict.fromkeys(keys, 0), ticket, lag, now)
+    if not needs.lane.startswith(GROUP_LANE):
+        change.waiters = tuple(map(waiters.prefix_of, needs.limits))
+    change.optional = True
+    return change
+
+
+def went_to(lane: str, ticket: str) -> bool:
+    """Whether a permit of this lane's limit, which has this value, is held by one of its jobs."""
+    return lane.startswith(GROUP_LANE) or ticket.endswith(_mark(lane))
+
+
+def _mark(lane: str) -> str:
+    return f"-{zlib.crc32(lane.encode()):08x}"
+
+
+def key_of(prefix: str, number: int) -> str:
+    return prefix if prefix.startswith(GROUP_HOLDER) else f"{prefix}{number:0{_DIGITS}}"
 
 
 def unused(meta: Metadata) -> list[Drop]:
@@ -49,11 +76,14 @@ def prefix_of(key: str) -> str:
     return key[:-_DIGITS]
 
 
-def is_within(key: str, prefix: str, limit: Limit) -> bool:
-    """Whether this is one of the permits that the limit has now."""
-    if prefix.startswith(GROUP_HOLDER):
-        return key == prefix
-    return prefix_of(key) == prefix and int(key[-_DIGITS:]) < limit.count
+def are_within(keys: Collection[str], needs: Needs) -> bool:
+    """Whether these are a permit from each of the limits that the lane has now."""
+    if needs.lane.startswith(GROUP_LANE):
+        return True
+    return len(keys) == len(needs.limits) and all(
+        prefix_of(key) == prefix and int(key[-_DIGITS:]) < limit.count
+        for key, (prefix, limit) in zip(keys, needs.limits.items(), strict=True)
+    )
 
 
 class Spent(NamedTuple):
@@ -129,6 +159,11 @@ class Permits:
             lapses_at=round(math.ceil(round(first.lapses_at / step, 3)) * step, 3)
         )
 
+    def are_held_by(self, lane: str) -> bool:
+        """Whether each that is taken went to a job of this lane."""
+        is_whole = not (self.is_paged or self.surplus)
+        return is_whole and all(went_to(lane, ticket) for ticket in self.taken.values())
+
     def holders(self) -> dict[str, tuple[str, str]]:
         """By job id, the queue and the ticket of each that was given a signed one."""
         tickets = [(value.split(" "), value) for value in self.taken.values()]
@@ -139,9 +174,7 @@ class Permits:
         return Bookmark(self._position, lapse or Spent(0))
 
     def _key(self, number: int) -> str:
-        if self._prefix.startswith(GROUP_HOLDER):
-            return self._prefix
-        return f"{self._prefix}{number:0{_DIGITS}}"
+        return key_of(self._prefix, number)
 
     def _free(self) -> Iterator[int]:
         """Skips one free permit for each in the surplus, to keep the total within the limit."""

@@ -21,7 +21,7 @@ _SLOW_PAGE, _QUICK_PAGE = 50, 500
 _LANES_A_SECOND = 10
 _SHORTEST_PAUSE = 1.0
 _TIDY_EVERY = 10.0
-_SHARE_WHEN_BUSY = 0.05  # Of the time, while the limiter has wake-ups to work on.
+_LEAST_SHARE = 0.05  # Of the time, for a quick tour that is finding nothing to do.
 
 
 class _Tour(Struct):
@@ -80,11 +80,12 @@ class Sweep:
         if not store.apply([Put(SWEEP, dump(rest), expect=stored)]):
             return _SHORTEST_PAUSE
         is_busy = bool(store.records(WAKE_UP, limit=1))
-        if self._look_at(lanes) and not (tour.is_quick or is_busy):
+        is_needed = self._look_at(lanes) and not is_busy
+        if is_needed and not tour.is_quick:
             store.apply([Put(SWEEP, dump(_Tour(ours, is_quick=True)))])
             return 0
         if rest.is_quick:
-            return (time.monotonic() - started) / _SHARE_WHEN_BUSY if is_busy else 0
+            return 0 if is_needed else (time.monotonic() - started) / _LEAST_SHARE
         return _SLOW_PAGE / _LANES_A_SECOND
 
     def _lanes(self, after: str, count: int) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from duly.model.changes import Change, Finalizer, Group, Insert
+from duly.model.changes import Admit, Change, Finalizer, Group, Insert
 from duly.model.jobs import STORED_NAMES
 from duly.stores.clock import to_milliseconds
 
@@ -41,8 +41,19 @@ class RequestEncoder:
         return b"".join(self._payloads)
 
     def groups(self, groups: Sequence[Group]) -> list[list[Change | Inserts]]:
+        """Admissions that follow one another share a list, if they can be applied together."""
         encoded: list[list[Change | Inserts]] = []
+        keys: set[str] | None = None  # Of the last list, if another admission may join it.
         for group in groups:
+            if group and isinstance(admit := group[0], Admit):
+                if keys is None or admit.id or not keys.isdisjoint(admit.keys):
+                    keys = set()
+                    encoded.append([])
+                encoded[-1].append(admit)
+                keys.update(admit.keys)
+                keys = None if admit.id else keys
+                continue
+            keys = None
             changes: list[Change | Inserts] = []
             encoded.append(changes)
             for change in group:

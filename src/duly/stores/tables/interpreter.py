@@ -134,14 +134,17 @@ def _write(db: Writer, change: Finalizer | Revoke, jobs: dict[str, JobRow]) -> N
 
 
 def _admit(db: Writer, admit: Admit) -> bool:
-    if spans := [(prefix, prefix + LAST_CHARACTER) for prefix in admit.waiters]:
-        waiting = {lane for found in db.first_records(spans, 2) for lane in found.values()}
-        if waiting != {admit.lane}:
-            return not waiting
-    if any(db.lock_record(key) is not None for key in admit.keys):
+    spans = [(prefix, prefix + LAST_CHARACTER) for prefix in admit.waiters]
+    waiting = {lane for found in db.first_records(spans, 2) for lane in found.values()}
+    if waiting - {admit.lane}:
         return False
     [first] = db.first_jobs([admit.lane], 1)
-    if not first or first[0][0] > db.now or admit.id not in ("", job_id := first[0][1]):
+    if not first:
+        return admit.optional and not waiting
+    [(due, job_id)] = first
+    if due > db.now or admit.id not in ("", job_id):
+        return False
+    if any(db.lock_record(key) is not None for key in admit.keys):
         return False
     row = db.lock_jobs([job_id], wait=False).get(job_id)
     job = next(iter(db.find_jobs([job_id])), None)

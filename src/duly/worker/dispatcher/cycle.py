@@ -5,6 +5,7 @@ The caller runs the tasks and does all the waiting, so a worker and `duly.testin
 
 import time
 from collections.abc import Callable, Mapping
+from copy import copy
 from typing import NamedTuple
 
 from duly.client.core import Core
@@ -105,19 +106,18 @@ class Cycle:
         del self.tasks[task.job.id]
         if task.stopped == "lost":
             return
-        is_limited = task.meta.permits or task.meta.group
+        held = copy(task.meta) if task.meta.permits or task.meta.group else None
         outcome = classify(self._breaker, task, now)
         if task.progress_written_at is not None:
             outcome.changes.append(Drop(PROGRESS + task.job.id))
-        if is_limited:
-            self._settle(outcome, now, task.had_room)
-        else:
-            self.buffer.add(outcome.changes, outcome)
-
-    def _settle(self, outcome: Outcome, now: float, had_room: bool = False) -> None:
-        """For a job that may have permits, or its group's turn."""
         self.buffer.add(outcome.changes, outcome)
-        self.handover.stopped(outcome.job, outcome.kind in ENDED, had_room, now)
+        if held:
+            self.handover.stopped(task.job, held, outcome.kind in ENDED, task.had_room, now)
+
+    def _settle(self, outcome: Outcome, now: float) -> None:
+        """For a job that has no task here."""
+        self.buffer.add(outcome.changes, outcome)
+        self.handover.stopped(outcome.job, meta_of(outcome.job), outcome.kind in ENDED, False, now)
 
     def write_progress(self) -> None:
         now = time.monotonic()

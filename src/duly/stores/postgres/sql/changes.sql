@@ -197,40 +197,69 @@ BEGIN
   RETURN carried;
 END $$;
 
-CREATE OR REPLACE FUNCTION $admit(change jsonb, now bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+-- Applies admissions that share no key. Returns the places, from 0, of those that were refused.
+CREATE OR REPLACE FUNCTION $admit(admits jsonb, now bigint) RETURNS integer[] LANGUAGE plpgsql AS $$
 DECLARE
-  source text := change->>'lane';
-  fields text := change->>'trail';
-  keys text[] := ARRAY(SELECT jsonb_array_elements_text(change->'keys'));
-  is_alone boolean;
-  admitted text;
+  refused integer[];
+  ids text[];
+  places integer[];
+  admitted text[];
+  has_expired boolean;
 BEGIN
-  IF change->'waiters' IS NOT NULL THEN
-    SELECT bool_and(found.value = source) INTO is_alone
-    FROM jsonb_array_elements_text(change->'waiters') AS prefix, LATERAL (
-      SELECT value FROM $records WHERE name >= prefix AND name < prefix || $LAST
-        AND (expires IS NULL OR expires > now) ORDER BY name LIMIT 2) AS found;
-    IF is_alone IS NOT TRUE THEN
-      RETURN is_alone IS NULL;
-    END IF;
+  -- `is_alone` and `is_free` are null if there is no such record at all.
+  WITH asked AS MATERIALIZED (
+    SELECT place::integer - 1 AS place, lane, id, optional,
+      (SELECT bool_and(found.value = lane) FROM unnest(waiters) AS prefix, LATERAL (
+        SELECT value FROM $records WHERE name >= prefix AND name < prefix || $LAST
+          AND (expires IS NULL OR expires > now) ORDER BY name LIMIT 2) AS found) AS is_alone,
+      (SELECT bool_and(expires - now <= 0 IS TRUE) FROM $records WHERE name = ANY (keys)) AS is_free
+    FROM ROWS FROM (jsonb_to_recordset(admits) AS (
+      lane text, id text, optional boolean, keys text[], waiters text[]
+    )) WITH ORDINALITY AS admit (lane, id, optional, keys, waiters, place)
+  ), ranked AS MATERIALIZED (
+    SELECT *, count(*) FILTER (WHERE (is_free AND is_alone) IS NOT false) OVER (
+      PARTITION BY lane COLLATE "C" ORDER BY place
+      ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS ahead
+    FROM asked
+  ), judged AS (
+    SELECT place, job.id, is_free,
+      (is_free AND is_alone) IS NOT false AND job.at <= now AND job.id = coalesce(ranked.id, job.id)
+        AS is_allowed,
+      job.id IS NULL AND optional AND is_alone IS NULL AS is_needless
+    FROM ranked LEFT JOIN LATERAL (
+      SELECT id, at FROM $jobs WHERE lane <> '' AND lane = ranked.lane COLLATE "C"
+      ORDER BY at, id OFFSET ahead LIMIT 1) AS job ON true)
+  SELECT array_agg(id) FILTER (WHERE is_allowed), array_agg(place) FILTER (WHERE is_allowed),
+    array_agg(place) FILTER (WHERE (is_allowed OR is_needless) IS NOT true), bool_or(is_free)
+  INTO ids, places, refused, has_expired FROM judged;
+  IF ids IS NULL THEN
+    RETURN refused;
+  ELSIF has_expired THEN
+    DELETE FROM $records WHERE expires - now <= 0 IS TRUE AND name = ANY (ARRAY(
+      SELECT jsonb_array_elements_text(admit->'keys') FROM jsonb_array_elements(admits) AS admit));
   END IF;
-  DELETE FROM $records WHERE name = ANY (keys) AND expires - now <= 0 IS TRUE;
-  UPDATE $jobs SET version = version + 1, state = 'ready', lane = '',
-    due = greatest(due, now - coalesce($milliseconds(change->'lag'), 0)),
-    at = greatest(due, now - coalesce($milliseconds(change->'lag'), 0)),
-    trail = CASE WHEN fields IS NULL THEN trail WHEN trail = '' THEN fields
-      ELSE left(trail, -1) || ',' || substr(fields, 2) END,
-    ending = coalesce(ending || (change->'ending'), ending, change->'ending')
-  WHERE NOT EXISTS (SELECT FROM $records WHERE name = ANY (keys)) AND id = (
-    SELECT id FROM $jobs WHERE id = (
-        SELECT id FROM $jobs WHERE lane <> '' AND lane = source ORDER BY at, id LIMIT 1)
-      AND lane || '' = source AND due <= now AND id || '' = coalesce(change->>'id', id)
-    FOR UPDATE SKIP LOCKED)
-  RETURNING id INTO admitted;
-  IF admitted IS NOT NULL THEN
-    INSERT INTO $records SELECT unnest(keys), NULL, coalesce(change->>'value', admitted);
-  END IF;
-  RETURN admitted IS NOT NULL;
+
+  WITH chosen AS MATERIALIZED (
+    SELECT job.row, admits->place AS admit FROM unnest(ids, places) AS wanted (id, place), LATERAL (
+      SELECT ctid AS row FROM $jobs
+      WHERE id = wanted.id COLLATE "C" AND lane || '' = admits->place->>'lane' AND due <= now
+      FOR UPDATE SKIP LOCKED) AS job
+  ), moved AS (
+    UPDATE $jobs AS job SET version = version + 1, state = 'ready', lane = '',
+      due = greatest(due, now - coalesce($milliseconds(admit->'lag'), 0)),
+      at = greatest(due, now - coalesce($milliseconds(admit->'lag'), 0)),
+      trail = CASE WHEN admit->'trail' IS NULL THEN trail WHEN trail = '' THEN admit->>'trail'
+        ELSE left(trail, -1) || ',' || substr(admit->>'trail', 2) END,
+      ending = coalesce(ending || (admit->'ending'), ending, admit->'ending')
+    FROM chosen WHERE job.ctid = chosen.row
+    RETURNING id, admit
+  ), written AS (
+    INSERT INTO $records
+    SELECT jsonb_array_elements_text(admit->'keys'), NULL, coalesce(admit->>'value', id) FROM moved)
+  SELECT array_agg(id) INTO admitted FROM moved;
+  RETURN refused || ARRAY(
+    SELECT place FROM unnest(ids, places) AS wanted (id, place)
+    WHERE cardinality(ids) > coalesce(cardinality(admitted), 0) AND (id = ANY (admitted)) IS NOT true);
 END $$;
 
 CREATE OR REPLACE FUNCTION $apply_group(changes jsonb, payloads bytea, claimant text, now bigint)
@@ -239,9 +268,6 @@ DECLARE
   endings jsonb := '[]';
   carried jsonb;
 BEGIN
-  IF changes->0->>'op' = 'Admit' THEN
-    RETURN $admit(changes->0, now);
-  END IF;
   FOR n IN 0 .. jsonb_array_length(changes) - 1 LOOP
     IF NOT $holds(changes->n, claimant, now) THEN
       RETURN false;
@@ -259,6 +285,30 @@ BEGIN
   RETURN true;
 END $$;
 
+-- Returns the positions of those that were refused, given the first one's.
+CREATE OR REPLACE FUNCTION $apply_groups(
+  groups jsonb, payloads bytea, claimant text, now bigint, upto integer
+) RETURNS integer[] LANGUAGE plpgsql AS $$
+DECLARE
+  failed integer[] := '{}';
+  changes jsonb;
+BEGIN
+  FOR n IN 0 .. jsonb_array_length(groups) - 1 LOOP
+    changes := groups->n;
+    IF changes->0->>'op' = 'Admit' THEN
+      failed := failed || ARRAY(
+        SELECT upto + place FROM unnest($admit(changes, now)) AS place ORDER BY place);
+      upto := upto + jsonb_array_length(changes);
+    ELSE
+      IF NOT $apply_group(changes, payloads, claimant, now) THEN
+        failed := failed || upto;
+      END IF;
+      upto := upto + 1;
+    END IF;
+  END LOOP;
+  RETURN failed;
+END $$;
+
 -- Returns the positions of the groups that were refused.
 CREATE OR REPLACE FUNCTION $apply(
   writer text, serial bigint, groups jsonb, payloads bytea, now bigint
@@ -272,12 +322,7 @@ BEGIN
   now := coalesce(now, $clock());
   SELECT refused INTO failed FROM $receipts WHERE sender = writer AND number >= serial LIMIT 1;
   IF NOT FOUND THEN
-    failed := '{}';
-    FOR n IN 0 .. jsonb_array_length(groups) - 1 LOOP
-      IF NOT $apply_group(groups->n, payloads, NULL, now) THEN
-        failed := failed || n;
-      END IF;
-    END LOOP;
+    failed := $apply_groups(groups, payloads, NULL, now, 0);
     INSERT INTO $receipts VALUES (writer, serial, now + 3600000, failed);
     IF serial % $RECEIPTS = 0 THEN
       DELETE FROM $receipts WHERE sender = writer AND number >= serial - $RECEIPTS AND number < serial;

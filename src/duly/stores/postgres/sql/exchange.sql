@@ -123,6 +123,21 @@ BEGIN
     'now', coalesce(now, $clock()), 'refused', coalesce(given.refused, '{}'), 'jobs', shown);
 END $$;
 
+-- Whether an ending does no more than drop keys and permits that are still its job's.
+CREATE OR REPLACE FUNCTION $only_frees(ending jsonb) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+  SELECT NOT jsonb_path_exists(
+    ending, '$[*] ? (!(@.op == "Drop" && @.optional == true && @.expect.type() == "string"))')
+$$;
+
+-- Applies many such endings at once.
+CREATE OR REPLACE FUNCTION $free(endings jsonb) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  DELETE FROM $records WHERE ctid = ANY (ARRAY(
+    SELECT kept.row FROM jsonb_path_query(endings, '$[*][*]') AS change, LATERAL (
+      SELECT ctid AS row FROM $records WHERE name = change->>'key' AND value = change->>'expect'
+      FOR UPDATE) AS kept));
+END $$;
+
 -- `plain` has the versions of the outcomes that lead and only remove a job, and `request` the rest.
 -- Returns null if the lease is gone.
 CREATE OR REPLACE FUNCTION $exchange(
@@ -137,6 +152,7 @@ DECLARE
   tenants jsonb := request->'tenants';
   leading_ids text[] := ARRAY(SELECT jsonb_array_elements_text(request->'leading'));
   gone jsonb;
+  endings jsonb;
   failed integer[] := '{}';
   ids text[] := '{}';
   shown json[] := '{}';
@@ -166,9 +182,13 @@ BEGIN
   IF leading_ids <> '{}' THEN
     WITH removed AS (
       DELETE FROM $jobs WHERE id = ANY (leading_ids) AND version = (plain->id)::integer
-        AND owner = claimant AND ending IS NULL
-      RETURNING id)
-    SELECT jsonb_object_agg(id, true), count(*) INTO gone, most FROM removed;
+        AND owner = claimant AND (ending IS NULL OR $only_frees(ending))
+      RETURNING id, ending)
+    SELECT jsonb_object_agg(id, true), count(*), jsonb_agg(ending) FILTER (WHERE ending IS NOT NULL)
+    INTO gone, most, endings FROM removed;
+    IF endings IS NOT NULL THEN
+      PERFORM $free(endings);
+    END IF;
     FOR n IN 1 .. CASE WHEN most < cardinality(leading_ids) THEN cardinality(leading_ids) ELSE 0 END
     LOOP
       CONTINUE WHEN gone->leading_ids[n] IS NOT NULL;
@@ -179,11 +199,9 @@ BEGIN
       END IF;
     END LOOP;
   END IF;
-  FOR n IN 0 .. jsonb_array_length(outcomes) - 1 LOOP
-    IF NOT $apply_group(outcomes->n, payloads, claimant, now) THEN
-      failed := failed || cardinality(leading_ids) + n;
-    END IF;
-  END LOOP;
+  IF outcomes <> '[]' THEN
+    failed := failed || $apply_groups(outcomes, payloads, claimant, now, cardinality(leading_ids));
+  END IF;
 
   pages := pg_stat_get_xact_blocks_fetched('$by_turn'::regclass);
   IF slots > 0 AND NOT $recorded(request->>'unless', now) THEN

@@ -3,9 +3,9 @@
 -- Thousands of inserts in one call need each shared index touched only once.
 local noted = {}
 local function once(command, key, ...)
-  local note = key .. '\n' .. select(-1, ...)
-  if not noted[note] then
-    noted[note] = true
+  local members, member = noted[key] or {}, select(-1, ...)
+  if not members[member] then
+    noted[key], members[member] = members, true
     call(command, key, ...)
   end
 end
@@ -14,9 +14,9 @@ local function wake(queue)
   once('ZADD', P .. 'wake:' .. queue, 0, '')
 end
 
-local function index_ready(job)
+local function index_ready(job, send)
   local queue, priority = job.queue, job.priority
-  call('ZADD', ready_key(queue, priority, job.tenant), job.due, job.id)
+  send('ZADD', ready_key(queue, priority, job.tenant), digits(job.due), job.id)
   once('ZADD', P .. 'priorities:' .. queue, priority, priority)
   if job.tenant ~= '' then
     call('ZADD', P .. 'tenants:' .. priority .. ':' .. queue, 0, job.tenant)
@@ -37,7 +37,7 @@ local function save(job)
   if job.state == 'ready' then
     local scheduled = P .. 'scheduled:' .. job.queue
     if job.due <= now then
-      index_ready(job)
+      index_ready(job, call)
       wake(job.queue)
     elseif call('ZADD', scheduled, job.due, job.id) and call('ZRANK', scheduled, job.id) == 0 then
       wake(job.queue) -- So that an idle worker learns when to look next.
@@ -122,33 +122,6 @@ end
 
 holds.Drop = holds.Put
 
-function holds.Admit(admit)
-  local is_awaited = not admit.waiters
-  for _, prefix in ipairs(admit.waiters or {}) do
-    local found = records(prefix, '[' .. prefix, 2)
-    if (found[2] or admit.lane) ~= admit.lane or (found[4] or admit.lane) ~= admit.lane then
-      return false
-    end
-    is_awaited = is_awaited or found[2]
-  end
-  if not is_awaited then
-    return true
-  end
-  for _, key in ipairs(admit.keys) do
-    if record(key) then
-      return false
-    end
-  end
-  local id = call('ZRANGE', P .. 'lane:' .. admit.lane, '0', '0')[1]
-  local job = id and load(id)
-  if id and not (job and job.state == 'blocked') then -- Only eviction or damage leaves such an id.
-    leave_lane(admit.lane, id)
-    return false
-  end
-  admit.job = job
-  return job and job.due <= now and (admit.id or id) == id
-end
-
 function holds.Revoke(change)
   return change.force or (lease(change.owner) or 0) <= now
 end
@@ -197,7 +170,7 @@ function write.Put(put)
     return
   end
   call('HSET', RECORDS, put.key, put.value)
-  call('ZADD', P .. 'record-keys', 0, put.key)
+  call('ZADD', P .. 'record-keys', '0', put.key)
   if put.ttl then
     call('ZADD', P .. 'record-expiry', now + milliseconds(put.ttl), put.key)
   else
@@ -227,29 +200,6 @@ function write.Release(change)
   for _, id in ipairs(call('ZRANGEBYSCORE', P .. 'lane:' .. change.lane, 0, '+inf', 'LIMIT', 0, change.count or -1)) do
     leave_lane(change.lane, id)
     unblock(load(id))
-  end
-end
-
-function write.Admit(admit)
-  local job = admit.job
-  if not job then
-    return
-  end
-  job.lane = admit.lane
-  unindex(job)
-  job.version, job.state, job.lane = job.version + 1, 'ready', ''
-  job.due = math.max(job.due, now - milliseconds(admit.lag or 0))
-  job.at = job.due
-  if admit.trail then
-    job.trail = job.trail == '' and admit.trail or string.sub(job.trail, 1, -2) .. ',' .. string.sub(admit.trail, 2)
-  end
-  for _, change in ipairs(admit.ending or {}) do
-    job.ending = job.ending or {}
-    job.ending[#job.ending + 1] = change
-  end
-  save(job)
-  for _, key in ipairs(admit.keys) do
-    write.Put({ key = key, value = admit.value or job.id })
   end
 end
 
@@ -293,10 +243,91 @@ local function apply(group, owner)
   return true
 end
 
+-- One call with many arguments is much quicker than many calls. These gather the arguments of
+-- writes that nothing reads, and whose order doesn't matter, until `flush`.
+local gathered, MOST_GATHERED = {}, 2000
+
+local function gather(command, key, first, second)
+  local calls = gathered[command] or {}
+  local arguments = calls[key] or {}
+  gathered[command], calls[key] = calls, arguments
+  arguments[#arguments + 1] = first
+  arguments[#arguments + 1] = second
+end
+
+local function flush()
+  for command, calls in pairs(gathered) do
+    for key, arguments in pairs(calls) do
+      for from = 1, #arguments, MOST_GATHERED do
+        call(command, key, unpack(arguments, from, math.min(from + MOST_GATHERED - 1, #arguments)))
+      end
+    end
+  end
+  gathered = {}
+end
+
+local NOTHING, RECORD_KEYS, RECORD_EXPIRY = {}, P .. 'record-keys', P .. 'record-expiry'
+
+-- Returns whether it was allowed. `taken` has the keys that have been gathered but not written.
+local function admit(change, taken)
+  local lane, is_named = change.lane, false
+  for _, prefix in ipairs(change.waiters or NOTHING) do
+    local found = records(prefix, '[' .. prefix, 2)
+    if (found[2] or lane) ~= lane or (found[4] or lane) ~= lane then
+      return false
+    end
+    is_named = is_named or found[2]
+  end
+  local waiting = P .. 'lane:' .. lane
+  local firsts = call('ZRANGE', waiting, '0', '1')
+  local id = firsts[1]
+  if not id then
+    return change.optional and not is_named
+  end
+  for _, key in ipairs(change.keys) do
+    if taken[key] or record(key) then
+      return false
+    end
+  end
+  local job = load(id)
+  if not (job and job.state == 'blocked') then -- Only eviction or damage leaves such an id.
+    leave_lane(lane, id)
+    return false
+  elseif job.due > now or (change.id or id) ~= id then
+    return false
+  end
+
+  job.version, job.state, job.lane = job.version + 1, 'ready', ''
+  job.due = math.max(job.due, now - milliseconds(change.lag or 0))
+  job.at = job.due
+  if change.trail then
+    job.trail = job.trail == '' and change.trail or string.sub(job.trail, 1, -2) .. ',' .. string.sub(change.trail, 2)
+  end
+  for _, step in ipairs(change.ending or NOTHING) do
+    job.ending = job.ending or {}
+    job.ending[#job.ending + 1] = step
+  end
+  call('ZREM', waiting, id)
+  if not firsts[2] then
+    gather('ZREM', P .. 'lanes', lane)
+  end
+  gather('ZREM', P .. 'blocked:' .. job.queue, id)
+  gather('HSET', JOBS, id, encode(job))
+  index_ready(job, gather)
+  wake(job.queue)
+  for _, key in ipairs(change.keys) do
+    taken[key] = true
+    gather('HSET', RECORDS, key, change.value or id)
+    gather('ZADD', RECORD_KEYS, '0', key)
+    gather('ZREM', RECORD_EXPIRY, key)
+  end
+  return true
+end
+
 -- Returns the positions, from 0, of the groups that were refused. Payloads are bytes, which JSON
 -- can't carry, so they follow the request as arguments.
 local function apply_each(groups, owner, skipped)
-  local refused, argument = {}, 1
+  local refused, argument, taken = {}, 1, nil
   for position = (skipped or 0) + 1, #groups do
     local group = groups[position]
     for _, change in ipairs(group) do
@@ -305,9 +336,18 @@ local function apply_each(groups, owner, skipped)
         change.payload = ARGV[argument]
       end
     end
-    if not apply(group, owner) then
+    local is_applied
+    if group[1] and group[1].op == 'Admit' then
+      taken = taken or {}
+      is_applied = admit(group[1], taken)
+    else
+      taken = taken and flush()
+      is_applied = apply(group, owner)
+    end
+    if not is_applied then
       refused[#refused + 1] = position - 1
     end
   end
+  flush()
   return refused
 end

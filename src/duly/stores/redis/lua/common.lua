@@ -23,6 +23,11 @@ local function milliseconds(seconds)
   return math.floor(seconds * 1000 + 0.5)
 end
 
+-- Several times quicker than the way in which Lua and Redis spell a number.
+local function digits(number)
+  return string.format('%d', number)
+end
+
 -- A full Redis refuses a script whose first write could allocate, and lets any other run to
 -- its end. So each script starts with a write that does nothing but make that choice.
 local function start_writing(refuse_if_full)
@@ -50,7 +55,7 @@ local function records(prefix, from, limit)
   local found, stop = {}, '(' .. prefix .. '\255'
   while #found < 2 * limit do
     local room = limit - #found / 2
-    local keys = call('ZRANGEBYLEX', P .. 'record-keys', from, stop, 'LIMIT', '0', string.format('%d', room))
+    local keys = call('ZRANGEBYLEX', P .. 'record-keys', from, stop, 'LIMIT', '0', digits(room))
     for _, key in ipairs(keys) do
       local value = record(key)
       if value then
@@ -72,7 +77,7 @@ local function lease(owner)
 end
 
 local function ready_key(queue, priority, tenant)
-  return P .. 'ready:' .. priority .. ':' .. queue .. (tenant == '' and '' or ' ' .. tenant)
+  return P .. 'ready:' .. (priority == 0 and '0' or priority) .. ':' .. queue .. (tenant == '' and '' or ' ' .. tenant)
 end
 
 -- The sorted sets, each with a range of scores, that together hold a queue's jobs in a state.

@@ -38,7 +38,7 @@ local function promote(queue)
     elseif raw then
       local job = parse(id, raw)
       job.queue = queue
-      index_ready(job)
+      index_ready(job, call)
     end
   end
   if #plain > 0 then
@@ -53,6 +53,7 @@ end
 -- Most jobs are new and plain, and for those, editing the text is several times faster than
 -- decoding it. Any other takes the general way.
 local FRESH, FRESH_REST = '[1,"ready",', '^[%w_.:-]+",(%d+),0()%]\n'
+local READY = '^%[%d+,"ready",("[^"\\]*","[^"\\]*",%d+,%-?%d+,)0,""()'
 local owned_by = ',' .. cjson.encode(owner)
 
 -- Returns the job as it is once it is running, and its entry in the owner's hash. That is its
@@ -67,6 +68,12 @@ local function start(id, raw, queue, head, entry)
   end
   local job = parse(id, raw)
   if job and job.state == 'ready' then -- Only eviction or damage leaves an id without its job.
+    -- Having been read, it is known to be sound, and its long end can stay as it is.
+    local middle, rest = string.match(raw, READY)
+    if middle and job.queue == queue then
+      local version = digits(job.version + 1)
+      return '[' .. version .. ',"running",' .. middle .. digits(now - job.due) .. owned_by .. string.sub(raw, rest), version
+    end
     job.version, job.state, job.queue = job.version + 1, 'running', queue
     job.owner, job.at = owner, now
     return encode(job), job.version
@@ -97,6 +104,43 @@ local function remove_plain(groups)
       call('ZREM', P .. 'running:' .. string.sub(entry, 3), unpack(ids, 1, count))
     end
   end
+  return count
+end
+
+local function only_frees(ending)
+  for _, change in ipairs(ending or NOTHING) do
+    if not (change.op == 'Drop' and change.optional and type(change.expect) == 'string') then
+      return false
+    end
+  end
+  return true
+end
+
+-- Goes on with those that remove a job which does no more than free its keys and permits.
+local function remove_others(groups, count)
+  local seen, drops, keys, held = {}, {}, {}, P .. 'held:' .. owner
+  while #keys < BATCH and groups[count + 1] and #groups[count + 1] == 1 do
+    local change = groups[count + 1][1]
+    local job = change.op == 'Remove' and not seen[change.id] and load(change.id)
+    if not (job and job.version == change.version and job.owner == owner and only_frees(job.ending)) then
+      break
+    end
+    count, seen[job.id] = count + 1, true
+    gather('HDEL', JOBS, job.id)
+    gather('HDEL', held, job.id)
+    gather('ZREM', P .. 'running:' .. job.queue, job.id)
+    for _, drop in ipairs(job.ending or NOTHING) do
+      drops[#drops + 1], keys[#keys + 1] = drop, drop.key
+    end
+  end
+  for n, value in ipairs(keys[1] and call('HMGET', RECORDS, unpack(keys)) or NOTHING) do
+    if value == drops[n].expect then
+      gather('HDEL', RECORDS, keys[n])
+      gather('ZREM', RECORD_KEYS, keys[n])
+      gather('ZREM', RECORD_EXPIRY, keys[n])
+    end
+  end
+  flush()
   return count
 end
 
@@ -167,7 +211,7 @@ local function claim(queue, goal)
 end
 
 start_writing(false)
-local refused = apply_each(request.groups, owner, remove_plain(request.groups))
+local refused = apply_each(request.groups, owner, remove_others(request.groups, remove_plain(request.groups)))
 local allowed = not record(unless)
 local open = {}
 for _, step in ipairs(steps) do
