@@ -25,6 +25,20 @@ def stream(rate, runtime, until, seed=1, shape=lambda _: 1):
     return rows
 
 
+def named(name, rows):
+    return [LoggedJob(at, at, runtime, name) for at, runtime in rows]
+
+
+def bursts(starts, size=60, runtime=4, length=10, seed=1):
+    """About `size` jobs from each start, over `length` seconds."""
+    rng = random.Random(seed)
+    return [
+        (start + rng.uniform(0, length), runtime * rng.uniform(0.5, 1.5))
+        for start in starts
+        for _ in range(round(size * rng.uniform(0.85, 1.15)))
+    ]
+
+
 def scenario(within, **changes):
     defaults = {"concurrency": 5, "min_workers": 0, "max_workers": 100, "start": 0, "boot": 30}
     return Scenario(within=within, **defaults | {"tick": 5, "policy": duly.Deadline()} | changes)

@@ -21,7 +21,7 @@ from duly.model.units import plural, positive_seconds, seconds, spell
 if TYPE_CHECKING:
     from duly.autoscale.simulation.chart import Timeline
 
-LOG_HELP = "CSV with enqueued_at, runtime and perhaps run_at."
+LOG_HELP = "CSV with enqueued_at, runtime and perhaps run_at and job."
 LogArgument = Annotated[Path, typer.Argument(metavar="LOG", help=LOG_HELP)]
 WithinFlag = Annotated[str, typer.Option(help="How soon each job must start, like 5s.")]
 ConcurrencyFlag = Annotated[

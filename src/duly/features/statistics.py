@@ -4,6 +4,7 @@ Workers append small entries, which never contend. Anyone may fold them in, and 
 conditional, so that an entry counts once however many try. A record that can't be read is skipped.
 """
 
+from collections.abc import Iterator
 from typing import Literal, TypeVar
 
 from msgspec.structs import asdict
@@ -62,6 +63,13 @@ def fold_page(store: RecordStore) -> bool:
 def read(store: RecordStore, queue: str, since: float, grain: Grain = "minute") -> list[Minute]:
     """Oldest first, from the span that holds `since`. Entries not yet folded are left out."""
     return _parse_all(_records(store, queue, since, grain), Minute)
+
+
+def stream(store: RecordStore, queue: str, since: float) -> Iterator[Minute]:
+    """Like `read`, with only a page of minutes in memory at a time."""
+    after = _key("minute", queue, start_of("minute", since) - 1)
+    for page in store.record_pages(_of("minute", queue), after):
+        yield from _parse_all(page, Minute)
 
 
 def all_listed(store: RecordStore, queue: str, since: float) -> bool:

@@ -43,6 +43,14 @@ def test_a_daily_wave_is_on_time_for_little_more_than_its_work(
     assert result.worker_hours <= most_over_floor * result.floor_hours
 
 
+@pytest.mark.slow
+def test_traffic_that_has_long_been_smooth_gets_less_headroom():
+    jobs = log(*stream(2, 20, 24 * HOUR, shape=lambda now: wave(now / 3)))
+    result = simulate(jobs, scenario(5, start=2))
+    assert result.on_time >= 0.99
+    assert result.worker_hours <= 1.44 * result.floor_hours
+
+
 def test_a_flood_uses_the_slack_that_its_target_gives():
     jobs = log(*[(0, 3)] * 6000)
     relaxed, hurried = (simulate(jobs, scenario(within)) for within in (HOUR, 300))
@@ -133,6 +141,12 @@ def test_running_jobs_count_as_demand_when_the_queue_is_empty():
     busy = load(running=[(0, 12)])
     decision, _ = decide(seen(400, busy, ready=6), rules(), Memory())
     assert decision.workers == 3
+
+
+def test_jobs_on_workers_that_are_leaving_keep_no_other_worker():
+    view = seen(400, load(running=[(0, 12)]), ready=6)
+    view.leaving_jobs = 8
+    assert decide(view, rules(), Memory())[0].workers == 1
 
 
 def test_it_scales_in_at_most_once_a_cooldown_and_never_leaves_its_bounds():

@@ -10,7 +10,7 @@ import duly
 from duly.autoscale.simulation import job_log
 from duly.autoscale.simulation.job_log import read_log
 
-JOBS = [(0, 0, 2.5), (1.5, 3600, 0.25), (60, 60, 1200)]
+JOBS = [(0, 0, 2.5, ""), (1.5, 3600, 0.25, ""), (60, 60, 1200, "")]
 
 
 @pytest.fixture
@@ -53,6 +53,14 @@ def read(tmp_path):
 )
 def test_a_log_reads_the_same_however_it_was_saved(read, text):
     assert read(text) == JOBS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_jobs_are_told_apart_by_an_optional_name(read, encoding):
+    rows = ["Job,enqueued_at,runtime", " mail ,0,1", "NULL,1,1", ",2,1", "é,3,1", "è,4,1", "é,5,1"]
+    names = [job.name for job in read("\n".join(rows), encoding)]
+    assert names[:3] == ["mail", "", ""]
+    assert names[3] == names[5] != names[4]
 
 
 @pytest.mark.parametrize(
@@ -133,4 +141,4 @@ def test_a_pipe_reads_like_a_file(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     text = "\ufeffenqueued_at,runtime\r\n31/01/2027 09:00,1\r\n31/01/2027 09:01,2\r\n"
     threading.Thread(target=pipe.write_bytes, args=[text.encode()]).start()
-    assert read_log(pipe) == [(0, 0, 1), (60, 60, 2)]
+    assert read_log(pipe) == [(0, 0, 1, ""), (60, 60, 2, "")]

@@ -3,8 +3,8 @@ import pytest
 
 @pytest.mark.slow
 def test_a_log_is_replayed_to_its_end_and_scored_in_its_own_time(project):
-    rows = [f"{n * 0.5},5," for n in range(60)] + ["1,2,70"]
-    (project.folder / "log.csv").write_text("\n".join(["enqueued_at,runtime,run_at", *rows]))
+    rows = [f"{n * 0.5},5,,job {n % 3}" for n in range(60)] + ["1,2,70,"]
+    (project.folder / "log.csv").write_text("\n".join(["enqueued_at,runtime,run_at,job", *rows]))
     flags = "--within 60s --concurrency 5 --min 0 --max 3 --start 0 --boot 30s --tick 5s --speed 10"
 
     result = project.json("replay", "log.csv", *flags.split(), DULY_URL=project.url)

@@ -58,25 +58,26 @@ def test_the_simulator_and_the_live_loop_see_the_same_queue(tmp_path):
     rows = [(n * 0.25, 1000) for n in range(80)] + [(n, 1, 100 + n) for n in range(20)]
     views = {}
     settings = scenario(60, start=1, policy=duly.Fixed(1))
-    simulate(log(*rows), settings, lambda seen, _: views.setdefault(seen.now, seen))
+    jobs = [job._replace(name=f"job{n % 3}") for n, job in enumerate(log(*rows))]
+    simulate(jobs, settings, lambda seen, _: views.setdefault(seen.now, seen))
 
     origin = 1_800_000_000
     clock, app = MovableClock(origin), duly.App()
     app.queue("replay", within=60)
     store = SqliteStore(str(tmp_path / "duly.db"), "same", clock)
     store.heartbeat([Lease("worker", 600, new=True)])
-    for turn, job in enumerate(log(*rows), 1):
+    for turn, job in enumerate(jobs, 1):
         clock.advance(origin + job.enqueued - clock())
-        store.apply([Insert(f"{turn:03}", "replay", "job", at=origin + job.due)])
+        store.apply([Insert(f"{turn:03}", "replay", job.name, at=origin + job.due)])
         free = 5 - len(store.jobs_of("worker"))
         store.exchange("worker", turn, [], ClaimRequest(free, [("replay", free)]))
     clock.advance(origin + 20 - clock())
     catalog = app._core.catalog
-    [live] = LoadCollector(store, catalog, store.stats(), {}).loads(catalog.pool("replay"), {})
+    [live] = LoadCollector(store, catalog, store.stats(), {}).loads(catalog.pool("replay"), {}, {})
 
     [simulated] = views[20].loads
-    for part in ("ready", "scheduled", "running"):
-        assert [(at - origin, jobs) for at, jobs in getattr(live, part)] == getattr(simulated, part)
+    for part in ("ready", "scheduled", "running", "waiting_names", "running_names"):
+        assert [(at - origin, it) for at, it in getattr(live, part)] == getattr(simulated, part)
     assert (live.name, live.within, live.recent) == (
         simulated.name,
         simulated.within,

@@ -17,6 +17,7 @@ from duly.autoscale.controller.load_collector import LoadCollector, speed_up
 from duly.autoscale.controller.reconciler import PoolReconciler
 from duly.autoscale.platforms.protocol import Platform
 from duly.autoscale.policies.decision import decide
+from duly.autoscale.policies.estimates import history_wanted
 from duly.autoscale.policies.observation import observe
 from duly.autoscale.policies.rules import Rules, read_override, rules_for
 from duly.client.core import Core
@@ -275,8 +276,14 @@ class Autoscaler:
         now, ready = stats.now * speed, reconciler.readiness(workers)
         if reconciler.changed_by_hand:
             reconciler.changed_by_hand, saved.memory.by_hand_at = False, now
-        loads = [speed_up(load, speed) for load in collector.loads(it.pool, saved.counted)]
+        loads = collector.loads(it.pool, saved.counted, saved.counted_runs)
+        loads = [speed_up(load, speed) for load in loads]
         seen = observe(now, self._tick * speed, rules.concurrency, ready, saved.boots, loads)
+        seen.leaving_jobs = sum(workers[it].running for it in reconciler.leaving if it in workers)
+        for load in loads:
+            since = history_wanted(saved.memory.estimates.get(load.name), load, seen)
+            if since is not None:
+                load.history = collector.history(load.name, since, speed)
         least, cap = rules.min_workers, reconciler.cap
         if any(queue.trouble for name, queue in stats.queues.items() if name in it.pool.queues):
             # Its broker is down, so an empty queue proves nothing.

@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from duly.autoscale.controller.load_collector import Counted
+from duly.autoscale.controller.load_collector import Counted, CountedRuns
 from duly.autoscale.policies.decision import Memory
 from duly.autoscale.policies.observation import Boots, Observation, count
 from duly.autoscale.policies.rules import Rules
@@ -25,6 +25,7 @@ class Checkpoint(Struct):
     memory: Memory = field(default_factory=Memory)
     boots: Boots = field(default_factory=Boots)
     counted: Counted = {}
+    counted_runs: CountedRuns = {}
     quiet: list[str] = []
     slots: int = 0  # What its workers had when last seen, if their cores decide that.
 

@@ -1,79 +1,105 @@
-"""How many slots to keep for jobs that have not yet arrived, and could not wait for a boot."""
+"""Finding the bursts in a queue's arrivals, and the slots that each would have needed."""
 
 import math
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from duly.autoscale.policies.observation import AIM, Observation
+from duly.autoscale.policies.observation import AIM, Traffic
 
-PERIOD = 300.0
-_PERIODS_KEPT = 36
-_RECENT_PERIODS = 4
-# The share of steady traffic that may be late. It is less in practice, as new workers help.
-_ALLOWED_LATE = 0.02
-
-
-class Bursts(Struct):
-    since: float
-    usual: float = 0.0  # Arrivals a second, over about one period.
-    level: float = 0.0  # A lower confidence bound on the last minute or so's rate.
-    flying: float = 0.0  # The jobs that would be running now if none ever had to wait.
-    recent: list[tuple[float, float, float]] = []  # Span, arrivals, `flying` before. Newest first.
-    # The slots needed now. In the first period, when a burst can pass for usual, the most so far.
-    peak: float = 0.0
-    surges: dict[int, float] = {}  # For each period, the most slots needed beyond the usual.
-    slots: float = 0.0  # The result: how many slots to keep.
+LONGEST = 600.0  # Traffic that stays up for longer is the new usual.
+ALIKE = 2.5  # Bursts within this factor of each other may be turns of one pattern.
+_USUAL_SPAN = 300.0
+_PAUSE = 15.0  # Arrivals that resume within this are the same burst.
+_MINUTE = 60.0
 
 
-def update(
-    old: Bursts, arrived: float, span: float, run_time: float, target: float, seen: Observation
-) -> Bursts:
-    new = replace(old, level=0.0)
-    kept = min(30, int(2 * seen.boot / seen.tick))
-    new.recent = [(span, arrived, old.flying), *old.recent[:kept]]
-    new.usual += (arrived / span - old.usual) * span / max(span, min(seen.now - old.since, PERIOD))
-    staying = math.exp(-span / run_time)
-    new.flying = old.flying * staying + arrived * (1 - staying) * run_time / span
+class Burst(Struct, array_like=True, frozen=True):
+    start: float
+    length: float
+    jobs: float  # This and `slots` are beyond the usual traffic.
+    slots: float
+    precision: float  # It began up to this long after `start`.
 
-    needed = window = jobs = 0.0
-    for length, more, flying in new.recent:
-        window, jobs = window + length, jobs + more
-        # Every slot holds a job, and starts another each run time until the last is due.
-        needed = max(needed, (flying + jobs) / (1 + (window + AIM * target) / run_time))
-        if window >= seen.boot:
-            new.level = max(new.level, (jobs - 2 * math.sqrt(jobs)) / window)
-
-    # Chance alone moves a count by its square root, so that much is no surge.
-    load, period = new.usual * run_time, int((seen.now - old.since) // PERIOD)
-    new.peak = max(needed, new.level * run_time, 0 if period else old.peak)
-    surge = new.peak - load - math.sqrt(load)
-    new.surges = {key: slots for key, slots in old.surges.items() if key > period - _PERIODS_KEPT}
-    new.surges[period] = max(new.surges.get(period, 0.0) if period else 0.0, surge)
-    new.slots = _headroom(new, run_time, target)
-    return new
+    def resembles(self, other: "Burst") -> bool:
+        return self.jobs <= ALIKE * other.jobs and other.jobs <= ALIKE * self.jobs
 
 
-def _headroom(bursts: Bursts, run_time: float, target: float) -> float:
-    # A freak burst is forgotten in twenty minutes, and one that recurs is kept for three hours.
-    highest = max(bursts.surges, key=bursts.surges.__getitem__)
-    again = [slots for period, slots in bursts.surges.items() if abs(period - highest) > 1]
-    surge = max([*list(bursts.surges.values())[-_RECENT_PERIODS:], *again])
-    if surge < 0.01 and bursts.usual * PERIOD < 0.1:
-        return 0.0
-    steady = _for_steady_traffic(max(bursts.usual, bursts.level) * run_time, target / run_time)
-    # The next burst may be larger than the last, and a small one proportionally more so.
-    return max(steady, bursts.usual * run_time + 1.25 * surge + 3 * math.sqrt(surge))
+class Detector(Struct):
+    at: float | None = None  # The end of the traffic that it has seen.
+    watched: float = 0.0
+    rate: float = 0.0  # The usual arrivals a second, outside bursts.
+    busy: float = 0.0  # The slots that those fill.
+    current: list[Traffic] = []  # Since the arrivals rose.
+    raised_until: float = 0.0
+
+    @property
+    def start(self) -> float:
+        return self.current[0].end - self.current[0].span
+
+    @property
+    def extra_jobs(self) -> float:
+        return sum([it.jobs - self.rate * it.span for it in self.current])
 
 
-def _for_steady_traffic(load: float, target: float) -> int:
-    """Erlang's formula: the slots for random arrivals to start within `target` run times."""
-    # The recursion forgets where it began, so it can begin just below the load.
-    slots, all_busy = max(0, int(load - 6 * math.sqrt(load))), 1.0
-    while True:
-        slots += 1
-        all_busy = load * all_busy / (slots + load * all_busy)
-        if slots > load:
-            waits = all_busy * slots / (slots - load * (1 - all_busy))
-            if waits * math.exp((load - slots) * target) < _ALLOWED_LATE:
-                return slots
+def detect(
+    old: Detector, traffic: Traffic, target: float, has_backlog: bool = False
+) -> tuple[Detector, Burst | None]:
+    """A burst is given once its jobs have run, since only then is their run time known."""
+    new, usual = replace(old, at=traffic.end), old.rate * traffic.span
+    is_raised = old.watched > 0 and traffic.jobs > 1.25 * usual + 3 * math.sqrt(usual) + 1
+    if not is_raised and not old.current:
+        _learn_usual(new, traffic)
+        return new, None
+    new.current = [*old.current, traffic]
+    if is_raised:
+        new.raised_until = traffic.end
+    is_calm = traffic.end - new.raised_until >= _PAUSE
+    if traffic.end - new.start < LONGEST:
+        most_busy = max([it.work / it.span for it in new.current])
+        is_running = traffic.work / traffic.span > 1.5 * new.busy + 0.15 * most_busy + 1
+        if has_backlog or is_running or not is_calm:
+            return new, None
+    burst = _measure(new, target)
+    if not is_calm:
+        new.watched = 0.0
+    if not burst or not is_calm:
+        for part in new.current:
+            _learn_usual(new, part)
+    new.current = []
+    return new, burst
+
+
+def _learn_usual(detector: Detector, traffic: Traffic) -> None:
+    detector.watched = max(traffic.span, min(detector.watched + traffic.span, _USUAL_SPAN))
+    detector.rate += (traffic.jobs - detector.rate * traffic.span) / detector.watched
+    detector.busy += (traffic.work - detector.busy * traffic.span) / detector.watched
+
+
+def _measure(detector: Detector, target: float) -> Burst | None:
+    """None if chance explains it."""
+    raised = [it for it in detector.current if it.end <= detector.raised_until]
+    length, precision = detector.raised_until - detector.start, raised[0].span
+    extra = [(it.span, max(0.0, it.jobs - detector.rate * it.span)) for it in raised]
+    jobs = sum(count for _, count in extra)
+    work = sum(it.work - detector.busy * it.span for it in detector.current)
+    if jobs < 3 + 6 * math.sqrt(detector.rate * length) or work <= 0:
+        return None
+    if precision >= _MINUTE:
+        # It may have filled only a moment of its first minute, and of its last.
+        extra = [(max(0.0, length - 2 * precision) + _PAUSE, jobs)]
+    slots = _slots_for(extra, work / jobs, target)
+    start = round(detector.start, 1)
+    return Burst(start, round(length, 1), round(jobs), round(slots, 1), round(precision, 1))
+
+
+def _slots_for(arrivals: list[tuple[float, float]], run_time: float, target: float) -> float:
+    """For spans and their jobs: the fewest slots with which every run of spans starts in time."""
+    most = 0.0
+    for first in range(len(arrivals)):
+        window = jobs = 0.0
+        for span, more in arrivals[first:]:
+            window, jobs = window + span, jobs + more
+            # Each slot starts one job at once, and then one for each run time.
+            most = max(most, jobs / (1 + (window - span / 2 + AIM * target) / run_time))
+    return most

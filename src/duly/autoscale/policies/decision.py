@@ -5,7 +5,7 @@ import math
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from duly.autoscale.policies import deadline, saturation
+from duly.autoscale.policies import deadline, readiness, saturation
 from duly.autoscale.policies.estimates import Estimates, learn
 from duly.autoscale.policies.observation import Decision, Observation
 from duly.autoscale.policies.rules import Rules
@@ -25,7 +25,7 @@ class Memory(Struct):
 
 def decide(seen: Observation, rules: Rules, memory: Memory) -> tuple[Decision, Memory]:
     """A pure function, and the same one in the live loop and in the simulator."""
-    known, blank = memory.estimates, Estimates(seen.now, seen.workers)
+    known, blank = memory.estimates, Estimates(since=seen.now, found=seen.workers)
     estimates = {load.name: learn(known.get(load.name, blank), load, seen) for load in seen.loads}
     memory = replace(memory, estimates=estimates)
     memory.scalability = saturation.update(memory.scalability, seen, estimates.values())
@@ -72,7 +72,7 @@ def _by_deadline(seen: Observation, memory: Memory, cost_aware: bool) -> Decisio
     wanted = max(
         deadline.for_deadlines(seen, learned, cost_aware),
         deadline.for_current_work(seen, learned, cost_aware),
-        deadline.for_bursts(seen, learned),
+        readiness.for_bursts(seen, learned),
         deadline.for_warm_up(seen, learned),
         key=lambda need: need.workers,
     )

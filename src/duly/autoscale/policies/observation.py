@@ -24,6 +24,26 @@ class Totals(NamedTuple):
         return Totals(self[0] - earlier[0], self[1] - earlier[1], self[2] - earlier[2])
 
 
+class Runs(NamedTuple):
+    """The runs of one job name that ended in some span of time."""
+
+    finished: int = 0
+    failed: int = 0  # Of those.
+    work: float = 0.0
+
+
+class Traffic(NamedTuple):
+    """What came to a queue in some span of time."""
+
+    end: float
+    span: float
+    jobs: float  # Those that arrived.
+    work: float  # The slot-seconds that were spent.
+
+
+Named = tuple[float, str]  # When a job is due, or when it started, and its name.
+
+
 class Load(Struct):
     """One queue. Paused, blocked and parked jobs are not in it."""
 
@@ -35,6 +55,11 @@ class Load(Struct):
     recent: Totals  # Since the last observation.
     weight: float | None = None  # Its share of a pool. With none, the pool goes in order.
     cap: int | None = None  # The most slots that it may fill in one worker.
+    runs: dict[str, Runs] = {}  # What `recent` finished, by job name.
+    waiting_names: list[Named] = []  # A sample of `ready` and `scheduled`, by due time.
+    running_names: list[Named] = []
+    # From the statistics, for any time that the policy did not watch. None if not yet read.
+    history: list[Traffic] | None = []
 
     @property
     def target(self) -> float:
@@ -51,6 +76,7 @@ class Observation(Struct):
     boot: float
     loads: list[Load]
     boot_is_measured: bool = True
+    leaving_jobs: int = 0  # Those that run on workers which are being removed.
 
     @property
     def workers(self) -> int:
@@ -63,6 +89,13 @@ class Observation(Struct):
     @property
     def running(self) -> int:
         return sum(count(load.running) for load in self.loads)
+
+    def holding(self, load: Load) -> int:
+        """About how many of a queue's running jobs hold a slot in a worker that is staying."""
+        running = count(load.running)
+        if not running or not self.leaving_jobs:
+            return running
+        return max(0, running - round(self.leaving_jobs * running / self.running))
 
 
 class Decision(NamedTuple):

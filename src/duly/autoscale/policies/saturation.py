@@ -5,7 +5,7 @@ makes each job take several times as long, the extra workers bought nothing.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -20,17 +20,28 @@ _CLEAR_SLOWDOWN = 3  # Real traffic often turns twice as slow by itself.
 _TRIAL_SLACK = 10  # In boot times. A trial takes three, which the other work must make up.
 _LONGEST_TRIAL = 60.0
 _SLACK_TICKS = 3
+_SAME_MIX = 0.7  # The share of their time that two samples must have spent on the same job names.
 _RETRY_AFTER = 600.0
 _PROOF_LASTS = 120.0  # After a backlog ends. The next one may have different jobs.
 
 
-class Sample(Struct):
+class Sample(Struct, omit_defaults=True):
     """The time that a pool spent at one size with every slot busy."""
 
     at: float
     spent: float = 0.0
     finished: int = 0
     offered: float = 0.0  # Slot-seconds, of which `spent` went on jobs and the rest on the store.
+    by_name: dict[str, float] = {}  # What `spent` went on.
+
+    def has_jobs_like(self, other: "Sample") -> bool:
+        ours, theirs = sum(self.by_name.values()), sum(other.by_name.values())
+        if not (ours and theirs):
+            return True
+        shares = (
+            (self.by_name[it] / ours, other.by_name.get(it, 0) / theirs) for it in self.by_name
+        )
+        return sum(map(min, shares)) > _SAME_MIX
 
     @property
     def use(self) -> float:
@@ -60,7 +71,7 @@ class Scalability(Struct):
     saturation: Saturation | None = field(default=None, name="ceiling")
 
 
-def update(old: Scalability, seen: Observation, estimates: Iterable[Estimates]) -> Scalability:
+def update(old: Scalability, seen: Observation, estimates: Collection[Estimates]) -> Scalability:
     new = replace(old, ready=seen.ready, waiting_at=seen.now if seen.waiting else old.waiting_at)
     new.proven = old.proven and seen.now - old.waiting_at < _PROOF_LASTS
     # Another backlog may be other jobs, so sizes are compared within one only.
@@ -73,12 +84,19 @@ def update(old: Scalability, seen: Observation, estimates: Iterable[Estimates]) 
     new.slack_ticks = old.slack_ticks + 1 if is_slack else 0
     if not _is_saturated(seen) or old.ready not in (0, seen.ready):
         return new
+    failed_fast = round(sum(estimate.failed_fast for estimate in estimates))
     before = new.samples.get(seen.ready) or Sample(seen.now)
+    by_name = dict(before.by_name)
+    for estimate in estimates:
+        for name, known in estimate.names.items():
+            if known.spent:
+                by_name[name] = by_name.get(name, 0) + known.spent
     new.samples[seen.ready] = sample = Sample(
         seen.now,
         before.spent + sum(estimate.spent for estimate in estimates),
-        before.finished + sum(load.recent.finished for load in seen.loads),
+        before.finished + sum(load.recent.finished for load in seen.loads) - failed_fast,
         before.offered + seen.tick * old.ready * seen.concurrency,
+        by_name,
     )
     if new.saturation:
         _recheck(new, new.saturation, sample, seen)
@@ -101,6 +119,9 @@ def _base(known: Scalability, at_most: float) -> int:
 def _compare(known: Scalability, base: int, sample: Sample, seen: Observation) -> None:
     small = known.samples[base]
     if sample.spent < small.run_time * max(20, _ROUNDS * seen.ready * seen.concurrency):
+        return
+    if not sample.has_jobs_like(small):
+        del known.samples[base]
         return
     growth, slowdown = seen.ready / base, sample.run_time / small.run_time
     gain = growth / slowdown

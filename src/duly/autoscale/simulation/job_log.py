@@ -1,4 +1,4 @@
-"""Reading a log of jobs: a CSV file with enqueued_at, runtime and perhaps run_at."""
+"""Reading a log of jobs: a CSV file with enqueued_at, runtime and perhaps run_at and job."""
 
 import csv
 import io
@@ -6,13 +6,14 @@ import itertools
 import math
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, date, datetime
 from functools import lru_cache, partial
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
-from typing import TYPE_CHECKING, NamedTuple, TextIO
+from typing import TYPE_CHECKING, NamedTuple, TextIO, TypeVar
 
 from duly.model.errors import InvalidArguments
 from duly.model.units import seconds
@@ -20,6 +21,7 @@ from duly.model.units import seconds
 if TYPE_CHECKING:
     from _csv import Reader
 
+T = TypeVar("T")
 MAX_JOBS = 5_000_000
 MAX_BYTES = 500 * 2**20
 MAX_DAYS = 92
@@ -27,7 +29,7 @@ MAX_RUNTIME = 7 * 86400
 _LINES_PER_JOB = 4  # The most, on average, in a log of the greatest length.
 _CHUNK = 2**20
 _TITLE_LINES = 50
-_COLUMNS = ("enqueued_at", "runtime", "run_at")
+_COLUMNS = ("enqueued_at", "runtime", "run_at", "job")
 # An empty row, a comment but not #DIV/0!, a code fence, or a SQL client's rule or row count.
 _NO_JOB = re.compile(r"# .*|```|\(\d+ rows?( affected)?\)|[-+=\s]*")
 _SPREADSHEET_DAYS = 36526, 73051  # How a spreadsheet stores the years 2000 to 2099.
@@ -43,6 +45,7 @@ class LoggedJob(NamedTuple):
     enqueued: float
     due: float
     runtime: float
+    name: str = ""
 
 
 class _Header(NamedTuple):
@@ -136,6 +139,10 @@ class _CellParser:
             raise _InvalidCell(f"is {style}, and the first was {first}. Write them all alike.")
 
 
+def _name(text: str) -> str:
+    return "" if text.lower() in _BLANK else sys.intern(text)
+
+
 @lru_cache(maxsize=256)
 def _date(text: str, formats: tuple[str, ...]) -> date:
     for pattern in formats:
@@ -171,8 +178,8 @@ def _opened(path: Path) -> Iterator[TextIO]:
             raise InvalidArguments(
                 f"{path} is over 500 MB. Cut it shorter, or drop its other columns."
             )
-        # Only ASCII is ever read from a cell, so other columns may be in any 8-bit encoding.
-        with io.TextIOWrapper(copy if is_pipe else source, "utf-8-sig", "replace") as file:
+        # Names are only compared, and all else that is read is ASCII, so any 8-bit encoding does.
+        with io.TextIOWrapper(copy if is_pipe else source, "utf-8-sig", "backslashreplace") as file:
             yield file
 
 
@@ -230,32 +237,33 @@ def _jobs(path: Path, file: TextIO, header: _Header, parser: _CellParser) -> lis
     rows = sorted(_rows(path, file, header, parser))
     if not rows:
         raise InvalidArguments(f"{path} has no jobs under its header. Add a row for each.")
-    origin, end = rows[0][0], max(due for _, due, _ in rows)
+    origin, end = rows[0][0], max(due for _, due, _, _ in rows)
     if end - origin > MAX_DAYS * 86400:
         raise InvalidArguments(
             f"{path} spans {(end - origin) / 86400:,.0f} days, and the limit is {MAX_DAYS}. "
             "Check that its times are in seconds and share one origin, or cut it shorter."
         )
     like_days = _SPREADSHEET_DAYS[0] < origin < end < min(origin + MAX_DAYS, _SPREADSHEET_DAYS[1])
-    if like_days and parser.times_are_numbers and any(round(at, 4) != at for at, _, _ in rows):
+    if like_days and parser.times_are_numbers and any(round(at, 4) != at for at, *_ in rows):
         raise InvalidArguments(
             f"{path} has times such as {origin}, which look like a spreadsheet's day numbers. "
             "Format them as dates and times, or if they are seconds, count them from 0."
         )
     return [
-        LoggedJob(round(at - origin, 6), round(due - origin, 6), time) for at, due, time in rows
+        LoggedJob(round(at - origin, 6), round(due - origin, 6), time, name)
+        for at, due, time, name in rows
     ]
 
 
 def _rows(
     path: Path, file: TextIO, header: _Header, parser: _CellParser
-) -> Iterator[tuple[float, float, float]]:
+) -> Iterator[tuple[float, float, float, str]]:
     reader = _reader(file, header)
 
     def refuse(problem: str) -> InvalidArguments:
         return InvalidArguments(f"{path}, line {header.line + reader.line_num}{problem}")
 
-    def cell(row: list[str], column: str, read: Callable[[str], float]) -> float:
+    def cell(row: list[str], column: str, read: Callable[[str], T]) -> T:
         place = header.places.get(column, len(row))
         text = row[place].strip() if place < len(row) else ""
         try:
@@ -275,7 +283,8 @@ def _rows(
                 )
             enqueued = cell(row, "enqueued_at", parser.moment)
             runtime = cell(row, "runtime", parser.runtime)
-            yield enqueued, max(enqueued, cell(row, "run_at", optional_moment)), runtime
+            due = max(enqueued, cell(row, "run_at", optional_moment))
+            yield enqueued, due, runtime, cell(row, "job", _name)
     except csv.Error as error:
         raise refuse(f": {error}. Check its quotes.") from None
 
@@ -296,5 +305,5 @@ def _find_header(path: Path, file: TextIO) -> _Header:
                 return _Header(number, separator, places, len(names))
     raise InvalidArguments(
         f"{path} has no header that names both enqueued_at and runtime. "
-        "Start it with the line enqueued_at,runtime,run_at (run_at is optional)."
+        "Start it with the line enqueued_at,runtime,run_at,job (the last two are optional)."
     )

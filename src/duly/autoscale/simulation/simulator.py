@@ -7,12 +7,24 @@ the oldest worker with a free slot. The run ends when the last job does.
 """
 
 import bisect
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
+from operator import itemgetter
 
+from duly.autoscale.policies import sampling
 from duly.autoscale.policies.decision import Memory, decide
-from duly.autoscale.policies.observation import Boots, Decision, Load, Observation, Totals, observe
+from duly.autoscale.policies.observation import (
+    Boots,
+    Decision,
+    Load,
+    Named,
+    Observation,
+    Runs,
+    Totals,
+    observe,
+)
 from duly.autoscale.simulation.job_log import LoggedJob
 from duly.autoscale.simulation.scenario import QUEUE, Scenario, Score, score
 from duly.model.errors import InvalidArguments
@@ -54,11 +66,15 @@ class _Simulation:
     ) -> None:
         self._jobs, self._scenario, self._on_tick = jobs, scenario, on_tick
         self._rules = scenario.rules()
-        in_order = sorted((job.due, job.runtime) for job in jobs)
-        self._dues, self._runtimes = [due for due, _ in in_order], [time for _, time in in_order]
+        in_order = sorted(jobs, key=lambda job: (job.due, job.runtime))
+        self._dues = [job.due for job in in_order]
+        self._runtimes = [job.runtime for job in in_order]
+        self._named = [(job.due, job.name) for job in in_order]
+        self._is_mixed = len({job.name for job in jobs}) > 1  # Otherwise names add nothing.
         self._not_enqueued = [job for job in reversed(jobs) if job.due > job.enqueued]
-        self._scheduled: list[float] = []  # Due times, of scheduled jobs that have been enqueued.
-        self._running: dict[int, float] = {}  # Start times, oldest first.
+        self._scheduled: list[Named] = []  # Those that have been enqueued.
+        self._running: dict[int, Named] = {}  # Oldest first.
+        self._ended: dict[str, list[float]] = defaultdict(list)  # Run times, since the last tick.
         self._workers = [_Worker(0, ready=True) for _ in range(scenario.start)]
         self._wanted = list(range(scenario.start))
         self._free = [worker for worker in self._wanted for _ in range(scenario.concurrency)]
@@ -95,7 +111,7 @@ class _Simulation:
                 if not workers[slot := heappop(free)].stopped:
                     waits.append(now - dues[job])
                     workers[slot].busy += 1
-                    self._running[job] = now
+                    self._running[job] = now, self._named[job][1]
                     heappush(events, (now + runtimes[job], _FINISH, slot, job))
         paid = self._paid + sum(now - workers[index].since for index in self._wanted)
         return score(self._jobs, self._scenario, waits, paid, self._decisions)
@@ -103,7 +119,7 @@ class _Simulation:
     def _finish(self, now: float, index: int, job: int) -> None:
         self._finished += 1
         self._work += self._runtimes[job]
-        del self._running[job]
+        self._ended[self._running.pop(job)[1]].append(self._runtimes[job])
         worker = self._workers[index]
         worker.busy -= 1
         heappush(self._free, index)
@@ -114,6 +130,8 @@ class _Simulation:
         scenario = self._scenario
         loads = [self._load(now)]
         seen = observe(now, scenario.tick, scenario.concurrency, self._ready(), self._boots, loads)
+        staying = sum([self._workers[index].busy for index in self._wanted])
+        seen.leaving_jobs = len(self._running) - staying
         decision, self._memory = decide(seen, self._rules, self._memory)
         if self._on_tick:
             self._on_tick(seen, decision)
@@ -128,18 +146,28 @@ class _Simulation:
     def _load(self, now: float) -> Load:
         """Only what a store could say now: nothing of later arrivals or unfinished run times."""
         while self._not_enqueued and self._not_enqueued[-1].enqueued <= now:
-            bisect.insort(self._scheduled, self._not_enqueued.pop().due)
-        del self._scheduled[: bisect.bisect_right(self._scheduled, now)]
+            job = self._not_enqueued.pop()
+            bisect.insort(self._scheduled, (job.due, job.name))
+        del self._scheduled[: bisect.bisect_right(self._scheduled, now, key=itemgetter(0))]
         totals = Totals(len(self._waits), self._finished, self._work)
         recent, self._seen = totals.since(self._seen), totals
-        return Load(
+        running = list(self._running.values())
+        load = Load(
             QUEUE,
             self._scenario.within,
-            ready=_slices(self._dues, totals.started, self._arrived),
+            ready=_slices(self._named, totals.started, self._arrived),
             scheduled=_slices(self._scheduled, 0, len(self._scheduled)),
-            running=_slices(list(self._running.values()), 0, len(self._running)),
+            running=_slices(running, 0, len(running)),
             recent=recent,
+            runs={name: Runs(len(times), 0, sum(times)) for name, times in self._ended.items()},
         )
+        self._ended.clear()
+        if self._is_mixed:
+            soon = [part for part in load.scheduled if part[0] <= now + sampling.LOOK_AHEAD]
+            load.waiting_names = _sample(self._named, totals.started, self._arrived, load.ready)
+            load.waiting_names += _sample(self._scheduled, 0, len(self._scheduled), soon)
+            load.running_names = _sample(running, 0, len(running), load.running)
+        return load
 
     def _scale(self, now: float, count: int) -> None:
         while len(self._wanted) < count:
@@ -153,11 +181,21 @@ class _Simulation:
                 self._paid += now - worker.since
 
 
-def _slices(times: Sequence[float], start: int, stop: int) -> list[Slice]:
+def _slices(jobs: Sequence[Named], start: int, stop: int) -> list[Slice]:
     """Cut as the stores cut them."""
     slices, position = [], start
     while position < stop:
         size = 1 + (position - start) // 8
-        slices.append((times[position], size if position + size <= stop else stop - position))
+        slices.append((jobs[position][0], size if position + size <= stop else stop - position))
         position += size
     return slices
+
+
+def _sample(jobs: list[Named], start: int, stop: int, slices: list[Slice]) -> list[Named]:
+    """The jobs that the autoscaler would read from a store."""
+    found = []
+    for since, size in sampling.reads(slices):
+        first = bisect.bisect_left(jobs, since, start, stop, key=itemgetter(0))
+        start = min(first + size, stop)
+        found += jobs[first:start]
+    return found

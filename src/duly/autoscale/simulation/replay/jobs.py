@@ -1,4 +1,4 @@
-"""The app that a replay runs: one job, which sleeps and then records its wait in a file."""
+"""The app that a replay runs: jobs that sleep, and then record their wait in a file."""
 
 import os
 import time
@@ -22,11 +22,12 @@ class Settings(Struct):
     ledger: str
     scenario: Scenario
     speed: float
+    names: int = 1  # How many job names the log has.
     start_file: str = ""  # A file that will say when this worker may begin.
 
 
-def build(settings: Settings) -> tuple[App, Callable[[int, float, float], Call]]:
-    """The app, and a way to prepare its job from a number, a due time and a run time."""
+def build(settings: Settings) -> tuple[App, Callable[[int, int, float, float], Call]]:
+    """The app, and a way to prepare a job from its name's place, number, due time and run time."""
     app, scenario = App(settings.url, namespace=settings.namespace), settings.scenario
     app.queue(
         QUEUE,
@@ -45,15 +46,20 @@ def build(settings: Settings) -> tuple[App, Callable[[int, float, float], Call]]
             time.sleep(min(max(scenario.boot / settings.speed / 2, 0.02), 1))
         time.sleep(max(0, float(start_at) - time.time()))
 
-    @app.job(queue=QUEUE, name="replay", timeout=None)
     def sleep(number: int, due: float, runtime: float) -> None:
         wait = time.time() - due
         time.sleep(runtime)
         with Path(settings.ledger).open("a") as ledger:
             ledger.write(f"{number} {wait}\n")
 
-    def prepare(number: int, due: float, runtime: float) -> Call:
-        return sleep.with_options(delay=max(0, due - time.time())).prepare(number, due, runtime)
+    # A log's own names may not be ones that a job can have.
+    jobs = [
+        app.job(queue=QUEUE, name=f"replay_{n}", timeout=None)(sleep) for n in range(settings.names)
+    ]
+
+    def prepare(name: int, number: int, due: float, runtime: float) -> Call:
+        job = jobs[name].with_options(delay=max(0, due - time.time()))
+        return job.prepare(number, due, runtime)
 
     return app, prepare
 

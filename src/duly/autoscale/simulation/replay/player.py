@@ -4,6 +4,7 @@ import bisect
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -29,6 +30,7 @@ from duly.stores.protocol import QueueStats
 from duly.stores.workers import live_workers
 
 _POLL = 0.1
+_MOST_NAMES = 200
 _MOST_IN_RESERVE = 40  # Each takes about 50 MB.
 _FIRST_BOOT_TIMEOUT = 120.0
 
@@ -46,7 +48,9 @@ def replay(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="duly-replay-")))
         ledger = stack.enter_context((folder / "ledger").open("w+"))
         url = url or f"sqlite:///{folder / 'replay.db'}"
-        settings = Settings(url, f"replay-{new_id()}", ledger.name, scenario, speed)
+        settings = Settings(
+            url, f"replay-{new_id()}", ledger.name, scenario, speed, len(_places(jobs)) + 1
+        )
         player = _Player(jobs, settings, ledger, stop)
         player.store.migrate()
         stack.callback(player.store.erase)
@@ -55,11 +59,17 @@ def replay(
         return player.play(stack, on_progress)
 
 
+def _places(jobs: Sequence[LoggedJob]) -> dict[str, int]:
+    """A number from 1 for each of the commonest names. The rest share 0."""
+    common = Counter(job.name for job in jobs).most_common(_MOST_NAMES)
+    return {name: place for place, (name, _) in enumerate(common, 1)}
+
+
 class _Player:
     def __init__(
         self, jobs: Sequence[LoggedJob], settings: Settings, ledger: TextIO, stop: threading.Event
     ) -> None:
-        self._jobs = jobs
+        self._jobs, self._places = jobs, _places(jobs)
         self._scenario, self._speed = settings.scenario, settings.speed
         self._ledger = ledger
         self._stop = stop
@@ -122,7 +132,12 @@ class _Player:
             now = time.time()
             until = bisect.bisect_right(self._jobs, self._log_time(now), key=lambda it: it.enqueued)
             self._app.enqueue_many(
-                self._prepare(number, max(now, self._wall_time(job.due)), job.runtime / self._speed)
+                self._prepare(
+                    self._places.get(job.name, 0),
+                    number,
+                    max(now, self._wall_time(job.due)),
+                    job.runtime / self._speed,
+                )
                 for number, job in enumerate(self._jobs[sent:until], sent)
             )
             sent = max(sent, until)
