@@ -8,6 +8,8 @@ from duly import Concurrency, Rate
 from duly.stores.protocol import ClaimRequest
 from tests.support.desk import keys_of
 
+# Floods are slow to store, and the other stores are held to the same answers elsewhere.
+pytestmark = pytest.mark.parametrize("make_store", ["memory", "redis"], indirect=True)
 URGENT = "within_5_seconds"
 READS = "records", "records_under", "read_records", "lanes", "first_in_lanes", "scan", "read"
 

@@ -92,7 +92,15 @@ def limits_of(job):
     return [(it, it.name or job.name, it.key and other) for it in LIMITS[job.name]]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("make_store", "seed"),
+    [
+        *(("memory", seed) for seed in range(4)),
+        ("redis", 4),
+        pytest.param("postgres", 5, marks=pytest.mark.slow),
+    ],
+    indirect=["make_store"],
+)
 def test_whatever_happens_no_limit_is_passed_and_no_job_waits_for_a_free_one(desk, seed):
     rng, desks, running, starts = random.Random(seed), [desk, desk.another()], {}, []
     for each in desks:
