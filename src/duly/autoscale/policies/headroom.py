@@ -14,7 +14,7 @@ _RECENT_PERIODS = 4
 _GROWTH = 1.25
 # The share of steady traffic that may be late. It is less in practice, as new workers help.
 _ALLOWED_LATE = 0.02
-# Once traffic has long been smooth. New workers help more in a large pool, so it may be most.
+# Its least and most once traffic has long been smooth. New workers help more in a large pool.
 _SMOOTH_LATE = 0.05, 0.12
 _SMOOTH_LATE_PER_SLOT = 0.0025
 _SMOOTH_PERIODS = 18

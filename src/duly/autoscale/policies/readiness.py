@@ -48,6 +48,7 @@ def _expected(known: Estimates, load: Load, seen: Observation) -> Iterator[_Expe
             length = max(turn.length for turn in pattern.turns)
             is_over = seen.now > max(detector.start + length, detector.raised_until + seen.tick)
             if is_over and detector.extra_jobs > pattern.jobs / 2:
+                # Its jobs have all arrived, so only those that are left need a slot.
                 left = count(load.running) + count(load.ready)
                 yield _Expected(min(pattern.slots, left), began, pattern)
                 at = began + pattern.period
@@ -61,10 +62,8 @@ def _expected(known: Estimates, load: Load, seen: Observation) -> Iterator[_Expe
 def _explain(expected: _Expected) -> str:
     pattern = expected.pattern
     jobs = round(float(f"{pattern.jobs:.2g}"))
-    at = expected.at + (pattern.spread + pattern.turns[-1].precision) / 2
-    clock = time.strftime(
-        "%H:%M", time.gmtime(at + (30 if pattern.turns[-1].precision < 60 else 0))
-    )
+    minute = round((expected.at + pattern.spread / 2) / 60)
+    clock = time.strftime("%H:%M", time.gmtime(60 * minute))
     span = len(pattern.turns) * pattern.period
     unit, length = next(
         (it for it in _UNITS.items() if span >= 2 * it[1] and span % it[1] == 0), ("minute", 60)
