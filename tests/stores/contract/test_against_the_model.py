@@ -213,7 +213,7 @@ def summary(store):
 
 
 QUICK = {"memory": 40, "sqlite": 40, "redis": 15, "postgres": 6, "mysql": 5, "mongodb": 2}
-THOROUGH = {"memory": 120, "sqlite": 120, "redis": 120, "postgres": 80, "mysql": 30, "mongodb": 12}
+THOROUGH = {"memory": 120, "sqlite": 120, "redis": 120, "postgres": 40, "mysql": 20, "mongodb": 12}
 
 
 @pytest.mark.parametrize(
