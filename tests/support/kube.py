@@ -2,6 +2,7 @@
 
 import ssl
 import subprocess
+import threading
 from contextlib import ExitStack
 
 import httpx2
@@ -34,20 +35,38 @@ class ControlPlane(ExitStack):
         }
 
     def start(self):
+        # Another test process may take one of the ports in the seconds before its use.
+        for _ in range(3):
+            if self._start_api_server():
+                break
+            self.close()
+        else:
+            logs = (path.read_text()[-1000:] for path in self._folder.glob("*.log"))
+            raise AssertionError("\n".join(["The control plane did not start.", *logs]))
+        self._run(
+            "kube-controller-manager",
+            kubeconfig=self.kubeconfig(self._folder / "admin.yaml", _ADMIN, "default"),
+            controllers=_CONTROLLERS,
+            secure_port=0,
+            leader_elect="false",
+        )
+        return self
+
+    def _start_api_server(self):
         folder, self.port = self._folder, free_port()
         self.url, self.authority = f"https://127.0.0.1:{self.port}", folder / "ca.crt"
         self._write_keys()
         etcd, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
-        self._run(
+        database = self._run(
             "etcd",
-            data_dir=folder / "etcd",
+            data_dir=folder / f"etcd-{self.port}",
             listen_client_urls=etcd,
             advertise_client_urls=etcd,
             listen_peer_urls=peers,
             initial_advertise_peer_urls=peers,
             initial_cluster=f"default={peers}",
         )
-        self._run(
+        server = self._run(
             "kube-apiserver",
             etcd_servers=etcd,
             bind_address="127.0.0.1",
@@ -64,16 +83,20 @@ class ControlPlane(ExitStack):
             service_account_signing_key_file=folder / "accounts.key",
             service_cluster_ip_range="10.96.0.0/24",
         )
-        self.admin = self.enter_context(self.client(_ADMIN))
-        wait_until(self._is_ready, f"the API server; see {folder}", 120)
-        self._run(
-            "kube-controller-manager",
-            kubeconfig=self.kubeconfig(folder / "admin.yaml", _ADMIN, "default"),
-            controllers=_CONTROLLERS,
-            secure_port=0,
-            leader_elect="false",
-        )
-        return self
+        self._clients = threading.local()
+
+        def has_exited():
+            return database.poll() is not None or server.poll() is not None
+
+        wait_until(lambda: has_exited() or self._is_ready(), f"the API server; see {folder}", 120)
+        return not has_exited()
+
+    @property
+    def admin(self):
+        """One for each thread, so that the kubelet's never closes a connection of the test's."""
+        if not hasattr(self._clients, "admin"):
+            self._clients.admin = self.enter_context(self.client(_ADMIN))
+        return self._clients.admin
 
     def client(self, token):
         return httpx2.Client(
@@ -120,10 +143,11 @@ class ControlPlane(ExitStack):
             process = subprocess.Popen(command, stdout=log, stderr=log)
         self.callback(process.wait)
         self.callback(process.kill)
+        return process
 
     def _is_ready(self):
         try:
-            return self.admin.get("/readyz").is_success
+            return self.admin.get("/readyz", timeout=5).is_success
         except httpx2.TransportError:
             return False
 
