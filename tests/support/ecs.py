@@ -23,7 +23,12 @@ from tests.support.paas import Paas, Reply
 
 REGION, ZONES = "eu-west-1", "abc"
 KEY, SECRET, TOKEN = "testing", "not-a-real-key", "not-a-real-session-token"
-MOST_A_CALL = {"DescribeServices": 10, "DescribeTasks": 100, "UpdateTaskProtection": 10}
+MOST_A_CALL = {
+    "DescribeServices": 10,
+    "DescribeTasks": 100,
+    "GetTaskProtection": 100,
+    "UpdateTaskProtection": 10,
+}
 
 
 @cache
@@ -308,6 +313,15 @@ class FakeEcs(Paas):
         missing = [self._failure(it, "MISSING") for it in tasks if it not in self.tasks]
         found = [self.tasks[it].fields for it in tasks if it in self.tasks]
         return {"tasks": found, "failures": missing}
+
+    def _get_task_protection(self, cluster, tasks):
+        missing = [self._failure(it, "MISSING") for it in tasks if it not in self.tasks]
+        found = [
+            {"taskArn": it.fields["taskArn"], "protectionEnabled": it.protected_until > time.time()}
+            for it in map(self.tasks.get, tasks)
+            if it
+        ]
+        return {"protectedTasks": found, "failures": missing}
 
     def _update_task_protection(self, cluster, tasks, protectionEnabled, expiresInMinutes=120):
         if not 1 <= expiresInMinutes <= 2880:

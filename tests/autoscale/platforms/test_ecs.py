@@ -88,9 +88,9 @@ def test_the_printed_stack_scales_from_zero_and_back_and_stops_no_busy_task(loca
     assert fake.history(MAIL) == [2, 1, 0]
     [warning] = [line for line in runner.lines() if line["level"] != "info"]
     assert "can't see this store" in warning["message"]  # It is SQLite.
-    # The policy allowed every call, and allows no call that was not made.
+    # The policy allowed every call, and allows only one that was not made, which follows a restart.
     assert {call.status for call in fake.calls} == {200}
-    assert fake.permitted == actions(fake.policy)
+    assert fake.permitted | {"ecs:GetTaskProtection"} == actions(fake.policy)
 
 
 @pytest.mark.slow
@@ -121,7 +121,7 @@ def test_the_policy_reaches_only_the_pools_of_this_app(local, fake):
             assert may(action, f"service/duly/{MAIL}")
             assert not may(action, "service/duly/duly-autoscaler")
             assert not may(action, f"service/other/{MAIL}", "other")
-        for action in ("DescribeTasks", "UpdateTaskProtection"):
+        for action in ("DescribeTasks", "GetTaskProtection", "UpdateTaskProtection"):
             assert may(action, "task/duly/1")
             assert not may(action, "task/other/1", "other")
         assert may("ListTasks", "")

@@ -5,7 +5,9 @@ import pytest
 from duly.autoscale.platforms.ecs import scale_in
 from duly.autoscale.platforms.ecs.platform import Ecs
 from duly.autoscale.platforms.protocol import Busy, PlatformError
+from duly.model.changes import Drop, Put
 from duly.model.errors import InvalidArguments
+from duly.model.keys import QUIET
 from duly.runtime import timing
 from tests.support.ecs import KEY, SECRET, TOKEN, FakeEcs, action_of, refusal
 from tests.support.paas import DROP, HANG, Reply
@@ -105,6 +107,44 @@ def test_another_autoscaler_can_remove_tasks_that_the_last_left_protected(fake, 
     shrink(ecs, [third])
     shrink(Ecs("duly", "duly"), [second])
     assert fake.live(MAIL) == [first]
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_a_new_autoscaler_finishes_a_scale_in_that_ecs_has_yet_to_act_on(fake, ecs, place):
+    fake.set(MAIL, 3)
+    staying, fake.is_scheduling = fake.live(MAIL), False
+    shrink(ecs, [leaving := staying.pop(place)])
+    fake.advance(240)
+    pool = Driven(Ecs("duly", "duly"), "mail")
+    pool.round(2)
+    assert (set(pool.fleet.names), pool.quiet) == (set(ids(staying)), [leaving.id])
+    fake.advance(240)
+    fake.schedule(force=True)
+    pool.round(2)
+    assert (fake.live(MAIL), fake.protected(MAIL)) == (staying, [])
+
+
+def test_a_new_autoscaler_that_cannot_tell_which_task_will_stop_resumes_none(fake, ecs):
+    fake.set(MAIL, 2)
+    fake.is_scheduling = False
+    shrink(ecs, [leaving := fake.live(MAIL)[0]])
+    fail(fake, "GetTaskProtection", refusal("ServerException", "Oops", 500))
+    pool = Driven(Ecs("duly", "duly"), "mail")
+    pool.store.apply([Put(QUIET + leaving.id, "")])
+    pool.round(1)
+    assert (pool.quiet, "Oops" in pool.trouble) == ([leaving.id], True)
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_drained_task_is_kept_from_jobs_for_as_long_as_ecs_takes_to_stop_it(fake, ecs, count):
+    fake.set(MAIL, 2)
+    fake.is_scheduling = False
+    pool = Driven(ecs, "mail")
+    pool.until(lambda: pool.count == count, count)
+    drained = pool.quiet
+    pool.store.apply([Drop(QUIET + it) for it in drained])  # As when they expire.
+    pool.round(count)
+    assert (pool.quiet, len(drained)) == (drained, 2 - count)
 
 
 def test_a_change_that_timed_out_and_takes_effect_later_stops_the_chosen_task(fake, ecs):

@@ -215,7 +215,7 @@ class PoolReconciler:
         names, excess = fleet.names, max(0, len(fleet.names) - wanted)
         self.leaving, now = list(names[:excess]), time.monotonic()
         self._leaving_since = {name: self._leaving_since.get(name, now) for name in self.leaving}
-        self._drainer.drain(self._pool, self.leaving, names[excess:])
+        self._drainer.drain(self._pool, [*fleet.stopping, *self.leaving], names[excess:])
         if excess:
             count = len(names) - self._removable(fleet)
         else:

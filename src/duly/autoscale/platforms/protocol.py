@@ -16,6 +16,8 @@ class Fleet(Struct, frozen=True):
     booting: Collection[str] = ()  # Those that the platform itself knows not to be ready.
     grace: float | None = None  # From its TERM to its KILL.
     shortage: str = ""  # Why it is not starting all that it was asked for.
+    awaits_machine: bool = False  # The shortage is only the usual wait for one, as part of a boot.
+    stopping: Sequence[str] = ()  # Removed, so not in `names`, but not yet told to stop.
     # Those of `names` that exited and wait to be restarted, each with the platform's own words.
     crashed: Mapping[str, str] = {}
     is_order_known: bool = True  # If not, it is a guess, and any of them may be removed instead.

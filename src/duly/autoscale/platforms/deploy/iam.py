@@ -26,7 +26,10 @@ def scaling(cluster: str, services: Iterable[str], arn: Callable[[str, str], obj
     return _policy(
         _allow(["ecs:DescribeServices", "ecs:UpdateService"], pools),
         _allow(["ecs:ListTasks"], "*") | {"Condition": in_cluster},
-        _allow(["ecs:DescribeTasks", "ecs:UpdateTaskProtection"], arn("ecs", f"task/{cluster}/*")),
+        _allow(
+            ["ecs:DescribeTasks", "ecs:GetTaskProtection", "ecs:UpdateTaskProtection"],
+            arn("ecs", f"task/{cluster}/*"),
+        ),
     )
 
 

@@ -55,6 +55,14 @@ class Cluster:
         )
         return [task for reply in replies for task in reply.tasks]
 
+    def protected(self, ids: Sequence[str]) -> set[str]:
+        replies = (
+            self._api.call("GetTaskProtection", objects.Protections, cluster=self._name, tasks=it)
+            for it in _batches(ids, 10)
+        )
+        found = (it for reply in replies for it in reply.protected_tasks)
+        return {task_id(it.task_arn) for it in found if it.protection_enabled}
+
     def protect(self, ids: Sequence[str]) -> None:
         self._set_protection(ids, True, expiresInMinutes=PROTECTED_MINUTES)
 

@@ -46,6 +46,7 @@ class _Pool:
         service = self._cluster.service(self._name)
         listed = self._cluster.tasks(self._cluster.task_ids(self._name, "RUNNING"))
         tasks = [task for task in listed if task.desired_status == "RUNNING"]
+        self._scale_in = self._scale_in or self._inherited_scale_in(service, tasks)
         self._follow_scale_in(service, tasks)
         # Steering has no say in which are surplus, or each task that was chosen to leave would
         # drop out of the count, and another be chosen, until all were quiet.
@@ -61,6 +62,7 @@ class _Pool:
             booting=set(starting),
             grace=LONGEST_STOP if any(it.launch_type == "FARGATE" for it in kept) else None,
             shortage=shortage,
+            stopping=[task.id for task in self._surplus if self._is_leaving(task)],
             # ECS restarts no task, so these stand for the ones that they replace.
             crashed=dict.fromkeys(missing + starting, failure) if failure else {},
         )
@@ -87,6 +89,17 @@ class _Pool:
         if self._cluster.service(self._name).desired_count != self._service.desired_count:
             raise Busy(f"The count of {self._name} was just changed by something else.")
 
+    def _inherited_scale_in(self, service: Service, tasks: list[Task]) -> ScaleIn | None:
+        """One that another autoscaler began. Only the protection shows which tasks it chose."""
+        count = service.desired_count
+        if len(tasks) <= count or service.is_deploying:
+            return None
+        protected = self._cluster.protected([task.id for task in tasks if task.is_running])
+        if count and not protected:  # Somebody lowered the count by hand.
+            return None
+        in_order = sorted(tasks, key=lambda task: (task.id in protected, self._rank(task)))
+        return ScaleIn(self._cluster, count, in_order)
+
     def _follow_scale_in(self, service: Service, tasks: list[Task]) -> None:
         if not (scale_in := self._scale_in):
             return
@@ -99,10 +112,12 @@ class _Pool:
         except PlatformError as error:  # This must not keep the pool from growing.
             logs.warning("task protection was not updated", service=self._name, error=str(error))
 
+    def _is_leaving(self, task: Task) -> bool:
+        return self._scale_in is not None and task.id in self._scale_in.leaving
+
     def _rank(self, task: Task) -> tuple[bool, bool, bool, float]:
-        is_leaving = self._scale_in is not None and task.id in self._scale_in.leaving
         is_healthy = task.health_status != "UNHEALTHY"
-        return not is_leaving, task.is_running, is_healthy, -task.created_at.timestamp()
+        return not self._is_leaving(task), task.is_running, is_healthy, -task.created_at.timestamp()
 
     def _steered(self, tasks: list[Task]) -> list[Task]:
         return sorted(tasks, key=lambda task: self._places.get(task.id, len(self._places)))
