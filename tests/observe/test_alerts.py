@@ -40,8 +40,8 @@ class Monitors:
             monitor.check_queues()
             for name, hook in alert_hooks(desk.core).items():
                 delivery.deliver(desk.store, name, hook)
-        heard, self.heard[:] = sorted(f"{a.kind} {a.status}" for a in self.heard), []
-        return heard
+        self.latest, self.heard[:] = [*self.heard], []
+        return sorted(f"{a.kind} {a.status}" for a in self.latest)
 
 
 @pytest.fixture
@@ -100,6 +100,7 @@ def test_retries_that_stay_held_are_an_alert(desk, watch):
     desk.app.enqueue_many(map(job.prepare, range(20)))
     desk.run(error=OSError()), desk.run(after=2)
     assert watch.after(0) + watch.after(30) == ["retries_held firing"]
+    assert "20 blocked in all" in watch.latest[0].summary
 
 
 def test_many_dead_letters_are_one_alert_and_old_ones_hide_no_new_one(desk, watch):

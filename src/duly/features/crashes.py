@@ -4,6 +4,7 @@ There is one record for each choice of queues, however many workers crash and ho
 """
 
 import sys
+from collections.abc import Collection
 
 from msgspec import Struct
 
@@ -41,6 +42,12 @@ class Crash(Struct, omit_defaults=True):
         if self.pool:
             return catalog.pool_of(queue).name == self.pool
         return not self.queues or queue in self.queues
+
+    def is_mended_by(self, pool: str | None, queues: Collection[str]) -> bool:
+        """Whether a worker that has started, with this pool and queues, shows it to be over."""
+        if self.pool:  # A queue's own pool has its name.
+            return self.pool == pool or self.pool in queues
+        return not self.queues or any(queue in queues for queue in self.queues)
 
     def put(self, ttl: float = KEPT) -> Put:
         return Put(self.key, dump(self), ttl)

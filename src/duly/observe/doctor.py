@@ -9,6 +9,7 @@ from msgspec import Struct
 from duly.admin import statistics
 from duly.admin.overview import queue_overviews
 from duly.admin.queues import explained_status
+from duly.autoscale.controller.journal import current_decisions
 from duly.autoscale.policies.rules import URGENT, Rules, read_override, rules_for
 from duly.brokers.registry import stray_overrides
 from duly.client.core import Core
@@ -58,6 +59,7 @@ def examine(core: Core) -> list[Finding]:
         *(Finding("settings", *stray) for stray in stray_overrides(core.catalog)),
         *_connections(core, rules),
         *_pools(core, rules),
+        *_platform(core),
         *_blocked(core),
         *_jobs(core),
         *_neighbours(core),
@@ -144,6 +146,22 @@ def _pools(core: Core, rules: dict[str, Rules]) -> Iterator[Finding]:
             f"{len(rules)} queues each have a pool, and each pool idles on its own.",
             "Keep to a few targets, like 5s, 5m and 1h, or share workers with app.pool.",
         )
+
+
+def _platform(core: Core) -> Iterator[Finding]:
+    for pool, decision in current_decisions(core, core.metrics.now()).items():
+        if decision.trouble:
+            yield Finding(
+                "platform",
+                f"The pool {pool} can't be scaled. {decision.trouble}",
+                "Mend that. The autoscaler tries again within a minute, and its log may say more.",
+            )
+        elif decision.limit:
+            yield Finding(
+                "platform",
+                f"The pool {pool} can't get all the workers that it wants. {decision.limit}",
+                "Mend that on the platform. If it is a limit, raise it, or lower max_workers.",
+            )
 
 
 def _blocked(core: Core) -> Iterator[Finding]:

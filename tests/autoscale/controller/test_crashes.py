@@ -5,9 +5,9 @@ import pytest
 import duly
 from duly.admin.overview import queue_overviews, why_waiting
 from duly.admin.queues import status
-from duly.autoscale.controller import journal
+from duly.autoscale.controller import journal, reconciler
 from duly.autoscale.controller.autoscaler import Autoscaler
-from duly.autoscale.platforms.protocol import Fleet, Platform
+from duly.autoscale.platforms.protocol import Fleet, Platform, PlatformError
 from duly.features.crashes import Crash, read_crashes
 from duly.model.keys import CRASH
 from duly.observe.doctor import examine
@@ -23,8 +23,11 @@ in_memory = pytest.mark.parametrize("make_store", ["memory"], indirect=True)
 class Scripted(Platform):
     remote = False
     fleet = Fleet(["a"])
+    refusal = ""
 
     def look(self, pool):
+        if self.refusal:
+            raise PlatformError(self.refusal)
         return self.fleet
 
     def scale(self, pool, count):
@@ -96,6 +99,32 @@ def test_a_worker_that_is_replaced_before_it_is_ready_is_not_learned(desk):
 
 
 @in_memory
+@pytest.mark.parametrize(("awaits_machine", "learned"), [(False, []), (True, [68])])
+def test_a_start_that_the_platform_holds_up_is_named_and_not_learned(desk, awaits_machine, learned):
+    pool = Booting(desk)
+    pool.platform.fleet = Fleet(["a"], shortage="Held up.", awaits_machine=awaits_machine)
+    pool.wait(60)
+    found = [it.problem for it in examine(desk.core) if it.check == "platform"]
+    assert found == [f"The pool {URGENT} can't get all the workers that it wants. Held up."]
+    pool.platform.fleet = Fleet(["a"])
+    pool.wait(4)
+    assert pool.start() == learned
+
+
+@in_memory
+def test_a_platform_that_refuses_is_found_by_doctor_and_is_no_slow_boot(desk, monkeypatch):
+    monkeypatch.setattr(reconciler, "_LONGEST_BACKOFF", 0)
+    pool = Booting(desk)
+    pool.platform.refusal = "Access denied."
+    pool.wait(60)
+    found = [it.problem for it in examine(desk.core) if it.check == "platform"]
+    assert found == [f"The pool {URGENT} can't be scaled. Access denied."]
+    pool.platform.refusal = ""
+    assert pool.start() == []
+    assert "platform" not in [it.check for it in examine(desk.core)]
+
+
+@in_memory
 def test_a_crash_shows_only_on_its_own_queues_and_app(desk):
     desk.job(), desk.job(name="bulk", within="5m")
     crashes = Crash("ours", queues=[BULK]), Crash("typo", "nope"), Crash("theirs", module="other")
@@ -129,6 +158,23 @@ def test_a_worker_that_cannot_start_leaves_word_until_one_does(local, fault):
     assert f"The workers of {BULK} are crashing. " in local.cli("status").stdout
     local.worker("-q", BULK)
     wait_until(lambda: not local.store.records(CRASH), "the record to go")
+
+
+@pytest.mark.parametrize(
+    ("flags", "left"), [((), ["other app"]), (("--pool", BULK), ["other app", "urgent"])]
+)
+def test_a_worker_that_starts_clears_its_queues_whatever_flags_the_crashes_had(local, flags, left):
+    crashes = [
+        Crash("all"),
+        Crash("bulk", BULK),
+        Crash("typo", queues=["nope", BULK]),
+        Crash("urgent", URGENT),
+        Crash("other app", module="other"),
+    ]
+    local.store.apply([crash.put() for crash in crashes])
+    local.worker(*flags)
+    expected = {crash.key for crash in crashes if crash.error in left}
+    wait_until(lambda: local.store.records(CRASH).keys() == expected, "the records to go", 10)
 
 
 def test_a_worker_that_never_reaches_its_app_uses_the_url_in_its_environment(project_on, tmp_path):

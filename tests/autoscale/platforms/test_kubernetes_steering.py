@@ -1,5 +1,7 @@
 """Which pods Kubernetes is told to remove, with a stand-in for its API."""
 
+from datetime import UTC, datetime, timedelta
+
 import msgspec
 import pytest
 
@@ -110,3 +112,18 @@ def test_a_pod_has_crashed_from_its_exit_until_it_is_ready(
     words += "See `kubectl logs --previous old`."
     assert fleet.crashed == ({"old": words} if has_crashed else {})
     assert fleet.shortage == ""
+
+
+@pytest.mark.parametrize(
+    ("minutes", "other", "awaits_machine"),
+    [(1, "ContainerCreating", True), (11, "ContainerCreating", False), (1, "ErrImagePull", False)],
+)
+def test_only_a_short_wait_for_a_node_is_part_of_a_boot(cluster, minutes, other, awaits_machine):
+    since = f"{datetime.now(UTC) - timedelta(minutes=minutes):%Y-%m-%dT%H:%M:%SZ}"
+    unplaced = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+    unplaced |= {"message": "0/3 nodes are available", "lastTransitionTime": since}
+    cluster.pods["young"]["status"] = {"conditions": [unplaced]}
+    waiting = {"state": {"waiting": {"reason": other}}}
+    cluster.pods["old"]["status"] = {"containerStatuses": [waiting]}
+    fleet = platform.Kubernetes(None, "duly").look("mail")
+    assert (bool(fleet.shortage), fleet.awaits_machine) == (True, awaits_machine)

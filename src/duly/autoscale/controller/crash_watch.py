@@ -32,7 +32,7 @@ class CrashWatch:
             if any(crash.affects(self._catalog, queue) for queue in self._pool.queues)
         )
         self.error = next(errors, "") or safe_error(self._reconciler.crash)
-        self.is_boot_spoiled = self._was_replaced(workers) or bool(self.error)
+        self.is_boot_spoiled = self._was_replaced(workers) or bool(self.error) or self._is_held_up()
 
     def report(self) -> list[Change]:
         """Logs what has changed, and returns the changes that share the platform's account."""
@@ -56,6 +56,12 @@ class CrashWatch:
         has_started = all(readiness) or self._ready > before
         if has_started and not (reconciler.fleet and reconciler.fleet.crashed):
             reconciler.crash = ""
+
+    def _is_held_up(self) -> bool:
+        """Whether the platform can't start a worker, or can't be asked if one has started."""
+        fleet = self._reconciler.fleet
+        is_short = fleet and fleet.shortage and not fleet.awaits_machine
+        return bool(is_short or self._reconciler.trouble)
 
     def _was_replaced(self, workers: Mapping[str, Worker]) -> bool:
         """Whether a worker went before it was ready. Some platforms show no more of a crash."""

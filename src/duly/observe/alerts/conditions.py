@@ -89,7 +89,8 @@ def of_blocked(it: QueueOverview, blockages: Blockages) -> Iterator[Condition]:
     for kind, delay in delays.items():
         if same := [each for each in found if each.reason == kind]:
             more = f" So are jobs of {plural(len(same) - 1, 'other name')}." if same[1:] else ""
-            summary = f"{queue.name} has jobs that are stuck. {same[0]}{more} {same[0].fix}"
+            stuck = f"{queue.name} has jobs that are stuck, of {queue.blocked:,} blocked in all."
+            summary = f"{stuck} {same[0]}{more} {same[0].fix}"
             yield Condition(kind, queue.name, summary, delay)
 
 

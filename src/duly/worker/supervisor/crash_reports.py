@@ -9,10 +9,12 @@ from msgspec.structs import replace
 from duly.client.loading import module_of
 from duly.features.crashes import CRASH_STORE, Crash
 from duly.model.errors import Error
+from duly.model.keys import CRASH
 from duly.runtime import logs, timing
 from duly.runtime.periodic import PeriodicTask
 from duly.stores import open_store, resolve
 from duly.stores.protocol import Store
+from duly.stores.records import parse
 from duly.worker.plan import Request
 
 
@@ -30,8 +32,8 @@ class CrashReports:
         self._pending = [lambda: self._record(error)]
         self._task.hurry()
 
-    def started(self) -> None:
-        self._pending = [self._clear]
+    def started(self, queues: list[str]) -> None:
+        self._pending = [lambda: self._clear(queues)]
         self._task.hurry()
 
     def finish(self, timeout: float) -> None:
@@ -61,8 +63,11 @@ class CrashReports:
         except Error as reason:  # The store may be the very cause. The next crash tries again.
             logs.info("the crash was not recorded in the store", reason=str(reason))
 
-    def _clear(self) -> None:
+    def _clear(self, queues: list[str]) -> None:
         assert self.store
-        keys = [self._scope, replace(self._scope, module=self._module)]
-        if found := self.store.read_records([crash.key for crash in keys]):
-            self.store.apply([crash.drop() for crash in keys if crash.key in found])
+        found = (parse(key, text, Crash) for key, text in self.store.records(CRASH).items())
+        ours = (
+            it for it in found if it and not it.from_platform and it.module in ("", self._module)
+        )
+        if drops := [it.drop() for it in ours if it.is_mended_by(self._scope.pool, queues)]:
+            self.store.apply(drops)

@@ -143,7 +143,7 @@ class Supervisor:
                 self._could_not_start(error, child)
             case messages.Started():
                 if not self._has_started or self._failing_since < math.inf:
-                    self._crashes.started()
+                    self._crashes.started(self._connection.plan.queue_names)
                 child.phase, self._failing_since = Phase.STARTED, math.inf
                 self._started()
             case messages.Health():

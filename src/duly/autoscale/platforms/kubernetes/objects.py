@@ -1,5 +1,6 @@
 """The parts of the API's objects that scaling depends on."""
 
+from datetime import UTC, datetime, timedelta
 from typing import Generic, TypeVar
 
 from msgspec import Struct, field
@@ -8,6 +9,7 @@ T = TypeVar("T")
 COST = "controller.kubernetes.io/pod-deletion-cost"
 _USUAL_WAITS = ("", "ContainerCreating", "PodInitializing")
 _CRASH_LOOP = "CrashLoopBackOff"
+_LONGEST_NODE_BOOT = timedelta(minutes=10)
 
 
 class _Part(Struct, rename="camel"):
@@ -104,13 +106,26 @@ class Pod(_Part):
     @property
     def blocker(self) -> str:
         """Why it is not starting, if that is more than the usual wait."""
-        if (it := self.status.condition("PodScheduled", "False")) and it.reason == "Unschedulable":
+        if it := self._unschedulable:
             return it.message
         for container in self._containers:
             wait = container.state.get("waiting")
             if wait and wait.reason not in (*_USUAL_WAITS, _CRASH_LOOP):
                 return f"{wait.reason}: {wait.message}"
         return ""
+
+    @property
+    def awaits_node(self) -> bool:
+        """Whether it has lacked one for no longer than a cluster may take to add one."""
+        if not ((it := self._unschedulable) and it.last_transition_time):
+            return False
+        since = datetime.fromisoformat(it.last_transition_time)
+        return datetime.now(UTC) - since < _LONGEST_NODE_BOOT
+
+    @property
+    def _unschedulable(self) -> Condition | None:
+        it = self.status.condition("PodScheduled", "False")
+        return it if it and it.reason == "Unschedulable" else None
 
     @property
     def crash(self) -> str:

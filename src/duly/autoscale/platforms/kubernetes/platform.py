@@ -44,11 +44,13 @@ class Kubernetes(Platform):
         pods.sort(key=lambda pod: pod.rank)
         self._seen[pool] = count, pods
         kept = pods[max(0, len(pods) - count) :]  # The others are about to be deleted.
+        blocked = [pod for pod in pods if pod.blocker]
         return Fleet(
             [*placeholders(count - len(kept)), *(pod.name for pod in kept)],
             booting={pod.name for pod in kept if not pod.is_ready},
             grace=deployment.spec.template.spec.termination_grace_period_seconds,
             shortage=_shortage(deployment, pods, count),
+            awaits_machine=len(pods) >= count and all(pod.awaits_node for pod in blocked),
             crashed={pod.name: _crash(pod) for pod in kept if pod.crash},
         )
 
