@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Mapping
+from statistics import median
 from typing import NamedTuple
 
 from duly.autoscale.policies.estimates import Estimates
@@ -62,7 +63,9 @@ def _expected(known: Estimates, load: Load, seen: Observation) -> Iterator[_Expe
 def _explain(expected: _Expected) -> str:
     pattern = expected.pattern
     jobs = round(float(f"{pattern.jobs:.2g}"))
-    minute = round((expected.at + pattern.spread / 2) / 60)
+    # Rounding may put the earliest turn a moment before `earliest`, so count from a second sooner.
+    delay = median((it.start - pattern.earliest + 1) % pattern.period for it in pattern.turns) - 1
+    minute = round((expected.at + delay) / 60)
     clock = time.strftime("%H:%M", time.gmtime(60 * minute))
     span = len(pattern.turns) * pattern.period
     unit, length = next(
