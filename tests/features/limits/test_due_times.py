@@ -111,3 +111,73 @@ def test_stats_shows_the_wait_for_a_limit_apart(desk):
     [row] = json.loads(Commands(desk.app).cli("stats", "--json").stdout)["jobs"]
     assert (row["wait"]["max"], row["limit_wait"]["max"]) == (0, 4)
     assert "limit wait p95" in Commands(desk.app).cli("stats").stdout.lower()
+
+
+@pytest.mark.parametrize("limit", [Rate(1, per="1s"), Concurrency(1)], ids=repr)
+def test_lateness_is_kept_if_another_look_finds_the_free_permit_first(desk, limit):
+    job = desk.job(within="5m", limits=[limit], fair_by="key")
+    desk.app.enqueue_many(map(job.prepare, "ababab"))
+    for seconds in (60, 1):
+        desk.run_tasks()
+        desk.finish(*desk.claim(after=seconds))
+    if limit.per:
+        desk.run_tasks()
+    desk.clock.advance(1)
+    desk.scheduler.sweep.step()
+    [third] = desk.claim()
+    assert third.wait >= 60
+    desk.finish(third)
+    assert [len(desk.run(after=1)) for _ in range(4)] == [1, 1, 1, 0]
+    assert desk.leftovers(after=2) == []
+
+
+def test_lateness_is_kept_if_a_period_is_over_before_the_limiter_looks(desk):
+    job = desk.job(within="5m", limits=[Rate(1, per="50ms")])
+    desk.app.enqueue_many(map(job.prepare, range(2)))
+    desk.run_tasks()
+    desk.finish(*desk.claim(after=60))
+    assert desk.claim(after=0.1)[0].wait >= 60
+
+
+@pytest.mark.parametrize(("slots", "run_time"), [(12, 3.75), (16, 5)])
+def test_workers_that_are_a_little_too_few_for_a_rate_hide_no_wait(desk, slots, run_time):
+    job = desk.job(limits=[Rate(4, per="1s")])
+    last = play(desk, job.enqueue, slots=slots, run_time=run_time, seconds=50)[-1]
+    real_wait = last.job.at - last.job.enqueued
+    assert real_wait > 7
+    assert last.wait == pytest.approx(real_wait, abs=1.5)
+
+
+@pytest.mark.parametrize("limit", [Rate(2, per="1s"), Concurrency(2)], ids=repr)
+def test_a_limit_in_full_use_is_no_demand_however_late_its_backlog(desk, limit):
+    job = desk.job(limits=[limit])
+    desk.app.enqueue_many(map(job.prepare, range(100)))
+    desk.run_tasks(), desk.clock.advance(60)
+    started = play(desk, None, slots=10, run_time=1, seconds=4.5, each_step=0)
+    assert (started[-1].wait > 50, owed(desk)) == (True, 0)
+
+
+@pytest.mark.parametrize(("limit", "slots"), [(Rate(2, per="1s"), 10), (Concurrency(2), 2)])
+def test_a_backlog_does_not_stay_at_risk_after_an_outage(desk, limit, slots):
+    job = desk.job(limits=[limit])
+    desk.app.enqueue_many(map(job.prepare, range(100)))
+    desk.run_tasks(), desk.clock.advance(12)
+    started = play(desk, None, slots=slots, run_time=1, seconds=15, each_step=0)
+    assert started[-1].wait < 2.5
+
+
+@pytest.mark.parametrize(
+    "wide", [Rate(50, per="1s"), Rate(1000, per="1h"), Concurrency(900, name="wide")]
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_demand_is_what_the_tightest_limit_would_have_admitted(desk, wide, order):
+    job = desk.job(within="1m", limits=[Concurrency(2), wide][::order])
+    play(desk, job.enqueue, slots=1, run_time=1, seconds=20, each_step=0, backlog=500)
+    assert owed(desk) == pytest.approx(19, abs=3)
+
+
+def test_a_loose_rate_makes_no_demand_of_jobs_that_a_concurrency_limit_holds(desk):
+    job = desk.job(limits=[Concurrency(2), Rate(50, per="1s")])
+    desk.app.enqueue_many(map(job.prepare, range(300)))
+    desk.run_tasks(), desk.run_tasks(20)
+    assert owed(desk) == 0

@@ -58,6 +58,8 @@ class Admission:
         for needs in woken:
             for line in self._lines_of(needs):
                 line.lags[needs.queue] = max(line.lags.get(needs.queue, 0), lags[needs.lane])
+        for line in self._lines.values():
+            line.recall_lags(self._declared)
         # The most contested first, or a lane would take their permits in another limit's order.
         contested = [line for line in self._lines.values() if line.lanes]
         for line in sorted(contested, key=lambda line: -len(line.lanes)):
@@ -185,6 +187,7 @@ class Admission:
             self._records += line.date_permits(self._now)
             self._timers += filter(None, [line.rate_timer(self._now)])
         owed = self._reclaim(line) if line.is_shared and line.blocked and line.is_full else ()
+        line.remember_lags(self._declared)
         if line.turns or line.permits.surplus:
             self._records += filter(None, [line.save_turns(owed, self._now)])
 

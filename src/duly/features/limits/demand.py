@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from duly.features import statistics
 from duly.features.limits import waiters
 from duly.features.limits.lanes import DeclaredLimits, Needs
@@ -19,6 +21,7 @@ _SAMPLE, _SAMPLE_BYTES = 200, 2**20
 _MOST_READ = 5000
 _TIMERS_READ = 200
 _LONGEST_HORIZON = 3600.0
+_PICK_UP = 0.2  # A job that has its permit for longer than this is waiting for a worker.
 
 
 class Owed(NamedTuple):
@@ -26,13 +29,30 @@ class Owed(NamedTuple):
     job: str  # The name of one that holds a permit of its limit.
 
 
-class _Behind(NamedTuple):
-    """A limit whose schedule has slipped."""
+class _Schedule(Struct):
+    """When a limit's permits would have come free, had their holders started on time."""
 
     limit: Limit
     lag: float
     job: str
-    lane: str  # That job's, which has no record if it is the limit's only one.
+    run_time: float | None
+    holders: int = 0
+    lacks_workers: bool = False  # Otherwise it is in full use, and no more of them would help.
+    given: int = 0
+
+    @property
+    def held(self) -> float | None:
+        return self.limit.per or self.run_time
+
+    def rounds(self, horizon: float) -> int:
+        held = self.held
+        return int(min(self.lag, horizon + (self.run_time or 0) + held) / held) if held else 0
+
+    def next_ago(self, is_full: bool, horizon: float) -> float | None:
+        """How long ago its next permit would have been free, if at all."""
+        spare = 0 if is_full else max(self.limit.count - self.holders, 0)
+        turn = (self.given - spare) // self.limit.count + 1
+        return self.lag - turn * (self.held or 0) if turn <= self.rounds(horizon) else None
 
 
 def owed_by_queue(store: JobStore, declared: DeclaredLimits, stats: Stats) -> dict[str, list[Owed]]:
@@ -58,22 +78,20 @@ def owed(
     No number of workers can start them faster than a limit allows. So for each limit this gives
     only as many as it admits in `horizon` seconds and one run.
     """
-    behind: dict[str, _Behind] = {}
-    for job, lag in _holders(store, queue, now):
-        for needs in filter(None, map(declared.needs, lanes_served(job, meta_of(job)))):
-            for prefix, limit in needs.limits.items():
-                if prefix not in behind or lag < behind[prefix].lag:
-                    behind[prefix] = _Behind(limit, lag, job.name, needs.lane)
-    schedules = {
-        prefix: dues
-        for prefix, it in behind.items()
-        if (dues := _schedule(it, run_times.get(it.job), horizon, now))
-    }
+    schedules, own = _schedules(store, declared, queue, run_times, now)
+    most = {at: it.rounds(horizon) * it.limit.count for at, it in schedules.items()}
+    behind = {at: count for at, count in most.items() if count and schedules[at].lacks_workers}
     found = []
-    own = {behind[prefix].lane: prefix for prefix in schedules}
-    for prefix, waiting in _waiting(store, queue, schedules, own).items():
-        pairs = zip(schedules[prefix], sorted(waiting), strict=False)
-        found += [Owed(max(pair), behind[prefix].job) for pair in pairs if pair[1] <= now]
+    for due, needs, full in _waiting(store, declared, queue, behind, own):
+        first = schedules[full]
+        for prefix, limit in needs.limits.items():
+            if prefix not in schedules:
+                schedules[prefix] = _Schedule(limit, first.lag, first.job, first.run_time)
+        agos = [schedules[at].next_ago(at == full, horizon) for at in needs.limits]
+        if due <= now and None not in agos:
+            found.append(Owed(max(due, *(now - (ago or 0) for ago in agos)), first.job))
+            for prefix in needs.limits:
+                schedules[prefix].given += 1
     return sorted(found)
 
 
@@ -102,36 +120,56 @@ def _run_times(store: JobStore, queue: str, now: float) -> dict[str, float]:
     return {name: tally.runs.mean for name, tally in total.jobs.items()}
 
 
-def _holders(store: JobStore, queue: str, now: float) -> Iterator[tuple[StoredJob, float]]:
-    """A sample, each with how long it has waited for a worker."""
+def _schedules(
+    store: JobStore, declared: DeclaredLimits, queue: str, run_times: dict[str, float], now: float
+) -> tuple[dict[str, _Schedule], dict[str, str]]:
+    """Those of the holders' limits, and the limit of each lane that may be waiting unrecorded."""
+    schedules: dict[str, _Schedule] = {}
+    own = {}
+    for job in _holders(store, queue):
+        meta, is_running = meta_of(job), job.state is State.RUNNING
+        at, run_time = job.at if is_running else now, run_times.get(job.name)
+        lag, in_queue = at - job.due, at - (meta.admitted or job.due)
+        for needs in filter(None, map(declared.needs, lanes_served(job, meta))):
+            if needs.is_simple:
+                own[needs.lane] = min(needs.limits.items(), key=lambda it: it[1].count)[0]
+            for prefix, limit in needs.limits.items():
+                it = schedules.setdefault(prefix, _Schedule(limit, lag, job.name, run_time))
+                if lag < it.lag:
+                    it.lag, it.job, it.run_time = lag, job.name, run_time
+                it.holders += 1
+                # A rate's permits may all have just been spent, by jobs that had to wait.
+                if limit.per or not is_running:
+                    it.lacks_workers |= in_queue > min(_PICK_UP, (it.held or 0) / 2)
+    return schedules, own
+
+
+def _holders(store: JobStore, queue: str) -> Iterator[StoredJob]:
+    """A sample."""
     for state in (State.READY, State.RUNNING):
-        for job in store.scan((queue, state), limit=_SAMPLE, load=_SAMPLE_BYTES):
-            if job.meta:
-                yield job, job.wait if state is State.RUNNING else now - job.due
-
-
-def _schedule(it: _Behind, run_time: float | None, horizon: float, now: float) -> list[float]:
-    """When each permit would have been free again."""
-    if not (held := it.limit.per or run_time):
-        return []
-    rounds = int(min(it.lag, horizon + (run_time or 0) + held) / held)
-    count = min(rounds * it.limit.count, _MOST_READ)
-    return [now - it.lag + held * (1 + place // it.limit.count) for place in range(count)]
+        jobs = store.scan((queue, state), limit=_SAMPLE, load=_SAMPLE_BYTES)
+        yield from (job for job in jobs if job.meta)
 
 
 def _waiting(
-    store: JobStore, queue: str, schedules: dict[str, list[float]], own: dict[str, str]
-) -> dict[str, list[float]]:
-    """For each limit, when its waiters' first jobs were due."""
-    if not schedules:
-        return {}
-    prefixes = [f"{waiters.prefix_of(prefix)}{queue}\t" for prefix in schedules]
-    most = max(map(len, schedules.values()))
+    store: JobStore,
+    declared: DeclaredLimits,
+    queue: str,
+    behind: dict[str, int],
+    own: dict[str, str],
+) -> list[tuple[float, Needs, str]]:
+    """The first jobs that wait for these limits, oldest first, each with the limit that is full."""
+    if not behind:
+        return []
+    prefixes = [f"{waiters.prefix_of(prefix)}{queue}\t" for prefix in behind]
+    most = max(behind.values())
     pages = store.records_under(prefixes, min(most, max(_MOST_READ // len(prefixes), 1)))
-    limits = {lane: at for at, page in zip(schedules, pages, strict=True) for lane in page.values()}
-    limits = own | limits
-    found: dict[str, list[float]] = {}
-    firsts = store.first_in_lanes([*limits], min(most, max(_MOST_READ // len(limits), 1)))
-    for prefix, jobs in zip(limits.values(), firsts, strict=True):
-        found.setdefault(prefix, []).extend(due for due, _ in jobs)
-    return found
+    limits = {lane: at for lane, at in own.items() if at in behind}
+    limits |= {lane: at for at, page in zip(behind, pages, strict=True) for lane in page.values()}
+    lanes = [*filter(None, map(declared.needs, limits))]
+    if not lanes:
+        return []
+    size = min(most, max(_MOST_READ // len(lanes), 1))
+    firsts = zip(lanes, store.first_in_lanes([it.lane for it in lanes], size), strict=True)
+    found = [(due, needs, limits[needs.lane]) for needs, jobs in firsts for due, _ in jobs]
+    return sorted(found, key=lambda it: it[0])

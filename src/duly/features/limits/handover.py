@@ -16,8 +16,11 @@ from duly.model.wake_ups import lanes_entered, wake_ups
 
 # Of a target. Unused permits can't be made up, so without a bound one outage would make all the
 # rest of a backlog late. Above it, the lag is written off while the limit is used in full.
-_LASTING_LAG = 0.8
+_LASTING_LAG = 0.4  # Below what any alert looks for.
 _PICK_UP = 1.0  # An idle worker takes no longer than this to hear of a job.
+_SPARE = 0.1  # A worker that has had a slot free for this long is not what holds a rate back.
+_SLACK = 0.02  # Of a run. A permit that waits no longer than this for a worker is in full use.
+_SHORT_PERIOD = 0.5  # It may be over before the limiter has set its timer.
 
 
 class Handover:
@@ -33,14 +36,15 @@ class Handover:
     def is_pending(self) -> bool:
         return bool(self._lags or self._admits)
 
-    def started(self, job: StoredJob, meta: Metadata, had_room: bool, now: float) -> list[Put]:
-        """Starts the period of each of its rates. `had_room` says that a slot was free for it."""
+    def started(self, job: StoredJob, meta: Metadata, idle: float, now: float) -> list[Put]:
+        """Starts the period of each of its rates. A slot had been free for `idle` seconds."""
         spent = []
         for key, per in meta.permits.items():
             if per:  # The limiter sets a timer, if any job is waiting.
-                lag = self._lag(job, meta, had_room, per)
+                behind, unused = _delays(job, meta, idle)
+                lag = self._lag(job, behind, per, idle >= _SPARE and not unused)
                 spent.append(Spent(now + per, job.queue, lag).write(key, per, meta.permit_token))
-                self._wake(meta.lane, 0)
+                self._wake(meta.lane, lag if per < _SHORT_PERIOD else 0)
         self._now = now
         return spent
 
@@ -52,11 +56,12 @@ class Handover:
         return permits.unused(meta)
 
     def stopped(
-        self, job: StoredJob, meta: Metadata, has_ended: bool, had_room: bool, now: float
+        self, job: StoredJob, meta: Metadata, has_ended: bool, idle: float, now: float
     ) -> None:
         """Takes the metadata that it was claimed with. A group waits through its retries."""
         self._now = now
-        lag = self._lag(job, meta, had_room, now - job.at)
+        (behind, unused), held = _delays(job, meta, idle), now - job.at
+        lag = self._lag(job, behind, held, unused <= _SLACK * held)
         if not all(meta.permits.values()):  # A rate's is not freed by the end of a run.
             self._pass_on(meta.lane, meta.permits, lag)
         if meta.group and has_ended:
@@ -84,14 +89,10 @@ class Handover:
     def forget(self) -> None:
         self._lags, self._admits, self._sent = {}, [], {}
 
-    def _lag(self, job: StoredJob, meta: Metadata, had_room: bool, held: float) -> float:
+    def _lag(self, job: StoredJob, lag: float, held: float, is_in_full_use: bool) -> float:
         """For the next job to get a permit that this one held for so long."""
-        in_queue = job.at - (meta.admitted or job.due)
-        if not had_room or in_queue > _PICK_UP:
-            return job.wait
-        inherited = max(job.wait - max(in_queue, 0), 0)
         lasting = _LASTING_LAG * self._declared.target(job.queue)
-        return max(inherited - held, min(inherited, lasting))
+        return max(lag - held, min(lag, lasting)) if is_in_full_use else lag
 
     def _pass_on(self, lane: str, keys: Collection[str], lag: float) -> None:
         """If other lanes or queues may want these permits, the limiter decides."""
@@ -104,3 +105,10 @@ class Handover:
     def _wake(self, lane: str, lag: float) -> None:
         if lane:
             self._lags[lane] = max(round(lag, 3), self._lags.get(lane) or 0)
+
+
+def _delays(job: StoredJob, meta: Metadata, idle: float) -> tuple[float, float]:
+    """How late it started for want of workers, and how much of that it spent holding its permit."""
+    in_queue = max(job.at - (meta.admitted or job.due), 0)
+    pick_up = min(in_queue, idle) if in_queue <= _PICK_UP else 0
+    return max(job.wait - pick_up, 0), in_queue - pick_up

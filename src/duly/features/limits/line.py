@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from duly.features.limits import waiters
+from duly.features.limits.lanes import DeclaredLimits
 from duly.features.limits.order import Waiting
 from duly.features.limits.permits import Permits, Spent
 from duly.features.limits.waiters import Turns, Waiters
@@ -13,6 +14,7 @@ from duly.stores.records import dump
 
 MOST_AT_ONCE = 200
 _SOONEST = 0.003
+_SMALL_LAG, _SMALL_SHARE = 1.0, 0.2  # In seconds, and of a target.
 
 
 class Line:
@@ -51,6 +53,23 @@ class Line:
     def take(self) -> str:
         self.room, self.gave_permit = self.room - 1, True
         return self.permits.take()
+
+    def recall_lags(self, declared: DeclaredLimits) -> None:
+        """A new job's wake-up, or the sweep, may find a permit before the one with its lag does."""
+        for queue, lag in self.turns.lags.items() if self.turns else ():
+            if _is_small(self.lags.get(queue, 0), declared.target(queue)):
+                self.lags[queue] = lag
+
+    def remember_lags(self, declared: DeclaredLimits) -> None:
+        lags = {it.needs.queue: self.lags.get(it.needs.queue, 0) for it in self.blocked}
+        if len(self.blocked) == 1 and self.blocked[0].needs.is_simple:
+            lags = {}  # A record would stop its jobs from passing their permits on themselves.
+        elif lags and self.limit.per and (first := self.permits.first_to_lapse()):
+            lags |= {first.queue: first.lag} if first.queue in lags else {}
+        lags = {at: lag for at, lag in lags.items() if not _is_small(lag, declared.target(at))}
+        if lags or self.turns:
+            self.turns = self.turns or Turns()
+            self.turns.lags = lags
 
     def wanted_waiters(self, now: float) -> dict[str, str]:
         """The records that its blocked lanes should have."""
@@ -93,3 +112,8 @@ class Line:
             return Drop(key, stored, optional=True) if stored else None
         ttl = self.limit.per if turns == Turns(paced_at=turns.paced_at) else None
         return Put(key, value, ttl) if (value := dump(turns)) != stored else None
+
+
+def _is_small(lag: float, target: float) -> bool:
+    """Whether it may be only the limiter's own delay."""
+    return lag < min(_SMALL_LAG, _SMALL_SHARE * target)

@@ -19,12 +19,13 @@ _PAST = "\n"
 
 
 class Turns(Struct, omit_defaults=True):
-    """Stored only while a limit's permits can't simply go to the oldest job."""
+    """Stored only while a limit's permits can't simply go to the oldest job, or are behind."""
 
     since: dict[str, float] = {}  # From when each queue has waited while others were served.
     tenant: str | None = None  # The last to be served.
     paced_at: float = 0  # When a slower queue last got one of a rate's permits.
     is_over_limit: bool = False
+    lags: dict[str, float] = {}  # By queue, the last that a permit brought.
 
 
 def prefix_of(limit: str) -> str:

@@ -3,6 +3,7 @@
 The caller runs the tasks and does all the waiting, so a worker and `duly.testing` share this.
 """
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from copy import copy
@@ -56,14 +57,17 @@ class Cycle:
         self._owner = owner
         self._breaker = breaker
         self._stop = stop
-        self._short_claims = (True, True)  # Whether each of the last two left a slot empty.
+        self._free_since = -math.inf  # Every claim from then on has left a slot empty.
+        self._idle = 0.0  # How long that had lasted, at the last claim.
 
     def exchange(self, request: ClaimRequest, meanwhile: OnWait = None) -> Exchanged:
         """Sends what is in the buffer, and claims jobs for `prepare`."""
         self.handover.write(self.buffer.unsent.values(), self.buffer.add)
         reply = self._source.exchange(self.buffer.take(), request, meanwhile)
         if request.slots:
-            self._short_claims = self._short_claims[1], len(reply.jobs) < request.slots
+            self._idle = max(reply.now - self._free_since, 0)
+            is_short = len(reply.jobs) < request.slots
+            self._free_since = min(self._free_since, reply.now) if is_short else math.inf
         if reply.refused or reply.handed_off:
             self.doubted.update(it.job.id for it in self.buffer.answered(reply.refused))
             self.doubted.update(self.tasks.keys() & reply.handed_off)
@@ -98,8 +102,8 @@ class Cycle:
         return tasks
 
     def _start_limited(self, task: Task, now: float) -> None:
-        task.had_room, task.limit_wait = any(self._short_claims), task.meta.limit_wait(task.job)
-        if spent := self.handover.started(task.job, task.meta, task.had_room, now):
+        task.idle, task.limit_wait = self._idle, task.meta.limit_wait(task.job)
+        if spent := self.handover.started(task.job, task.meta, task.idle, now):
             self.buffer.add(spent)
 
     def finish(self, task: Task, now: float) -> None:
@@ -112,12 +116,12 @@ class Cycle:
             outcome.changes.append(Drop(PROGRESS + task.job.id))
         self.buffer.add(outcome.changes, outcome)
         if held:
-            self.handover.stopped(task.job, held, outcome.kind in ENDED, task.had_room, now)
+            self.handover.stopped(task.job, held, outcome.kind in ENDED, task.idle, now)
 
     def _settle(self, outcome: Outcome, now: float) -> None:
         """For a job that has no task here."""
         self.buffer.add(outcome.changes, outcome)
-        self.handover.stopped(outcome.job, meta_of(outcome.job), outcome.kind in ENDED, False, now)
+        self.handover.stopped(outcome.job, meta_of(outcome.job), outcome.kind in ENDED, 0, now)
 
     def write_progress(self) -> None:
         now = time.monotonic()

@@ -66,7 +66,7 @@ class Task:
     coroutine: "asyncio.Task[Any] | None" = None
     is_broadcast = False  # It is meant for this very process.
     is_counted = False
-    had_room = False  # A slot was waiting for it. Set only if it has permits or a group.
+    idle = 0.0  # How long a slot had been free for it. Set only if it has permits or a group.
     limit_wait: float | None = None
     slot = 0
     started = finished = 0.0
