@@ -40,8 +40,8 @@ class QueueOverview(Struct):
 
     @property
     def at_max(self) -> bool:
-        it = self.decision
-        return bool(it and self.queue.ready and (it.limit or min(it.current, it.workers) >= it.max))
+        it, is_waiting = self.decision, self.queue.ready or self.queue.latency
+        return bool(it and is_waiting and (it.limit or min(it.current, it.workers) >= it.max))
 
     @property
     def lacks_workers(self) -> bool:
@@ -106,7 +106,7 @@ def why_waiting(it: QueueOverview) -> str:
         return "No workers serve it, and no autoscaler is running."
     if decision and decision.trouble:
         return f"Its pool can't be scaled. {decision.trouble}"
-    if not queue.ready and not it.stranded:
+    if not (queue.ready or queue.latency or it.stranded):
         return ""
     if decision and decision.limit:
         return f"At the platform's limit. {decision.limit}"

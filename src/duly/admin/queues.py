@@ -11,6 +11,8 @@ from duly.brokers import retention
 from duly.client.core import Core
 from duly.features.circuit_breaker import open_breakers
 from duly.features.crashes import read_crashes
+from duly.features.limits import demand
+from duly.features.limits.lanes import DeclaredLimits
 from duly.features.removed_queues import removed_queues
 from duly.model.changes import Drop, Put
 from duly.model.errors import InvalidArguments, suggestion
@@ -69,14 +71,14 @@ def status(core: Core, stats: Stats | None = None) -> list[QueueStatus]:
     expiring = retention.problems(store) if any(it.url for it in catalog.queues.values()) else {}
     queues = [*catalog.queues.values(), *removed_queues(store, catalog, stats, State.DEAD)]
     queues += _routed_queues(catalog, stats, pauses)
-    crashes, rows = read_crashes(store), []
+    crashes, limits, rows = read_crashes(store), DeclaredLimits(core.definitions, catalog), []
     for queue in sorted(queues, key=lambda queue: queue.urgency):
         found = stats.queues.get(queue.name, QueueStats({}))
         base = split(queue.name)[0]
         row = QueueStatus(
             name=queue.name,
             within=queue.within,
-            latency=found.latency(stats.now),
+            latency=demand.latency(store, limits, queue.name, stats),
             ready=found.count(State.READY),
             running=found.count(State.RUNNING),
             scheduled=found.count(State.SCHEDULED),

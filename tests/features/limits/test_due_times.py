@@ -67,6 +67,14 @@ def test_a_limit_that_binds_makes_no_job_late_and_no_demand(desk, limit):
     assert (figures.on_time, figures.limit_wait.max) == (1, 18)
 
 
+def test_latency_shows_even_just_after_a_rates_permits_are_spent(desk):
+    job = desk.job(limits=[Rate(2, per="1s")])
+    desk.app.enqueue_many(map(job.prepare, range(100)))
+    desk.run_tasks()
+    assert len(desk.claim(2, after=20)) == 2
+    assert latency(desk) == 19
+
+
 def test_only_what_a_limit_would_have_admitted_is_demand(desk):
     job = desk.job(within="1m", limits=[Rate(2, per="1s")])
     play(desk, job.enqueue, slots=1, run_time=1, seconds=20, each_step=0, backlog=500)

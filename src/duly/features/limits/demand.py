@@ -1,4 +1,4 @@
-"""The blocked jobs that the autoscaler must count, since only workers are lacking to start them."""
+"""The blocked jobs that count as waiting, since only workers are lacking to start them."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from duly.model.jobs import State, StoredJob, meta_of
 from duly.model.keys import TIMER
 from duly.model.statistics import Minute
 from duly.model.wake_ups import WakeUp
-from duly.stores.protocol import JobStore, Slice, Stats
+from duly.stores.protocol import JobStore, QueueStats, Slice, Stats
 from duly.stores.records import parse
 
 _SAMPLE, _SAMPLE_BYTES = 200, 2**20
@@ -93,6 +93,17 @@ def owed(
             for prefix in needs.limits:
                 schedules[prefix].given += 1
     return sorted(found)
+
+
+def latency(store: JobStore, declared: DeclaredLimits, queue: str, stats: Stats) -> float:
+    """Just after a rate's permits are spent no job is ready, however late the next will be."""
+    found = stats.queues.get(queue, QueueStats({}))
+    is_between = found.count(State.RUNNING) and not (found.count(State.READY) or found.paused)
+    if not (is_between and found.count(State.BLOCKED) and declared):
+        return found.latency(stats.now)
+    return max(
+        (stats.now - it.due for it in owed(store, declared, queue, {}, 0, stats.now)), default=0
+    )
 
 
 def upcoming(store: JobStore, declared: DeclaredLimits, now: float) -> list[tuple[str, Slice]]:

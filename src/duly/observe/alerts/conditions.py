@@ -40,7 +40,8 @@ class Condition(Struct):
 
 def of_queue(store: Store, it: QueueOverview, now: float) -> Iterator[Condition]:
     queue, name = it.queue, it.queue.name
-    waited = f"the oldest of {plural(queue.ready, 'waiting job')} has waited {spell(queue.latency)}"
+    oldest = f"the oldest of {plural(queue.ready, 'waiting job')}" if queue.ready else "a job"
+    waited = f"{oldest} has waited {spell(queue.latency)}"
     against = f"{waited}, and its target is {spell(queue.within or 0)}. {why_waiting(it)}"
     if queue.trouble:
         summary = f"The broker of {name} can't be used. {queue.trouble}"
