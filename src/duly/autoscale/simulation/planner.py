@@ -4,7 +4,7 @@ import bisect
 import itertools
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 from msgspec import Struct
@@ -15,7 +15,7 @@ from duly.autoscale.simulation.job_log import LoggedJob
 from duly.autoscale.simulation.scenario import Scenario, Score
 from duly.autoscale.simulation.simulator import simulate
 from duly.model.policies import Fixed
-from duly.model.statistics import Histogram, Minute, Tally
+from duly.model.statistics import Histogram, Minute
 from duly.model.units import plural, spell
 from duly.stores.server import CONNECTIONS, WORKER_CONNECTIONS
 
@@ -125,38 +125,48 @@ def recommend(
 
 
 def jobs_from_history(minutes: Sequence[Minute], within: float) -> list[LoggedJob]:
-    """A log with the same counts, waits and run times in each minute."""
-    rng, all_runs = random.Random(0), Histogram()
-    tallies = [(it.start, it.total()) for it in sorted(minutes, key=lambda it: it.start)]
-    for _, tally in tallies:
-        all_runs.merge(tally.runs)
-    if not all_runs.count:
+    """A log with the same counts, waits and run times for each job name in each minute."""
+    rng, overall = random.Random(0), Minute("", 0)
+    for minute in minutes:
+        overall.merge(minute)
+    total = overall.total()
+    if not total.runs.count:
         return []
     # Jobs far shorter than the target can be bundled without changing what is on time.
-    crowding = math.ceil(sum(tally.waits.count for _, tally in tallies) / MOST_JOBS)
-    bundle = max(1, min(crowding, int(within / 20 / max(all_runs.mean, 1e-6))))
+    crowding = math.ceil(total.waits.count / MOST_JOBS)
+    usual = {name: it.runs if it.runs.count else total.runs for name, it in overall.jobs.items()}
+    bundles = {
+        name: max(1, min(crowding, int(within / 20 / max(runs.mean, 1e-6))))
+        for name, runs in usual.items()
+    }
 
-    arrivals: list[tuple[float, float]] = []
-    for start, tally in _busiest(tallies, MOST_JOBS * bundle):
-        jobs = math.ceil(tally.waits.count / bundle)
-        runs = tally.runs if tally.runs.count else all_runs
-        times = _evenly(runs, jobs)
-        rng.shuffle(times)
-        scale = runs.mean * tally.waits.count / (sum(times) or 1)
-        # In a backlog, the later a job starts the longer it has waited.
-        starts = sorted(start + 60 * rng.random() for _ in range(jobs))
-        for began, wait, time in zip(starts, _evenly(tally.waits, jobs), times, strict=True):
-            arrivals.append((began - wait, time * scale))
+    arrivals: list[tuple[float, float, str]] = []
+    for minute in _busiest(sorted(minutes, key=lambda it: it.start), bundles):
+        for name, tally in minute.jobs.items():
+            jobs = math.ceil(tally.waits.count / bundles[name])
+            runs = tally.runs if tally.runs.count else usual[name]
+            times = _evenly(runs, jobs)
+            rng.shuffle(times)
+            scale = runs.mean * tally.waits.count / (sum(times) or 1)
+            # In a backlog, the later a job starts the longer it has waited.
+            starts = sorted(minute.start + 60 * rng.random() for _ in range(jobs))
+            for began, wait, time in zip(starts, _evenly(tally.waits, jobs), times, strict=True):
+                arrivals.append((began - wait, time * scale, name))
     arrivals.sort()
-    return [LoggedJob(at - arrivals[0][0], at - arrivals[0][0], time) for at, time in arrivals]
+    first = arrivals[0][0] if arrivals else 0
+    return [LoggedJob(at - first, at - first, time, name) for at, time, name in arrivals]
 
 
-def _busiest(tallies: list[tuple[int, Tally]], most_jobs: int) -> list[tuple[int, Tally]]:
-    """As many minutes around the busiest one as hold this many jobs."""
-    peak, _ = max(tallies, key=lambda pair: pair[1].waits.count)
-    nearest = sorted(tallies, key=lambda pair: abs(pair[0] - peak))
-    totals = list(itertools.accumulate(tally.waits.count for _, tally in nearest))
-    return nearest[: max(1, bisect.bisect_right(totals, most_jobs))]
+def _busiest(minutes: list[Minute], bundles: Mapping[str, int]) -> list[Minute]:
+    """As many minutes around the busiest one as make `MOST_JOBS` bundles."""
+
+    def size(minute: Minute) -> int:
+        return sum(math.ceil(it.waits.count / bundles[name]) for name, it in minute.jobs.items())
+
+    peak = max(minutes, key=size).start
+    nearest = sorted(minutes, key=lambda it: abs(it.start - peak))
+    totals = list(itertools.accumulate(map(size, nearest)))
+    return nearest[: max(1, bisect.bisect_right(totals, MOST_JOBS))]
 
 
 def _evenly(histogram: Histogram, count: int) -> list[float]:
