@@ -51,6 +51,20 @@ def test_traffic_that_has_long_been_smooth_gets_less_headroom():
     assert result.worker_hours <= 1.44 * result.floor_hours
 
 
+@pytest.mark.slow
+def test_chance_peaks_in_a_small_smooth_stream_get_no_margin():
+    jobs = log(*stream(0.5, 20, 24 * HOUR, shape=lambda now: wave(now / 3)))
+    result = simulate(jobs, scenario(5, start=2))
+    assert result.on_time >= 0.99
+    assert result.worker_hours <= 2.2 * result.floor_hours
+
+
+@pytest.mark.parametrize(("slots", "kept"), [(1, 90), (2, 60), (4, 36), (9, 18)])
+def test_very_long_jobs_keep_the_workers_that_draining_would_pay_for(slots, kept):
+    view = seen(5, load(running=[(0, 90)]), ready=100, concurrency=slots)
+    assert decide(view, rules(), knowing(q=2 * HOUR))[0].workers == kept
+
+
 def test_a_flood_uses_the_slack_that_its_target_gives():
     jobs = log(*[(0, 3)] * 6000)
     relaxed, hurried = (simulate(jobs, scenario(within)) for within in (HOUR, 300))

@@ -63,6 +63,20 @@ def test_two_bursts_at_no_round_interval_are_no_pattern():
     assert not learned(0, 5.43 * HOUR).patterns
 
 
+@pytest.mark.parametrize(
+    ("period", "turns", "move"),
+    [(6 * HOUR, 6, HOUR), (DAY, 5, -HOUR), (DAY, 5, HOUR), (7 * DAY, 2, DAY)],
+)
+def test_a_slow_pattern_that_moves_is_awaited_again_after_two_turns(period, turns, move):
+    moved = [turn * period + move for turn in range(turns, turns + 3)]
+    assert awaited(learned(*range(0, turns * period, period), *moved[:2]), moved[2])
+
+
+def test_a_change_of_the_clocks_invents_no_period():
+    known = learned(*[day * DAY - HOUR * (day >= 5) for day in range(9)])
+    assert {it.period for it in known.patterns} == {DAY}
+
+
 def test_bursts_at_random_times_seldom_cost_their_headroom():
     rng, known, explained = random.Random(1), Recurrence(), 0
     for start in sorted(rng.uniform(0, 14 * DAY) for _ in range(400)):
@@ -105,6 +119,11 @@ def test_workers_are_ready_for_each_turn_and_gone_in_between():
     assert [ticks[(start + 900) // 5][1].workers for start in starts[4:]] == [1] * 5
     reason = ticks[(4 * HOUR + 1800 - 30) // 5][1].reason
     assert re.fullmatch(r"about [56]\d jobs expected at 04:30, as in the last 4 hours: .*", reason)
+
+
+def test_headroom_lasts_three_hours_from_the_second_burst_and_not_the_first():
+    _, _, ready = play([600, 7000, 15_000], 15_100)
+    assert ready[2] >= 4
 
 
 def test_a_pattern_that_stops_is_soon_not_paid_for():

@@ -19,7 +19,6 @@ _SPREAD = 2.0  # Standard deviations of work to allow for.
 _UNKNOWN = 1e-9  # A run time that asks for one worker, which will measure the real one.
 _LONGEST_SLEEP = 60  # In boots. Waiting longer than this to wake saves under 2%.
 _LONG_JOB = 30.0
-_SCATTER = 2 / 3  # Very long jobs end up spread out: how much more room they take, at most.
 
 Learned = Mapping[str, Estimates]
 
@@ -165,8 +164,10 @@ def _lasting(load: Load, known: Estimates, seen: Observation) -> float:
     if run_time <= _LONG_JOB:
         return 0
     if run_time > _LONGEST_SLEEP * seen.boot:
-        # A worker that is removed is paid until its last job ends, with its other slots unused.
-        return running * (1 + _SCATTER * (1 - 1 / seen.concurrency))
+        # A worker that is removed is paid until its last job ends, so keep as many slots as
+        # draining would pay for. If n jobs end at random over some span, each takes half of it
+        # on average, and the last takes n/(n+1).
+        return running * 2 * seen.concurrency / (seen.concurrency + 1)
     if known.waiting or not _has_slack(load, seen):
         return running
     return running * math.exp(-_LONG_JOB / run_time)  # Some end before the next chance to scale in.

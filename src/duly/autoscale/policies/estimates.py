@@ -134,4 +134,4 @@ def _remember(new: Estimates, burst: Burst) -> None:
         if earlier and burst.start - earlier[-1].start > 2 * headroom.PERIOD:
             alike.append(earlier[-1])
         if alike:
-            new.headroom = headroom.including(new.headroom, [*alike, burst])
+            new.headroom = headroom.with_repeat(new.headroom, burst, alike)

@@ -29,6 +29,7 @@ class Headroom(Struct):
     # The slots needed now. In the first period, when a burst can pass for usual, the most so far.
     peak: float = 0.0
     surges: dict[int, float] = {}  # For each period, the most slots needed beyond the usual.
+    repeats: dict[int, float] = {}  # The same, for bursts that came soon after one like them.
     slots: float = 0.0  # The result: how many slots to keep.
 
     def period_of(self, moment: float) -> int:
@@ -64,6 +65,7 @@ def update(
     new.peak = max(needed, new.level * run_time, 0 if period else old.peak)
     surge = new.peak - busy - math.sqrt(busy)
     new.surges = {key: slots for key, slots in old.surges.items() if key > period - _PERIODS_KEPT}
+    new.repeats = {key: slots for key, slots in old.repeats.items() if key in new.surges}
     new.surges[period] = max(new.surges.get(period, 0.0) if period else 0.0, surge)
     new.slots = _slots(new, run_time, slot_time, target)
     return new
@@ -78,22 +80,27 @@ def without(old: Headroom, bursts: list[Burst], usual: float) -> Headroom:
         for period in surges.keys() & range(old.period_of(burst.start), last + 1):
             if surges[period] <= 2 * burst.slots:
                 surges[period] = 0.0
-    return replace(old, surges=surges, usual=usual, recent=[], flying=0.0, peak=0.0)
+    repeats = {period: slots for period, slots in old.repeats.items() if surges.get(period)}
+    return replace(old, surges=surges, repeats=repeats, usual=usual, recent=[], flying=0, peak=0)
 
 
-def including(old: Headroom, bursts: list[Burst]) -> Headroom:
-    surges = dict(old.surges)
-    for burst in bursts:
-        if (period := old.period_of(burst.start)) in surges:
-            surges[period] = max(surges[period], burst.slots / _GROWTH)
-    return replace(old, surges=surges)
+def with_repeat(old: Headroom, burst: Burst, alike: list[Burst]) -> Headroom:
+    """Counts this burst and the earlier ones like it, at the sizes that were measured."""
+    surges, repeats = dict(old.surges), dict(old.repeats)
+    for each in [*alike, burst]:
+        if (period := old.period_of(each.start)) in surges:
+            surges[period] = max(surges[period], each.slots / _GROWTH)
+    # Without this, the headroom would go when the earlier burst is forgotten.
+    if earlier := [it.slots for it in alike if old.period_of(it.start) in surges]:
+        repeats[old.period_of(burst.start)] = min(burst.slots, max(earlier)) / _GROWTH
+    return replace(old, surges=surges, repeats=repeats)
 
 
 def _slots(known: Headroom, run_time: float, slot_time: float, target: float) -> float:
     # A freak burst is forgotten in twenty minutes, and one that recurs is kept for three hours.
     highest = max(known.surges, key=known.surges.__getitem__)
     again = [slots for period, slots in known.surges.items() if abs(period - highest) > 1]
-    surge = max([*list(known.surges.values())[-_RECENT_PERIODS:], *again])
+    surge = max([*list(known.surges.values())[-_RECENT_PERIODS:], *again, *known.repeats.values()])
     if surge < 0.01 and known.usual * PERIOD < 0.1:
         return 0.0
     busy = max(known.usual, known.level) * run_time
@@ -102,6 +109,8 @@ def _slots(known: Headroom, run_time: float, slot_time: float, target: float) ->
         late = min(max(_SMOOTH_LATE_PER_SLOT * busy, _SMOOTH_LATE[0]), _SMOOTH_LATE[1])
         # Where slow jobs hold the slots, a wait is as long as they are, whatever the mean.
         steady = min(steady, _for_steady_traffic(busy, target / max(run_time, slot_time), late))
+        # A surge this small is one of the day's many chance peaks, so it needs no margin.
+        return max(steady, known.usual * run_time + surge)
     # The next burst may be larger than the last, and a small one proportionally more so.
     return max(steady, known.usual * run_time + _GROWTH * surge + 3 * math.sqrt(surge))
 

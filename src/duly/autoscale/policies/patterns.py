@@ -92,15 +92,22 @@ def add(old: Recurrence, burst: Burst) -> tuple[Recurrence, list[Burst]]:
         elif burst.start - pattern.earliest < max(_STOPPED_KEPT, 3 * pattern.period):
             patterns.append(pattern)
     if is_explained:
-        return Recurrence(patterns, old.unexplained), explained
+        return Recurrence(patterns, _unclaimed(old.unexplained, patterns)), explained
     unexplained = _trimmed([*old.unexplained, burst])
     if not (found := _find(unexplained)):
         return Recurrence(patterns, unexplained), []
-    # Its first turn stays, as it may itself recur: bursts that begin each morning, say.
-    unexplained = [it for it in unexplained if it not in found.turns[1:]]
     patterns.sort(key=lambda it: (it.next_turn(burst.start) is not None, it.slots))
     patterns = [*patterns[1 - _MOST_PATTERNS :], found]
-    return Recurrence(patterns, unexplained), found.turns if found.is_proven else []
+    explained = found.turns if found.is_proven else []
+    return Recurrence(patterns, _unclaimed(unexplained, patterns)), explained
+
+
+def _unclaimed(bursts: list[Burst], patterns: list[Pattern]) -> list[Burst]:
+    """Those that may yet be turns of another pattern."""
+    # Two turns may be a coincidence, which must not hide the true period. And a first turn may
+    # itself recur: bursts that begin each morning, say.
+    claimed = {turn for it in patterns if len(it.turns) > 2 for turn in it.turns[1:]}
+    return [it for it in bursts if it not in claimed]
 
 
 def _expecting(patterns: list[Pattern], burst: Burst) -> list[Pattern]:
@@ -138,12 +145,18 @@ def _find(bursts: list[Burst]) -> Pattern | None:
     for tried, before in enumerate(reversed(alike[-_PERIODS_TRIED:]), 1):
         turns = _evenly_spaced([before, last], alike)
         period = (last.start - turns[0].start) / (len(turns) - 1)
-        # Two turns show a period only if it is a round one, and too long for headroom to span.
-        if period >= (_SHORTEST_PERIOD if len(turns) > 2 else 3 * _HOUR):
-            pattern = _fit(turns, period)
-            if tried**2 * _chance(pattern, alike) < _COINCIDENCE:
-                return pattern
+        if period < _SHORTEST_PERIOD:
+            continue
+        pattern = _fit(turns, period)
+        is_credible = len(turns) > 2 or _shows_in_two_turns(pattern.period)
+        if is_credible and tried**2 * _chance(pattern, alike) < _COINCIDENCE:
+            return pattern
     return None
+
+
+def _shows_in_two_turns(period: float) -> bool:
+    """Only a period that a schedule would have, and that is too long for headroom to span."""
+    return period >= 3 * _HOUR and (period < _DAY or period % _DAY == 0)
 
 
 def _evenly_spaced(turns: list[Burst], bursts: list[Burst]) -> list[Burst]:
