@@ -104,6 +104,8 @@ class Project:
         """Writes the app with these lines added, and imports it here too."""
         path = self.folder / "shop.py"
         path.write_text(SHOP + textwrap.dedent(extra))
+        # Python would take a file of the same size, written in the same second, for the old one.
+        Path(importlib.util.cache_from_source(str(path))).unlink(missing_ok=True)
         spec = importlib.util.spec_from_file_location("shop", path)
         self.shop = importlib.util.module_from_spec(spec)
         exec(compile(path.read_text(), path, "exec"), vars(self.shop))
