@@ -60,7 +60,7 @@ def troubles(project):
     stats = project.app._core.metrics.stats()
     it = next(it for it in queue_overviews(project.app._core, stats) if it.queue.name == QUEUE)
     found = {t.kind: t.summary for t in conditions.of_queue(project.store, it, stats.now)}
-    return found, " ".join(explain(project.store, it, []))
+    return found, " ".join(explain(it))
 
 
 def test_the_fake_deletes_what_has_outlived_its_retention(sqs, local, on_queue):

@@ -11,6 +11,7 @@ import runpy
 import subprocess
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 
 _context = multiprocessing.get_context("forkserver")
@@ -42,6 +43,7 @@ def run_python(*arguments, cwd, env, timeout=120):
 def _become(arguments, cwd, env, outputs):
     for number, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), number)
+    atexit.register(weakref.finalize._exitfunc)  # Newer Pythons drop it at the fork.
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)

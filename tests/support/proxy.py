@@ -12,7 +12,8 @@ class Delay:
 
     def __init__(self, port, seconds=0.0):
         self.seconds = seconds
-        self.requests = 0
+        self.requests = 0  # One that is sent in pieces counts once, if no reply comes between.
+        self._awaiting = set()
         self._target = ("127.0.0.1", port)
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=200)
         self.port = self._listener.getsockname()[1]
@@ -37,7 +38,8 @@ class Delay:
     def _requests(self, client, server, replies):
         with contextlib.suppress(OSError):
             while data := client.recv(2**20):
-                self.requests += 1
+                self.requests += client not in self._awaiting
+                self._awaiting.add(client)
                 server.sendall(data)
         hang_up(server)
 
@@ -51,6 +53,7 @@ class Delay:
         with contextlib.suppress(OSError):
             for due, data in iter(replies.get, None):
                 time.sleep(max(due - time.monotonic(), 0))
+                self._awaiting.discard(client)
                 client.sendall(data)
         hang_up(client)
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -487,6 +488,23 @@ def test_each_fork_draws_its_own_random_numbers_and_a_seed_still_decides_them(lo
 
 
 @linux_only
+def test_a_slot_removes_its_own_temporary_folders_at_exit_and_not_the_imports(local):
+    shop = local.deploy("""
+        import tempfile
+        folders = [tempfile.TemporaryDirectory(dir=".")]
+        app.queue("fresh", within="5s", isolation="process", max_jobs=1)
+
+        @app.job(queue="fresh", keep="1h")
+        def scratch() -> list[str]:
+            folders.append(tempfile.TemporaryDirectory(dir="."))
+            return [os.path.abspath(it.name) for it in folders]
+    """)
+    local.worker()
+    imports, own = map(Path, shop.scratch.enqueue().result("30s"))
+    wait_until(lambda: not own.exists(), "the slot's folder to go", 10)
+    assert imports.exists()
+
+
 def test_records_that_the_import_left_in_a_log_buffer_are_written_once(local):
     setup = """
     import logging.handlers

@@ -13,10 +13,11 @@ import struct
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from duly.worker import open_files, process_setup
 from duly.worker.executors.processes.fork_safety import Inheritance
@@ -82,8 +83,7 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 def _answer_requests(requests: socket.socket, inheritance: Inheritance, serve: Serve) -> None:
     process_setup.survive_signals()
-    # What the import registered, such as removing a temporary folder, is for the child to do once.
-    atexit._clear()
+    _forget_exit_functions()
     # If the app ignores this signal, or reaps on it, a slot's exit code would be lost.
     apps_handler, forks = signal.signal(signal.SIGCHLD, signal.SIG_DFL), 0
     while True:
@@ -105,6 +105,15 @@ def _answer_requests(requests: socket.socket, inheritance: Inheritance, serve: S
             for descriptor in descriptors:
                 os.close(descriptor)
         requests.sendall(_NUMBER.pack(answer))
+
+
+def _forget_exit_functions() -> None:
+    """What the import registered, such as removing a folder, is for the child to do once."""
+    atexit._clear()
+    finalize: Any = weakref.finalize  # It has one such function, for all its objects.
+    for each in [*finalize._registry]:
+        each.atexit = False
+    finalize._registered_with_atexit = False
 
 
 def _be_a_slot(
