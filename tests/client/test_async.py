@@ -301,7 +301,8 @@ def test_a_last_read_that_the_time_out_cuts_short_is_not_blamed_on_the_store(thr
         run(handle.aresult("400ms"))
 
 
-@pytest.mark.parametrize(("store", "most"), [("redis", 4), ("postgres", 6)])
+# Three of PostgreSQL's are its handshake.
+@pytest.mark.parametrize(("store", "most"), [("redis", 4), ("postgres", 7)])
 def test_a_processs_first_enqueue_takes_few_round_trips(through, store, most):
     project, link = through(store, Delay)
     link.seconds = 0.05
