@@ -94,6 +94,14 @@ def test_an_urgent_flood_does_not_make_a_slower_queue_late(desk):
     assert "slow" in [key for _ in range(59) for key in desk.run(after=1)]
 
 
+def test_a_first_sweep_that_finds_nothing_forgotten_reads_one_small_page(desk, monkeypatch):
+    job = desk.job(limits=[Rate(1, "1h", key="key")])
+    desk.app.enqueue_many(job.prepare(key) for key in range(400) for _ in range(2))
+    desk.finish(*desk.claim(1000))
+    desk.run_tasks()
+    assert reads_during(desk, monkeypatch, desk.scheduler.sweep.step)["rows"] < 600
+
+
 @pytest.mark.parametrize("how", ["limit", "group"])
 def test_the_write_that_frees_a_permit_admits_and_claims_the_next_job(desk, how):
     job = desk.job(limits=[Concurrency(1, key="other")] * (how == "limit"))

@@ -1,7 +1,7 @@
 """A slow tour of all lanes, for any whose wake-up never came. All processes share one place in it.
 
 That happens if a process dies at the wrong moment, if a deploy changes a limit, or if the last
-release stored the job. The last two touch many lanes, so they start a quick tour.
+release stored the job. A changed limit, or one such lane, may mean many, so starts a quick tour.
 """
 
 import time
@@ -69,7 +69,7 @@ class Sweep:
         stored, ours = store.record(SWEEP), self._declared.fingerprint()
         tour = parse(SWEEP, stored, _Tour) or _Tour()
         if not self._has_toured and tour.limits != ours:
-            tour = _Tour(ours, is_quick=True)
+            tour = _Tour(ours, is_quick=bool(tour.limits))
         self._has_toured = True
         size = _QUICK_PAGE if tour.is_quick else _SLOW_PAGE
         lanes = self._lanes(tour.after, size)
