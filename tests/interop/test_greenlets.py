@@ -91,7 +91,7 @@ def crowd_with_real_threads(project, library):
     done = python(
         project, CROWD, library, "first", PATCHES[library].replace("()", "(thread=False)")
     )
-    if library == "gevent" and "Error: gevent's monkey-patch with thread=False" in done.stderr:
+    if f"Error: {library}'s monkey-patch with thread=False" in done.stderr:
         assert project.queue().ready == 0
     else:
         assert done.returncode == 0, done.stderr[-3000:]

@@ -36,9 +36,15 @@ def wait_for(event: threading.Event, timeout: float) -> bool:
 def require_shared_sockets() -> None:
     """For a driver whose sockets pass between threads. Each of gevent's belongs to one thread."""
     if _patch_without_threads() == "gevent":
+        require_whole_patch()
+
+
+def require_whole_patch() -> None:
+    """For a driver whose own locks must let other greenlets run."""
+    if library := _patch_without_threads():
         raise Error(
-            "gevent's monkey-patch with thread=False keeps Duly's threads from sharing its "
-            "connections. Call gevent.monkey.patch_all() first, without thread=False."
+            f"{library}'s monkey-patch with thread=False keeps Duly from sharing its connections. "
+            "Apply the patch first, without thread=False."
         )
 
 

@@ -13,6 +13,7 @@ from pymongo.errors import ConfigurationError, InvalidName, InvalidURI, PyMongoE
 from pymongo.read_concern import ReadConcern
 
 from duly.runtime.forks import PerProcess
+from duly.runtime.greenlets import require_whole_patch
 from duly.runtime.threads import join_all
 from duly.stores import server
 from duly.stores.backoff import Backoff
@@ -87,6 +88,7 @@ class Server:
             raise errors.explain(error, self.name, False) from None
 
     def _open_database(self) -> Database[Document]:
+        require_whole_patch()
         self._older_threads = self._older_threads or set(threading.enumerate())
         try:
             client: MongoClient[Document] = MongoClient(
