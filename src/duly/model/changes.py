@@ -131,5 +131,15 @@ class Revoke(_Change):
     force: bool = False
 
 
-Change = Insert | Move | Remove | Put | Drop | CountDown | Release | Admit | Revoke
+class Append(_Change):
+    """Add an entry to a job's history. It has no condition, and is never why a write fails.
+
+    The entry is one line of JSON: an array whose first member is the id.
+    """
+
+    id: str
+    entry: bytes
+
+
+Change = Insert | Move | Remove | Put | Drop | CountDown | Release | Admit | Revoke | Append
 Group = Sequence[Change]

@@ -15,14 +15,17 @@ from msgspec import Struct
 from duly.model.changes import Group
 from duly.model.errors import InvalidArguments
 from duly.model.jobs import State, StoredJob
+from duly.model.terms import Term, matcher
 from duly.model.wake_ups import wake_ups_for
 from duly.stores.backend import Backend
 from duly.stores.clock import Clock
+from duly.stores.history import History
 from duly.stores.migrations import FIRST_REVISION
 from duly.stores.transactional import TransactionalEnqueue
 
 PAGE = 100
 ALL = 2**31 - 1
+STEP_BYTES = 2**20  # A step of a search stops once it has found about this much.
 
 Groups = Sequence[Group]
 OnWait = Callable[[], None] | None
@@ -52,6 +55,12 @@ class ExchangeResult(Struct):
     refused: list[int]  # The positions of the writes whose conditions failed.
     jobs: list[StoredJob]
     next_due: float | None = None  # Of the wanted queues' scheduled jobs, if slots were left over.
+
+
+class SearchStep(Struct):
+    jobs: list[StoredJob]
+    looked: int  # How many jobs were tested.
+    next: Cursor | None  # Where the next step starts, unless this was the last.
 
 
 class Lease(Struct):
@@ -179,6 +188,22 @@ class JobStore(RecordStore):
         With `load`, it stops once their payloads and metadata have come to that many bytes.
         """
 
+    def search(
+        self,
+        where: tuple[str, State] | str,
+        terms: Sequence[Term],
+        after: Cursor | None = None,
+        backwards: bool = False,
+    ) -> SearchStep:
+        """One step of a `scan` that keeps only the jobs which have every term.
+
+        Each term may be in the name, the payload or the metadata. A server makes the test itself,
+        in steps that are short enough to hold up no claim.
+        """
+        jobs, has_terms = self.scan(where, after, 1000, backwards, STEP_BYTES), matcher(terms)
+        found = [it for it in jobs if has_terms(f"{it.name}\n{it.meta}\n".encode() + it.payload)]
+        return SearchStep(found, len(jobs), (jobs[-1].at, jobs[-1].id) if jobs else None)
+
     @abstractmethod
     def lanes(self, prefix: str, after: str = "", limit: int = ALL) -> dict[str, float]:
         """When the first job is due in each blocked lane that has this prefix, in order of name."""
@@ -206,6 +231,7 @@ class Store(JobStore, Backend):
     remote_writer: Callable[[Groups], list[bool]] | None = None
     spans_machines = True
     latest_revision = FIRST_REVISION  # The one that this code needs, and `migrate` brings.
+    history: History
     _clock: Clock | None  # A test's, in place of the server's own.
 
     def apply_each(self, groups: Groups) -> list[bool]:

@@ -7,6 +7,7 @@ from msgspec import UNSET
 
 from duly.model.changes import (
     Admit,
+    Append,
     Change,
     CountDown,
     Drop,
@@ -48,7 +49,7 @@ def apply(db: Writer, group: Group, owner: str = "") -> bool:
             finalizers += _move(db, jobs[change.id], change)
         elif isinstance(change, Remove):
             finalizers += _remove(db, jobs[change.id])
-        elif not isinstance(change, Admit):
+        elif not isinstance(change, Admit | Append):
             _write(db, change, jobs)
     _insert(db, inserts)
     for finalizer in finalizers:
