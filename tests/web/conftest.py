@@ -3,11 +3,13 @@ import io
 import re
 
 import pytest
+from playwright.sync_api import sync_playwright
 from starlette.testclient import TestClient
 
 import duly
 from duly.admin import pagination
 from duly.runtime import periodic
+from tests.support.servers import find_program
 
 
 class Visitor(TestClient):
@@ -62,3 +64,33 @@ def visit():
 @pytest.fixture
 def visitor(desk):
     return Visitor(duly.dashboard(desk.app))
+
+
+@pytest.fixture
+def complaints():
+    """A browser's errors, dialogs and requests to other hosts. Any that is left fails the test."""
+    found = []
+    yield found
+    assert found == []
+
+
+@pytest.fixture
+def browse(complaints):
+    """Starts a project's dashboard, and opens it in Chromium with these options for the page."""
+    program = find_program("chromium", "chromium-browser", "google-chrome")
+
+    def open_page(project, **options):
+        link = project.start("web").wait_for("dashboard")["url"]
+        url = link.partition("?")[0]
+        page = browser.new_page(base_url=url, **options)
+        page.on("console", lambda said: said.type == "error" and complaints.append(said.text))
+        page.on("pageerror", complaints.append)
+        page.on("dialog", complaints.append)
+        page.on("request", lambda sent: sent.url.startswith(url) or complaints.append(sent.url))
+        page.goto(link)
+        return page
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program)
+        yield open_page
+        browser.close()

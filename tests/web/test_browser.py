@@ -3,9 +3,9 @@
 import re
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.support.servers import find_program
+from tests.support.browser import go, press
 from tests.support.waiting import wait_until
 
 SECTIONS = [
@@ -32,36 +32,12 @@ APP = f"""
             raise ValueError(text)
         return text
 """
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture
-def page(local):
-    """Any error in the console fails the test, and so does a request to anywhere else."""
+def page(local, browse):
     local.deploy(APP)
-    link, complaints = local.start("web").wait_for("dashboard")["url"], []
-    url = link.partition("?")[0]
-    program = find_program("chromium", "chromium-browser", "google-chrome")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program)
-        page = browser.new_page(base_url=url)
-        page.on("console", lambda said: said.type == "error" and complaints.append(said.text))
-        page.on("pageerror", complaints.append)
-        page.on("dialog", complaints.append)
-        page.on("request", lambda sent: sent.url.startswith(url) or complaints.append(sent.url))
-        page.goto(link)
-        yield page
-        browser.close()
-    assert complaints == []
-
-
-def go(page, name):
-    page.get_by_role("link", name=name, exact=True).first.click()
-
-
-def press(page, name, notice):
-    page.get_by_role("button", name=name).first.click()
-    expect(page.get_by_role("status")).to_contain_text(notice)
+    return browse(local)
 
 
 @pytest.mark.slow

@@ -26,7 +26,8 @@ from duly.runtime import periodic
 from duly.web import access, templating
 from duly.web.access import base_path
 from duly.web.auth import HEADERS, Auth
-from duly.web.views import ACTIONS, METRICS_VIEWS, VIEWS, Change, Params, View
+from duly.web.views import ACTIONS, METRICS_VIEWS, VIEWS
+from duly.web.views.common import Change, Params, View
 
 Handler = Callable[[Request, Params], Response]
 _STATIC = Path(__file__).parent / "static"
