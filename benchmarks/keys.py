@@ -15,6 +15,8 @@ CASES = {
     "10,000 keys, 3 jobs each": ("fill('keyed', 10_000)", 30_000),
     "100,000 keys, a job each": ("fill('keyed', 100_000)", 100_000),
     "10,000 groups, 3 jobs each": ("fill_groups(10_000)", 30_000),
+    "a rate, 10,000 keys": ("fill('hourly', 10_000)", 10_000),
+    "a rate, 100,000 keys": ("fill('hourly', 100_000)", 100_000),
     "plain, again": ("fill('plain')", 30_000),
 }
 SETTLING, SPAN = 4, 10
