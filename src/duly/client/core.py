@@ -18,6 +18,7 @@ from duly.brokers.registry import Brokers, override_of
 from duly.client.extensions import Middleware
 from duly.model.definition import Definition
 from duly.model.errors import Error, InvalidJob, suggestion
+from duly.model.history import DEFAULT_KEPT
 from duly.model.jobs import StoredJob
 from duly.model.queues import Catalog
 from duly.runtime.batching import Batcher
@@ -70,6 +71,7 @@ class Core:
         self.url = url
         self.namespace = namespace
         self.max_connections = max_connections
+        self.history: float | None = DEFAULT_KEPT  # How long an ended job's record stays.
         self.catalog = Catalog()
         self.definitions: dict[str, Definition] = {}  # By name and by alias.
         self.hooks: dict[str, list[Callable[..., Any]]] = defaultdict(list)

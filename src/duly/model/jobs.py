@@ -24,6 +24,7 @@ UNFINISHED = (State.SCHEDULED, State.BLOCKED, State.READY, State.RUNNING)
 ENDED = frozenset({State.DONE, State.DEAD, State.CANCELLED})
 STORED = tuple(state for state in State if state is not State.UNKNOWN)
 NOT_STORED = 0  # The version of a job that is still only a broker's message.
+LOG_CONTEXT = "log."  # Begins the name of each header that is a field of the log context.
 CANARY = "duly.canary"  # A drill's job, which every worker knows and which does nothing.
 STORED_NAMES = {"meta": "trail", "finalizers": "ending"}  # In columns, scripts and messages.
 _UNKNOWN = "(unknown)"  # Where an `_Extensible` keeps such fields in memory. Never stored.
@@ -84,6 +85,14 @@ class Step(_Extensible):
     counted: bool = False  # It has ended once already, and was retried.
 
 
+class Origin(Struct, array_like=True, frozen=True, omit_defaults=True):
+    """What enqueued a job, if that was not simply the application."""
+
+    kind: str  # "job", "schedule", "run now", "workflow", "command", "django", or another system.
+    name: str = ""  # Of that job or schedule.
+    id: str = ""  # Of that job, workflow or message.
+
+
 HISTORY_LENGTH = 25
 VANISHED = "its worker vanished"
 RESTART = "restart"  # The kind of failure that was not the job's fault, and is not charged.
@@ -118,6 +127,11 @@ class Metadata(_Extensible, rename={"permit_token": "ticket", "breaker_wait": "h
     breaker_wait: float = 0  # The seconds for which open circuit breakers have delayed it.
     probe: bool = False  # This run tests whether its breaker can close.
     group: str = ""  # The lane of its FIFO group.
+    origin: Origin | None = None
+
+    @property
+    def enqueued_by(self) -> Origin | None:
+        return Origin("workflow", id=self.step.flow) if self.step else self.origin
 
     def is_expired(self, enqueued: float, now: float) -> bool:
         return self.expires is not None and now > enqueued + self.expires

@@ -8,6 +8,7 @@ from duly.model.changes import Change, Group, Insert, Put
 from duly.model.jobs import StoredJob
 from duly.runtime.operations import Limits, Operation, Request, run
 from duly.stores.deadlines import SLOWEST_WRITE, after
+from duly.stores.history import Extent
 from duly.stores.protocol import Groups, JobStore, RecordStore, Stats, Store
 
 P = ParamSpec("P")
@@ -61,6 +62,26 @@ class ReadRecords(Request):
 
     def identity(self) -> Hashable:
         return self.keys
+
+
+class ReadHistory(Request):
+    """Answered with a job's entries, oldest first."""
+
+    id: str
+
+    @classmethod
+    def perform(cls, store: Store, requests: Sequence[Self]) -> list[list[bytes]]:
+        found = store.history.read(list(dict.fromkeys(request.id for request in requests)))
+        return [found.get(request.id, []) for request in requests]
+
+    def identity(self) -> Hashable:
+        return self.id
+
+
+class ReadExtent(Request):
+    @classmethod
+    def perform(cls, store: Store, requests: Sequence[Self]) -> list[Extent]:
+        return [store.history.extent()] * len(requests)
 
 
 class ReadTime(Request):
