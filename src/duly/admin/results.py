@@ -2,13 +2,21 @@
 
 from msgspec import Struct
 
-from duly.model.errors import Error, InvalidJob
+from duly.model.errors import Error, InvalidArguments, InvalidJob
 
 
 class Result(Struct):
     """What an action did. Subclasses add the fields that programs read."""
 
     message: str  # For a person.
+
+
+class InvalidField(InvalidArguments):
+    """One value was refused. A form shows the message beside the field of this name."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
 
 
 class NotFound(Error):

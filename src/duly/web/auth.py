@@ -13,6 +13,7 @@ from starlette.requests import Request
 
 from duly.client.core import Core
 from duly.model.changes import Put
+from duly.model.errors import Unavailable
 from duly.model.keys import CSRF_TOKEN
 from duly.stores.urls import is_loopback
 from duly.web import METRICS_TOKEN, PASSWORD
@@ -41,6 +42,8 @@ class Auth:
         self._password = password
         self._auth = auth
         self._metrics_token = os.environ.get(METRICS_TOKEN, "").strip()
+        # Pages get this one until the store's has been read, so it stays good.
+        self._own_csrf_token = self._last_csrf_token = secrets.token_urlsafe(32)
         self.access: AccessToken | None = None
         if not (auth or password):
             self.access = AccessToken(access_token) if access_token else SharedAccessToken(core)
@@ -70,8 +73,17 @@ class Auth:
         """It is kept in the store, so that every replica accepts the same one."""
         store = self._core.store
         if (token := store.record(CSRF_TOKEN)) is None:
-            store.apply([Put(CSRF_TOKEN, secrets.token_urlsafe(32), expect=None)])
-        return token or str(store.record(CSRF_TOKEN))
+            # A store that comes back empty gets the token that open pages already have.
+            store.apply([Put(CSRF_TOKEN, self._last_csrf_token, expect=None)])
+            token = store.record(CSRF_TOKEN)
+        self._last_csrf_token = token or self._last_csrf_token
+        return self._last_csrf_token
+
+    def csrf_token_for_page(self) -> str:
+        try:
+            return self.csrf_token()
+        except Unavailable:  # A store that takes no writes can still be looked at.
+            return self._last_csrf_token
 
     def check_csrf(self, request: Request, token: str) -> None:
         # Prefer what the browser reports, since a proxy may have rewritten the Host header.
@@ -82,7 +94,7 @@ class Auth:
             is_ours = origin is None or origin.partition("://")[2] == request.headers.get("host")
         if not is_ours:
             raise HTTPException(403, "A page from another site may not change anything here.")
-        if not is_same(token, self.csrf_token()):
+        if not (is_same(token, self.csrf_token()) or is_same(token, self._own_csrf_token)):
             raise HTTPException(
                 403, "The CSRF token is missing or wrong. Reload the page, or get it at /api/csrf."
             )

@@ -1,13 +1,13 @@
 """The templates, and the filters that format values in them. All output is escaped."""
 
-from datetime import UTC, datetime
 from typing import Any
 
 import jinja2
 import msgspec
+from jinja2.runtime import Context
 
 from duly.model.units import percent, plural, spell
-from duly.web import charts
+from duly.web import charts, tables, times
 
 
 def _json(value: object, indent: int = 0) -> str:
@@ -20,6 +20,16 @@ def _arguments(value: object) -> str:
     return ", ".join(f"{name}={_json(member)}" for name, member in value.items())
 
 
+@jinja2.pass_context
+def _when(context: Context, at: float, style: str = "full", zone: str | None = None) -> str:
+    return times.write(at, style, times.zone_named(zone) if zone else context["page_zone"])
+
+
+def _iso(at: float) -> str:
+    """For machines to read."""
+    return times.write(at, "iso", times.zone_named("UTC"))
+
+
 _environment = jinja2.Environment(
     loader=jinja2.PackageLoader("duly.web"),
     autoescape=True,
@@ -30,11 +40,14 @@ _environment = jinja2.Environment(
 _environment.filters |= {
     "arguments": _arguments,
     "count": "{:,}".format,
+    "iso": _iso,
     "json": _json,
+    "label_cells": tables.label_cells,
+    "localize_reason": times.localize_reason,
     "percent": percent,
     "plural": plural,
     "spell": spell,
-    "utc": lambda moment: datetime.fromtimestamp(moment, UTC),
+    "when": _when,
 }
 _environment.globals |= {"plot": charts.plot, "graph": charts.graph}
 
