@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from duly.model.changes import Admit, Change, Finalizer, Group, Insert
+from duly.model.changes import Admit, Append, Change, Finalizer, Group, Insert, Remove
 from duly.model.jobs import STORED_NAMES
 from duly.stores.clock import to_milliseconds
+from duly.stores.postgres.history import history_rows
 
 
 class NewJob(Struct, omit_defaults=True, gc=False, rename=STORED_NAMES):
@@ -31,6 +32,13 @@ class Inserts(Struct, tag=True, tag_field="op"):
     jobs: list[NewJob]
 
 
+class HistoryRow(Struct, gc=False):
+    key: str
+    start: int
+    size: int
+    places: list[int]
+
+
 class RequestEncoder:
     def __init__(self) -> None:
         self._payloads: list[bytes] = []
@@ -41,7 +49,10 @@ class RequestEncoder:
         return b"".join(self._payloads)
 
     def groups(self, groups: Sequence[Group]) -> list[list[Change | Inserts]]:
-        """Admissions that follow one another share a list, if they can be applied together."""
+        """Admissions that follow one another share a list, if they can be applied together.
+
+        What the groups append is left out, since `history` has it.
+        """
         encoded: list[list[Change | Inserts]] = []
         keys: set[str] | None = None  # Of the last list, if another admission may join it.
         for group in groups:
@@ -57,6 +68,8 @@ class RequestEncoder:
             changes: list[Change | Inserts] = []
             encoded.append(changes)
             for change in group:
+                if isinstance(change, Append):
+                    continue
                 if not isinstance(change, Insert):
                     changes.append(change)
                 elif changes and isinstance(run := changes[-1], Inserts):
@@ -65,14 +78,18 @@ class RequestEncoder:
                     changes.append(Inserts([self.job(change)]))
         return encoded
 
+    def history(self, groups: Sequence[Group]) -> list[HistoryRow]:
+        return [
+            HistoryRow(key, self._add(lines), len(lines), places)
+            for key, places, lines in history_rows(groups)
+        ]
+
     def job(self, new: Insert) -> NewJob:
-        start, self._end = self._end, self._end + len(new.payload)
-        self._payloads.append(new.payload)
         return NewJob(
             new.id,
             new.queue,
             new.name,
-            start,
+            self._add(new.payload),
             len(new.payload),
             to_milliseconds(new.delay),
             to_milliseconds(new.at),
@@ -83,6 +100,23 @@ class RequestEncoder:
             new.finalizers or None,
             None if new.enqueued is None else to_milliseconds(new.enqueued),
         )
+
+    def _add(self, payload: bytes) -> int:
+        """Returns where it starts among the payloads."""
+        start, self._end = self._end, self._end + len(payload)
+        self._payloads.append(payload)
+        return start
+
+
+def leading_removals(outcomes: Sequence[Group]) -> dict[str, int]:
+    """The versions of the first outcomes, as long as each only removes a job and adds an entry."""
+    leading: dict[str, int] = {}
+    for group in outcomes:
+        is_alone = len(group) == 1 or (len(group) == 2 and type(group[1]) is Append)
+        if not is_alone or type(change := group[0]) is not Remove or change.id in leading:
+            break
+        leading[change.id] = change.version
+    return leading
 
 
 def single_job(groups: Sequence[Group]) -> tuple[object, ...] | None:

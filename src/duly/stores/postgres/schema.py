@@ -8,11 +8,11 @@ from duly.model.keys import PAUSED
 from duly.stores.migrations import FORMAT_VERSION
 
 # A file for each revision, in order. It is never edited once released, and only adds.
-_REVISIONS = ("tables", "replication")
+_REVISIONS = ("tables", "replication", "history_tables")
 LATEST_REVISION = len(_REVISIONS)
 # Every upgrade replaces all of these, so a change to one needs a new revision. Workers of the last
 # release call them too: a function keeps its arguments, and what it does for them.
-_FUNCTIONS = ("changes", "exchange", "upkeep")
+_FUNCTIONS = ("history", "changes", "exchange", "upkeep")
 
 # Makes this transaction's commit wait for the disk, and for a synchronous standby if there is one.
 DURABLE = """set_config('synchronous_commit', CASE current_setting('synchronous_commit')

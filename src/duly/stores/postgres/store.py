@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import repeat
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from duly.model.changes import Insert
 from duly.model.errors import LeaseLost
-from duly.model.jobs import StoredJob
+from duly.model.jobs import State, StoredJob
+from duly.model.terms import Term
 from duly.runtime.sending import about_to_send
 from duly.stores.backoff import WriteNumbers
 from duly.stores.clock import Clock, Sleep, to_milliseconds
@@ -21,17 +22,27 @@ from duly.stores.migrations import MIGRATION_TIMEOUT, check_format
 from duly.stores.postgres import health, migrations, schema
 from duly.stores.postgres.claim_cursors import ClaimCursors
 from duly.stores.postgres.connection import PostgresConnection, Request
+from duly.stores.postgres.history import PostgresHistory
 from duly.stores.postgres.notifier import Listener, Notifier
 from duly.stores.postgres.options import read_url
-from duly.stores.postgres.requests import RequestEncoder, single_job
+from duly.stores.postgres.requests import RequestEncoder, leading_removals, single_job
+from duly.stores.postgres.search import search_step
 from duly.stores.postgres.transaction import COMMIT, Read, begin_write, render
 from duly.stores.postgres.transactional import IDENTITY, PostgresEnqueue
-from duly.stores.protocol import ClaimRequest, ExchangeResult, Groups, Lease, OnWait, ServerMetrics
+from duly.stores.protocol import (
+    ClaimRequest,
+    Cursor,
+    ExchangeResult,
+    Groups,
+    Lease,
+    OnWait,
+    SearchStep,
+    ServerMetrics,
+)
 from duly.stores.records import dump
 from duly.stores.server import TIMEOUT, MissingTables, Server, unmigrated
 from duly.stores.sql.store import OwnDatabase, SqlStore
 from duly.stores.sql.transaction import Transaction, marks
-from duly.stores.sql.writer import leading_removals
 from duly.stores.urls import redact
 
 T = TypeVar("T")
@@ -63,13 +74,15 @@ class PostgresStore(SqlStore):
         self._numbers = WriteNumbers()
         self._cursors = ClaimCursors()
         self._own = OwnDatabase(name, lambda: self._read(lambda db: db.row(IDENTITY)))
+        self.history = PostgresHistory(self._rows, self._call)
 
     def _apply_each(self, groups: Groups) -> list[bool]:
         def attempts() -> Iterator[Request]:
             if not notifies and number % schema.RECEIPTS and (job := single_job(groups)):
                 yield self._request("enqueue", sender, number, *job, self._now())
             encoder = RequestEncoder()
-            values = sender, number, dump(encoder.groups(groups)), encoder.payloads, self._now()
+            changes, history = dump(encoder.groups(groups)), dump(encoder.history(groups))
+            values = sender, number, changes, history, encoder.payloads, self._now()
             yield from repeat(self._request("apply", *values))
 
         queues = {change.queue for group in groups for change in group if type(change) is Insert}
@@ -85,6 +98,7 @@ class PostgresStore(SqlStore):
         request = {
             "leading": list(plain),
             "outcomes": encoder.groups(writes[len(plain) :]),
+            "history": encoder.history(writes),
             "slots": wanted.slots,
             "steps": wanted.steps,
             "unless": wanted.unless,
@@ -102,6 +116,15 @@ class PostgresStore(SqlStore):
             self._cursors.advance(jobs, answer.pages, time.monotonic() - started)
         next_due = answer.next_due and answer.next_due / 1000
         return ExchangeResult(answer.now / 1000, whole.refused, jobs, next_due)
+
+    def search(
+        self,
+        where: tuple[str, State] | str,
+        terms: Sequence[Term],
+        after: Cursor | None = None,
+        backwards: bool = False,
+    ) -> SearchStep:
+        return self._read(lambda db: search_step(db, where, terms, after, backwards))
 
     def purge(self, limit: int = 1000) -> int:
         return int(self._call("purge", limit, self._now()))
@@ -153,6 +176,9 @@ class PostgresStore(SqlStore):
 
     def _now(self) -> int | None:
         return to_milliseconds(self._clock()) if self._clock else None
+
+    def _rows(self, sql: str, *values: object) -> Sequence[Any]:
+        return self._quick_read(lambda db: db.rows(sql, *values))
 
     def _quick_read(self, work: Callable[[Transaction], T]) -> T:
         return self._read(work, quick=True)

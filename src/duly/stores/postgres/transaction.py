@@ -29,11 +29,16 @@ def _begin(mode: str, settings: dict[str, str]) -> Callable[[PostgresConnection]
 
 # It does not ask for READ WRITE: a database that is read-only by default is full or being retired.
 begin_write = _begin("READ COMMITTED", _WRITING)
-# The time-outs let the server end the transaction of a process that has stalled.
-begin_read = _begin(
-    "REPEATABLE READ READ ONLY",
-    schema.PLANNER | {"statement_timeout": "5s", "idle_in_transaction_session_timeout": "5s"},
-)
+_READING = {
+    # Only with its values can a query be matched to a partial index.
+    "plan_cache_mode": "force_custom_plan",
+    # A search takes one core, and leaves the others to claims.
+    "max_parallel_workers_per_gather": "0",
+    # These let the server end the transaction of a process that has stalled.
+    "statement_timeout": "5s",
+    "idle_in_transaction_session_timeout": "5s",
+}
+begin_read = _begin("REPEATABLE READ READ ONLY", schema.PLANNER | _READING)
 begin_migration = _begin(
     "READ COMMITTED",
     _WRITING | {"lock_timeout": "0", "idle_in_transaction_session_timeout": "30s"},

@@ -311,7 +311,7 @@ END $$;
 
 -- Returns the positions of the groups that were refused.
 CREATE OR REPLACE FUNCTION $apply(
-  writer text, serial bigint, groups jsonb, payloads bytea, now bigint
+  writer text, serial bigint, groups jsonb, history jsonb, payloads bytea, now bigint
 ) RETURNS text LANGUAGE plpgsql
 $SETTINGS
 AS $$
@@ -323,6 +323,9 @@ BEGIN
   SELECT refused INTO failed FROM $receipts WHERE sender = writer AND number >= serial LIMIT 1;
   IF NOT FOUND THEN
     failed := $apply_groups(groups, payloads, NULL, now, 0);
+    IF history <> '[]' THEN
+      PERFORM $append(history, payloads, failed, now);
+    END IF;
     INSERT INTO $receipts VALUES (writer, serial, now + 3600000, failed);
     IF serial % $RECEIPTS = 0 THEN
       DELETE FROM $receipts WHERE sender = writer AND number >= serial - $RECEIPTS AND number < serial;
@@ -332,6 +335,14 @@ BEGIN
     UPDATE $receipts SET number = number WHERE sender = writer AND number = serial;
   END IF;
   RETURN array_to_json(failed);
+END $$;
+
+-- As the last release calls it.
+CREATE OR REPLACE FUNCTION $apply(
+  writer text, serial bigint, groups jsonb, payloads bytea, now bigint
+) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN $apply(writer, serial, groups, '[]', payloads, now);
 END $$;
 
 -- The same for one plain job, with nothing checked beforehand. If the job or the receipt is there

@@ -202,6 +202,9 @@ BEGIN
   IF outcomes <> '[]' THEN
     failed := failed || $apply_groups(outcomes, payloads, claimant, now, cardinality(leading_ids));
   END IF;
+  IF request->'history' <> '[]' THEN
+    PERFORM $append(request->'history', payloads, failed, now);
+  END IF;
 
   pages := pg_stat_get_xact_blocks_fetched('$by_turn'::regclass);
   IF slots > 0 AND NOT $recorded(request->>'unless', now) THEN
