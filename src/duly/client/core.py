@@ -56,6 +56,9 @@ class Outbox(Protocol):
     def relay(self, job_id: str) -> None:
         """If this job or workflow waits there, stores it now."""
 
+    def waiting(self) -> int | None:
+        """How many jobs wait there. None if it can't be read."""
+
 
 class JobSystem(Struct, frozen=True):
     """Whose queues these are: Duly's own, or another system's that Duly only watches."""

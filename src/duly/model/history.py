@@ -104,6 +104,14 @@ class Record(Struct, array_like=True):
     def state(self) -> State:
         return State(self.outcome)
 
+    @property
+    def was_kept(self) -> bool:
+        """Whether the job itself stayed in the store for a time after this was written."""
+        is_step = self.extras.origin is not None and self.extras.origin.kind == "workflow"
+        return self.outcome == "cancelled" or (
+            self.outcome == "done" and (is_step or bool(self.extras.kept))
+        )
+
     def as_job(self) -> StoredJob:
         """For code that shows or filters jobs. Its version is `NOT_STORED`."""
         it = self.extras

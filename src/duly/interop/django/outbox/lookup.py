@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, connections
@@ -14,7 +15,7 @@ from duly.interop.django.outbox import delivery
 from duly.interop.django.outbox.delivery import LoadedRow
 from duly.interop.django.outbox.relay import Relay
 from duly.interop.django.outbox.rows import unpack
-from duly.interop.django.outbox.table import drop_if_broken
+from duly.interop.django.outbox.table import NoTable, drop_if_broken, outbox_aliases
 from duly.interop.django.outbox.writer import query_committed
 from duly.interop.django.sandbox import under_test
 from duly.model.errors import Unavailable
@@ -43,6 +44,20 @@ class Lookup(Outbox):
     def relay(self, job_id: str) -> None:
         if not under_test():
             _with_databases(lambda: self._relay_now(job_id))
+
+    def waiting(self) -> int | None:
+        return 0 if under_test() else _with_databases(self._count)
+
+    def _count(self) -> int | None:
+        total = 0
+        for alias in outbox_aliases():
+            try:
+                with suppress(NoTable):
+                    total += self._relay.table(alias).count()
+            except DatabaseError:
+                drop_if_broken(alias)
+                return None
+        return total
 
     def _relay_now(self, job_id: str) -> None:
         if not (loaded := self._load(job_id)):

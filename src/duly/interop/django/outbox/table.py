@@ -106,6 +106,11 @@ class Table:
             found = table.filter(retry_at=0).aggregate(total=Sum("jobs"), first=Min("created"))
         return found["total"] or 0, found["first"] or time.time()
 
+    def count(self) -> int:
+        """How many jobs it holds, with those whose relay has been put off."""
+        with self._rows() as table:
+            return table.aggregate(total=Sum("jobs"))["total"] or 0
+
     def errors(self, limit: int) -> list[tuple[int, str]]:
         with self._rows() as table:
             return list(table.exclude(error="").order_by("id").values_list("id", "error")[:limit])
