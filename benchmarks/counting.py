@@ -6,32 +6,38 @@ import time
 from types import SimpleNamespace
 
 from benchmarks import drain
-from duly.features import statistics as history
+from duly.model.ids import new_id
+from duly.model.jobs import State, StoredJob
+from duly.stores.job_source import Reply
+from duly.worker.dispatcher.buffer import OutcomeBuffer
+from duly.worker.dispatcher.outcome import Outcome
 from duly.worker.dispatcher.statistics import StatisticsBuffer
+from duly.worker.run_counts import Journal
 
 BATCH = 16
 
 
+def finished():
+    job = StoredJob(new_id(), 2, State.RUNNING, "queue", "noop", b"", 0, 0, 0)
+    times = {"wait": round(random.random(), 3), "started": 0, "finished": random.random()}
+    task = SimpleNamespace(definition=job, is_counted=False, crash=None, limit_wait=None, **times)
+    return Outcome("done", job, 1, [], task=task)
+
+
 def counting():
     """Seconds for each job, in batches as a worker sees them, summed as often as it would."""
-    job, buffer = SimpleNamespace(queue="queue", name="noop"), StatisticsBuffer()
-    tasks = [
-        SimpleNamespace(
-            job=job,
-            definition=job,
-            wait=random.random(),
-            is_counted=False,
-            started=0,
-            finished=random.random(),
-        )
-        for _ in range(drain.JOBS)
-    ]
-    outcomes = [SimpleNamespace(task=task, kind="done") for task in tasks]
-    started = time.perf_counter()
-    for first in range(0, drain.JOBS, BATCH):
-        buffer.settled(outcomes[first : first + BATCH], 0)
-    history.entry(buffer.take({"queue": 5}))
-    return (time.perf_counter() - started) / drain.JOBS
+    cycle = SimpleNamespace(buffer=OutcomeBuffer(), tasks={})
+    buffer, spent = StatisticsBuffer(cycle, "owner", Journal()), 0
+    for left in reversed(range(0, drain.JOBS, BATCH)):
+        for _ in range(BATCH):
+            cycle.buffer.add([], finished())
+        started = time.perf_counter()
+        if buffer.needs_flush or not left:
+            buffer.flush({"queue": 5}, time.time())
+        buffer.before_exchange(time.time())
+        buffer.answered(Reply(0, [*cycle.buffer.take()]))
+        spent += time.perf_counter() - started
+    return spent / drain.JOBS
 
 
 def measure(rig):

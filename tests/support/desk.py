@@ -14,9 +14,11 @@ from duly.stores.workers import Worker
 from duly.worker.dispatcher.cycle import Cycle
 from duly.worker.dispatcher.hooks import Hooks
 from duly.worker.dispatcher.reporting import Reporter
+from duly.worker.dispatcher.statistics import StatisticsBuffer
 from duly.worker.executors.start_up import StartUpContext
 from duly.worker.maintenance.recovery import recover
 from duly.worker.maintenance.scheduler import Scheduler
+from duly.worker.run_counts import Journal
 from tests.support.leftovers import leftovers
 
 _names = itertools.count()
@@ -52,6 +54,10 @@ class Desk:
         source = StoreJobSource(self.store, self._owner)
         return Cycle(self.core, source, self._owner, self.scheduler.breaker)
 
+    @cached_property
+    def statistics(self):
+        return StatisticsBuffer(self.cycle, self._owner, Journal())
+
     def run_tasks(self, seconds=0):
         self.clock.advance(seconds)
         while self.must_sweep:
@@ -84,15 +90,20 @@ class Desk:
         return self.settle()
 
     def settle(self):
-        outcomes = self.cycle.exchange(ClaimRequest(0, [])).settled
+        if self.keeps_history:
+            self.statistics.before_exchange(self.clock())
+        reply, outcomes, _ = self.cycle.exchange(ClaimRequest(0, []))
         if self.cycle.handover.is_pending:
             self.cycle.exchange(ClaimRequest(0, []))
         self.settled += outcomes
         hooks = Hooks(self.core.hooks, StartUpContext(Context()))
         reporter = Reporter(hooks, self.scheduler, self.core.catalog.queues.values())
         reporter.settled(outcomes, self.clock())
-        if (entry := reporter.take_statistics(self.cycle.tasks.values())) and self.keeps_history:
-            self.store.apply([entry])
+        reporter.catch_up()
+        if self.keeps_history:
+            self.statistics.answered(reply)
+            self.statistics.flush(reporter.targets, self.clock())
+            self.statistics.answered(self.cycle.exchange(ClaimRequest(0, [])).reply)
             statistics.fold(self.store)
         return outcomes
 
@@ -118,6 +129,7 @@ class Desk:
         info = msgspec.json.encode(Worker(self._owner, "host", 1, [])).decode()
         self.store.heartbeat([Lease(self._owner, 10**8, info, new=True)])
         vars(self).pop("cycle", None)
+        vars(self).pop("statistics", None)
 
 
 def keys_of(tasks):

@@ -20,6 +20,7 @@ from duly.stores.records import dump, parse
 
 CRASHES_TO_RUN_ALONE = 2
 CRASHES_TO_DIE = 3
+QUARANTINED = "/solo"  # Ends the name of an owner that runs only quarantined jobs.
 _BLOCKER_KEPT = 86400
 # How Python and its library say that code must run on the thread that imported it.
 _NEEDS_MAIN_THREAD = (

@@ -20,15 +20,17 @@ def remember_targets(store: RecordStore, catalog: Catalog) -> None:
 def removed_queues(store: RecordStore, catalog: Catalog, stats: Stats, *also: State) -> list[Queue]:
     """Queues that the code doesn't declare, and that hold unfinished jobs."""
     return [
-        Queue(name, target_of(name) or _stored_target(store, TARGET + name))
+        Queue(name, stored_target(store, name))
         for name, found in sorted(stats.queues.items())
         if name not in catalog.queues and not split(name)[1]
         if any(map(found.count, (*UNFINISHED, *also)))
     ]
 
 
-def _stored_target(store: RecordStore, key: str) -> float | None:
-    return parse(key, store.record(key) or None, float) or None
+def stored_target(store: RecordStore, queue: str) -> float | None:
+    """For a process that lacks the code that declares the queue."""
+    key = TARGET + queue
+    return target_of(queue) or parse(key, store.record(key) or None, float) or None
 
 
 def unserved(store: RecordStore, catalog: Catalog, stats: Stats) -> list[Queue]:

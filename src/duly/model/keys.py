@@ -47,6 +47,7 @@ BREAKER_LANE = "held/"
 # Statistics.
 STATISTICS = "history-"  # Followed by a grain, such as "minute/".
 STATISTICS_ENTRY = "history-entry/"
+STATISTICS_UNFLUSHED = "history-unflushed/"
 
 # Brokers.
 SENT = "sent/"

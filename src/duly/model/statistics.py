@@ -41,6 +41,12 @@ class Histogram(Struct, omit_defaults=True):
         for bucket, count in other.buckets.items():
             self.buckets[bucket] = self.buckets.get(bucket, 0) + count
 
+    def without(self, some: "Histogram") -> "Histogram":
+        """Least and most stay as they are, so they become only bounds."""
+        left = {at: count - some.buckets.get(at, 0) for at, count in self.buckets.items()}
+        buckets, total = {at: n for at, n in left.items() if n}, max(self.total - some.total, 0)
+        return Histogram(self.count - some.count, total, self.least, self.most, buckets)
+
     @property
     def mean(self) -> float:
         return self.total / self.count if self.count else 0.0
@@ -67,6 +73,18 @@ class Tally(Struct, omit_defaults=True):
     waits: Histogram = field(default_factory=Histogram)
     runs: Histogram = field(default_factory=Histogram)
     limit_waits: Histogram = field(default_factory=Histogram)  # For a limit or a group, till due.
+    # These two are parts of the above. Older workers drop them as they fold, and lose no run.
+    crashed: int = 0  # Of the retried and the dead.
+    interrupted: Histogram = field(default_factory=Histogram)  # Runs that crashed or were put back.
+
+    @property
+    def whole_runs(self) -> Histogram:
+        """Those that say how long the job takes."""
+        return self.runs.without(self.interrupted) if self.interrupted.count else self.runs
+
+    @property
+    def errors(self) -> int:
+        return self.retried + self.dead - self.crashed
 
     def merge(self, other: "Tally") -> None:
         self.on_time += other.on_time
@@ -76,6 +94,8 @@ class Tally(Struct, omit_defaults=True):
         self.waits.merge(other.waits)
         self.runs.merge(other.runs)
         self.limit_waits.merge(other.limit_waits)
+        self.crashed += other.crashed
+        self.interrupted.merge(other.interrupted)
 
 
 class Minute(Struct, omit_defaults=True):

@@ -38,12 +38,14 @@ from duly.worker.messages import (
     Loaded,
     Started,
 )
+from duly.worker.run_counts import Journal
 from duly.worker.running_jobs import RunningJobs
 
 
 def main() -> NoReturn:
     app, level, watcher, *numbers = sys.argv[1:]
-    channel_socket, rpc_socket, table_file, lifeline, stack_pipe = passed = [*map(int, numbers)]
+    passed = [*map(int, numbers)]
+    channel_socket, rpc_socket, table_file, journal_file, lifeline, stack_pipe = passed
     for descriptor in passed:
         os.set_inheritable(descriptor, False)
     channel, inbox = Channel(channel_socket), SimpleQueue[object]()
@@ -65,7 +67,8 @@ def main() -> NoReturn:
         SlotSettings(app, folder, int(level), owner, plan, table_file, rpc_socket),
     )
     if _expects_process_slots(core, assignment):
-        launcher.start_fork_server(core, before_import, [channel_socket, lifeline, stack_pipe])
+        private = [channel_socket, journal_file, lifeline, stack_pipe]
+        launcher.start_fork_server(core, before_import, private)
 
     stacks.dump_on_signal(stack_pipe)
     threading.Thread(target=_forward, args=(orders, inbox, stack_pipe), daemon=True).start()
@@ -75,7 +78,7 @@ def main() -> NoReturn:
     except Error as error:
         _fail(channel, str(error))
     slots = Slots(core, start_up, RunningJobs(table_file, plan.concurrency), launcher, inbox.put)
-    dispatcher = Dispatcher(core, source, assignment, slots, channel, inbox)
+    dispatcher = Dispatcher(core, source, assignment, slots, Journal(journal_file), channel, inbox)
     channel.send(Started())
 
     stop_watching = None if assignment.is_quarantine else pkgutil.resolve_name(watcher)(core)

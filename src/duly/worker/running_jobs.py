@@ -10,6 +10,7 @@ import os
 import struct
 import time
 from enum import IntEnum
+from operator import itemgetter
 from typing import NamedTuple
 
 # A job's step on the event loop counts as blocking the others for what it takes beyond this.
@@ -38,6 +39,16 @@ class RunningJob(NamedTuple):
     deadline: float  # With the time that other jobs cost it added on.
 
 
+class Begun(NamedTuple):
+    """The last run in a slot, which may have ended."""
+
+    name: str
+    version: int
+    place: Place
+    started: float
+    seconds: float
+
+
 class LoopStep(NamedTuple):
     slot: int
     since: float
@@ -55,13 +66,13 @@ class StepOwner(NamedTuple):
 _BLOCKED, _STEP, _HEADER = struct.Struct("d"), struct.Struct("qd"), struct.Struct("dqd")
 _OWNER = struct.Struct("800s64sQQ")  # Follows it, for the last step that had no slot.
 # A slot begins with what its executor writes: the job's name and id, its version, place and
-# thread, the loop's blocked time that is not owed to it, its start, and its deadline.
-_JOB = struct.Struct("800s64sQQQQddd")
+# thread, the loop's blocked time that is not owed to it, its start, its deadline and its end.
+_JOB, _END = struct.Struct("800s64sQQQQdddd"), struct.Struct("dd")
 _STOP = struct.Struct("Qd")  # From the dispatcher: whether it must stop, and if forced, since when.
 _WAITED = struct.Struct("dd")  # From the supervisor: the run's start, and its wait for the GIL.
-_SLOT = struct.Struct("800x64sQQQQdddQddd")
+_SLOT = struct.Struct("800x64sQQQQddd8xQddd")
 _STOP_AT, _WAITED_AT = _JOB.size, _JOB.size + _STOP.size
-_NOT_OWED_AT, _DEADLINE_AT = _JOB.size - 3 * 8, _JOB.size - 8
+_NOT_OWED_AT, _DEADLINE_AT = _JOB.size - 4 * 8, _JOB.size - 2 * 8
 _FIRST_SLOT_AT = _HEADER.size + _OWNER.size
 _NO_DEADLINE = bytes(8)
 
@@ -87,11 +98,10 @@ class RunningJobs:
         deadline: float,
     ) -> None:
         job = name.encode(), job_id.encode(), version, place, *thread
-        _JOB.pack_into(self._memory, _offset(slot), *job, self._loop_blocked, started, deadline)
+        _JOB.pack_into(self._memory, _offset(slot), *job, self._loop_blocked, started, deadline, 0)
 
-    def clear(self, slot: int) -> None:
-        at = _offset(slot) + _DEADLINE_AT
-        self._memory[at : at + 8] = _NO_DEADLINE
+    def clear(self, slot: int, ended: float) -> None:
+        _END.pack_into(self._memory, _offset(slot) + _DEADLINE_AT, 0, ended)
 
     def set_stop(self, slot: int, must_stop: bool, forced_at: float = 0) -> None:
         _STOP.pack_into(self._memory, _offset(slot) + _STOP_AT, must_stop, forced_at)
@@ -132,10 +142,16 @@ class RunningJobs:
         name, job_id, *thread = _OWNER.unpack_from(self._memory, _HEADER.size)
         return StepOwner(_text(name), _text(job_id), Thread(*thread))
 
-    def last_begun(self) -> dict[str, Place]:
+    def last_begun(self) -> dict[str, Begun]:
         """Each slot's last job, by id. One that has ended may not have had its outcome stored."""
-        rows = (_SLOT.unpack_from(self._memory, _offset(slot)) for slot in range(self.slots))
-        return {_text(job_id): Place(place) for job_id, _, place, *_ in rows if job_id[0]}
+        rows = [_JOB.unpack_from(self._memory, _offset(slot)) for slot in range(self.slots)]
+        now, found = time.monotonic(), {}
+        # In order of their starts, since a job that was retried may be in two slots.
+        for name, job_id, version, place, *_, started, _, ended in sorted(rows, key=itemgetter(-3)):
+            if job_id[0]:
+                seconds = (ended or now) - started
+                found[_text(job_id)] = Begun(_text(name), version, Place(place), started, seconds)
+        return found
 
     def name_at(self, slot: int) -> str:
         return _text(_JOB.unpack_from(self._memory, _offset(slot))[0])

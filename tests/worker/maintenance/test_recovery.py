@@ -3,12 +3,13 @@ from collections import Counter
 
 import pytest
 
+from duly.features.isolation import QUARANTINED
 from duly.model.changes import Insert
 from duly.model.errors import Unavailable
 from duly.model.jobs import VANISHED, Metadata, State, meta_of
 from duly.stores.memory import MemoryStore
 from duly.stores.protocol import ClaimRequest, Lease
-from duly.worker.maintenance.recovery import QUARANTINED, Recovery, recover
+from duly.worker.maintenance.recovery import Recovery, recover
 from tests.support.waiting import wait_until
 
 

@@ -114,7 +114,9 @@ class LoadCollector:
         since = max(min(counted, default=0), now - _INITIAL_HISTORY)
         for minute in statistics.read(self._store, load.name, since):
             total = minute.total()
-            counted[minute.start] = Totals(total.waits.count, total.runs.count, total.runs.total)
+            # An interrupted job waits again, which must not pass for a new arrival.
+            started, whole = total.waits.count - total.interrupted.count, total.whole_runs
+            counted[minute.start] = Totals(started, whole.count, whole.total)
             _add_runs(load.runs, minute, runs.setdefault(minute.start, {}))
         load.recent = _sum(counted).since(before)
         # A worker may report the minute before this one a moment late.
@@ -129,7 +131,7 @@ class LoadCollector:
 def _add_runs(recent: dict[str, Runs], minute: Minute, counted: dict[str, Runs]) -> None:
     """Adds those of this minute that were not yet counted."""
     for name, tally in minute.jobs.items():
-        total = Runs(tally.runs.count, tally.retried + tally.dead, tally.runs.total)
+        total = Runs(tally.whole_runs.count, tally.errors, tally.whole_runs.total)
         before, counted[name] = counted.get(name, Runs()), total
         if total.finished > before.finished:
             finished, failed, work = recent.get(name, Runs())

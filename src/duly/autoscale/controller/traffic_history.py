@@ -32,13 +32,15 @@ def _by_minute(minutes: Iterable[Minute]) -> tuple[dict[int, float], dict[int, f
     unfinished: dict[str, list[tuple[int, float]]] = defaultdict(list)
     for minute in minutes:
         for name, tally in minute.jobs.items():
-            for earlier, jobs in _by_minutes_waited(tally.waits).items():
-                arrived[minute.start - 60 * earlier] += jobs
-                unfinished[name].append((minute.start - 60 * earlier, jobs))
-            if tally.runs.count:
+            # A job that is interrupted starts twice, and arrived once.
+            new = max(1 - tally.interrupted.count / (tally.waits.count or 1), 0)
+            for earlier, starts in _by_minutes_waited(tally.waits).items():
+                arrived[minute.start - 60 * earlier] += starts * new
+                unfinished[name].append((minute.start - 60 * earlier, starts * new))
+            if (runs := tally.whole_runs).count:
                 # Runs that failed may have been short, and the next burst's may not fail.
-                least = run_times.get(name, 0) if tally.retried + tally.dead else 0
-                run_times[name] = max(tally.runs.mean, least)
+                least = run_times.get(name, 0) if tally.errors else 0
+                run_times[name] = max(runs.mean, least)
                 for start, jobs in unfinished.pop(name):
                     work[start] += jobs * run_times[name]
     return arrived, work

@@ -130,11 +130,14 @@ def jobs_from_history(minutes: Sequence[Minute], within: float) -> list[LoggedJo
     for minute in minutes:
         overall.merge(minute)
     total = overall.total()
-    if not total.runs.count:
+    if not (every_run := total.whole_runs).count:
         return []
     # Jobs far shorter than the target can be bundled without changing what is on time.
     crowding = math.ceil(total.waits.count / MOST_JOBS)
-    usual = {name: it.runs if it.runs.count else total.runs for name, it in overall.jobs.items()}
+    usual = {
+        name: it.whole_runs if it.whole_runs.count else every_run
+        for name, it in overall.jobs.items()
+    }
     bundles = {
         name: max(1, min(crowding, int(within / 20 / max(runs.mean, 1e-6))))
         for name, runs in usual.items()
@@ -144,7 +147,7 @@ def jobs_from_history(minutes: Sequence[Minute], within: float) -> list[LoggedJo
     for minute in _busiest(sorted(minutes, key=lambda it: it.start), bundles):
         for name, tally in minute.jobs.items():
             jobs = math.ceil(tally.waits.count / bundles[name])
-            runs = tally.runs if tally.runs.count else usual[name]
+            runs = tally.whole_runs if tally.whole_runs.count else usual[name]
             times = _evenly(runs, jobs)
             rng.shuffle(times)
             scale = runs.mean * tally.waits.count / (sum(times) or 1)

@@ -26,10 +26,12 @@ from duly.worker.dispatcher.deadlocks import DeadlockDetector
 from duly.worker.dispatcher.hooks import Hooks
 from duly.worker.dispatcher.reporting import Reporter
 from duly.worker.dispatcher.shutdown import Shutdown
+from duly.worker.dispatcher.statistics import StatisticsBuffer
 from duly.worker.dispatcher.take_overs import TakeOvers
 from duly.worker.executors.slots import Slots
 from duly.worker.executors.task import Task
 from duly.worker.maintenance.scheduler import Scheduler
+from duly.worker.run_counts import Journal
 
 _POLL = 1.0
 _RETRY = 0.25
@@ -50,6 +52,7 @@ class Dispatcher:
         source: JobSource,
         assignment: messages.Assignment,
         slots: Slots,
+        journal: Journal,
         channel: messages.Channel,
         inbox: "SimpleQueue[object]",
     ) -> None:
@@ -60,6 +63,7 @@ class Dispatcher:
         self._slots, slots.isolated = slots, assignment.isolated
         self._scheduler = scheduler = Scheduler(core)
         self._cycle = Cycle(core, source, assignment.owner, scheduler.breaker, self._slots.stop)
+        self._statistics = StatisticsBuffer(self._cycle, assignment.owner, journal)
         self._claims = ClaimPlanner(assignment)
         self._shutdown = Shutdown(lambda reason: channel.send(messages.Retiring(reason)))
         self._waiter = _Waiter(source, inbox)
@@ -82,7 +86,7 @@ class Dispatcher:
         while time.monotonic() < shutdown.deadline:
             self._listen()
             leaving = shutdown.is_leaving and not cycle.tasks
-            if leaving or time.monotonic() >= self._flush_at:
+            if leaving or time.monotonic() >= self._flush_at or self._statistics.needs_flush:
                 self._flush()
             try:
                 self._take_over()
@@ -94,7 +98,7 @@ class Dispatcher:
             except LeaseLost:
                 cycle.abandon()
                 self._halt()
-                self.reporter.take_statistics(())
+                self._statistics.abandon()
                 take_overs.pending.clear()
                 self._claim_at = math.inf
             except Error as error:
@@ -179,8 +183,8 @@ class Dispatcher:
         """Progress and statistics ride along with the next exchange."""
         self._flush_at = time.monotonic() + timing.STATISTICS
         self._cycle.write_progress()
-        if statistics := self.reporter.take_statistics(self._cycle.tasks.values()):
-            self._cycle.buffer.add([statistics])
+        self.reporter.catch_up()
+        self._statistics.flush(self.reporter.targets, self._now())
         self._report_health(
             unhealthy=periodic.unhealthy(),
             waits_for=self._deadlocks.check(self._cycle.tasks.values()),
@@ -196,7 +200,9 @@ class Dispatcher:
         cycle, paused = self._cycle, self._scheduler.paused
         is_open = not (self._shutdown.is_quiet or self.reporter.hooks.are_backed_up())
         request = self._claims.to_claim(cycle.tasks.values(), paused, is_open)
+        self._statistics.before_exchange(self._now())
         reply, settled, woke_lanes = cycle.exchange(request, self.reporter.catch_up)
+        self._statistics.answered(reply)
         if woke_lanes:
             self._scheduler.hurry_limiter()
         self._skew = reply.now - time.monotonic()
@@ -219,6 +225,7 @@ class Dispatcher:
     def _start(self, jobs: list[StoredJob], quarantine: Callable[[Task], None] | None) -> None:
         if tasks := self._cycle.prepare(jobs, self._now(), quarantine):
             self._slots.start(tasks)
+            self._statistics.started(tasks, self._now())
             self.reporter.started(tasks)
 
     def _quarantine(self, task: Task) -> None:

@@ -1,11 +1,9 @@
-"""Telling the log, the statistics and the app's hooks what happened to each job."""
+"""Telling the log, the circuit breaker and the app's hooks what happened to each job."""
 
 import logging
 from collections.abc import Iterable
 from typing import Any
 
-from duly.features import statistics
-from duly.model.changes import Put
 from duly.model.jobs import StoredJob, meta_of
 from duly.model.queues import Queue
 from duly.model.secrets import masked, secrets_in
@@ -13,7 +11,6 @@ from duly.runtime import logs
 from duly.runtime.log_context import log_fields
 from duly.worker.dispatcher.hooks import Hooks
 from duly.worker.dispatcher.outcome import Outcome
-from duly.worker.dispatcher.statistics import StatisticsBuffer
 from duly.worker.executors.task import Task
 from duly.worker.maintenance.scheduler import Scheduler
 
@@ -29,7 +26,6 @@ class Reporter:
         self.hooks = hooks
         self.targets: dict[str, float | None] = {}
         self._scheduler = scheduler
-        self._statistics = StatisticsBuffer()
         self._unreported: list[tuple[list[Outcome], float]] = []
         self.serve(queues)
 
@@ -57,14 +53,7 @@ class Reporter:
         while self._unreported:
             self._report(*self._unreported.pop(0))
 
-    def take_statistics(self, running: Iterable[Task]) -> Put | None:
-        self.catch_up()
-        self._statistics.running(running)
-        minutes = self._statistics.take(self.targets)
-        return statistics.entry(minutes) if minutes else None
-
     def _report(self, outcomes: list[Outcome], now: float) -> None:
-        self._statistics.settled(outcomes, now)
         routine, breaker = [], self._scheduler.breaker
         for outcome in outcomes:
             kind, job, task = outcome.kind, outcome.job, outcome.task

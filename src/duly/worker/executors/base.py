@@ -81,7 +81,7 @@ class Caller:
 
     def _end(self, task: Task) -> None:
         task.finished = time.monotonic()
-        self._table.clear(task.slot)
+        self._table.clear(task.slot, task.finished)
         flush_output()
 
 

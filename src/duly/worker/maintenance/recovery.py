@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
-from duly.features.isolation import CRASHES_TO_DIE, CRASHES_TO_RUN_ALONE
+from duly.features.isolation import CRASHES_TO_DIE, CRASHES_TO_RUN_ALONE, QUARANTINED
 from duly.model.changes import Drop, Group, Move, Revoke
 from duly.model.errors import Unavailable
 from duly.model.finalizers import cancelled, wait_again
@@ -21,8 +21,8 @@ from duly.model.keys import PROGRESS
 from duly.runtime.logs import log
 from duly.runtime.periodic import PeriodicTask
 from duly.stores.protocol import Store
+from duly.worker.maintenance.lost_runs import LastSeen, LostRuns
 
-QUARANTINED = "/solo"  # Ends the name of an owner that runs only quarantined jobs.
 _RETRY = 0.25
 
 
@@ -45,8 +45,11 @@ class Recovery:
         crash: str | None,
         timed_out: Collection[str] = (),
         restarted: Mapping[str, str] = {},
+        seen: LastSeen | None = None,
     ) -> None:
-        self._add(owner, known_dead=True, crash=crash, timed_out=timed_out, restarted=restarted)
+        self._add(
+            owner, known_dead=True, crash=crash, timed_out=timed_out, restarted=restarted, seen=seen
+        )
 
     def add_lapsed(self, owners: Collection[str]) -> None:
         for owner in set(owners) - {owner for owner, _ in self._pending.copy()}:
@@ -88,6 +91,7 @@ def recover(
     crash: str | None,
     timed_out: Collection[str] = (),
     restarted: Mapping[str, str] = {},
+    seen: LastSeen | None = None,
 ) -> None:
     """Each job is charged the crash, if there was one, unless it was past its time-out.
 
@@ -95,18 +99,29 @@ def recover(
     """
     if not store.apply([Revoke(owner, force=known_dead)]):
         return  # It renewed its lease after all.
-    while jobs := store.jobs_of(owner):
-        now = store.now()
-        groups = [
-            hand_back(job, now, crash, job.id in timed_out, restarted.get(job.id)) for job in jobs
-        ]
+    runs, jobs = LostRuns(store, owner, seen), store.jobs_of(owner)
+    runs.count_unowned(jobs)
+    while jobs:
+        now, groups = store.now(), []
+        for job in jobs:
+            cause_of_end = crash, job.id in timed_out, restarted.get(job.id)
+            group = hand_back(job, now, *cause_of_end)
+            groups.append([*group, *runs.entries(job, group, _kind(job, *cause_of_end), now)])
         for job, applied in zip(jobs, store.apply_each(groups), strict=True):
             if applied:
                 cause = restarted.get(job.id) or crash
                 why = "time-out" if job.id in timed_out else cause or "its process was stopped"
                 fields = {"job": job.name, "id": job.id, "queue": job.queue, "reason": why}
                 log(logging.WARNING if cause else logging.INFO, "job handed back", **fields)
+        jobs = store.jobs_of(owner)
     store.apply([Revoke(owner, force=True)])
+
+
+def _kind(job: StoredJob, crash: str | None, timed_out: bool, restart: str | None) -> str:
+    """How its run ended. Whether a time-out is retried is for the next claimant to count."""
+    if meta_of(job).cancel:
+        return "cancelled"
+    return "timed out" if timed_out else "crashed" if crash and not restart else "handed back"
 
 
 def hand_back(

@@ -14,9 +14,11 @@ from functools import partial
 from queue import SimpleQueue
 
 from duly.runtime import shared_memory, timing
+from duly.worker.maintenance.lost_runs import LastSeen
 from duly.worker.messages import Assignment, Channel, DumpStacks, Halt, Health, Order
 from duly.worker.other_processes import describe_exit, kill_group, kill_tree, memory_of
-from duly.worker.running_jobs import Place, RunningJob, RunningJobs
+from duly.worker.run_counts import Journal
+from duly.worker.running_jobs import RunningJob, RunningJobs
 from duly.worker.supervisor.thread_states import ThreadStates
 from duly.worker.supervisor.watchdog import Watchdog
 
@@ -65,7 +67,11 @@ class Child:
             self._stack_pipe, their_stacks = share(*os.pipe())
             self._table_file = shared_memory.new_file()
             ours.callback(os.close, self._table_file)
-            passed = [their_messages, their_rpc, self._table_file, their_lifeline, their_stacks]
+            journal_file = shared_memory.new_file()
+            theirs.callback(os.close, journal_file)
+            self._journal = Journal(journal_file)
+            files = self._table_file, journal_file
+            passed = [their_messages, their_rpc, *files, their_lifeline, their_stacks]
             # -P keeps a file of the user's, such as queue.py, from shadowing Duly's imports.
             command = [sys.executable, "-P", "-m", "duly.worker.child", app, str(log_level)]
             self._process = subprocess.Popen(
@@ -117,8 +123,9 @@ class Child:
     def running(self) -> list[RunningJob]:
         return self._table.entries() if self._table else []
 
-    def last_begun(self) -> dict[str, Place]:
-        return self._table.last_begun() if self._table else {}
+    def last_seen(self) -> LastSeen:
+        """Call it once the child has exited."""
+        return LastSeen(self._table.last_begun() if self._table else {}, self._journal.read())
 
     def memory(self) -> int:
         return memory_of(self.pid) + self.health.slot_memory

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from duly.features.isolation import QUARANTINED
 from duly.model.errors import Error, Unavailable
 from duly.model.ids import new_id
 from duly.model.jobs import meta_of
@@ -16,7 +17,7 @@ from duly.stores.protocol import HeartbeatResult, Lease
 from duly.stores.records import dump
 from duly.stores.workers import Worker
 from duly.worker import store_rpc
-from duly.worker.maintenance.recovery import QUARANTINED, Recovery
+from duly.worker.maintenance.recovery import Recovery
 from duly.worker.messages import Assignment, Inherit, OwnedJobs
 from duly.worker.supervisor.child_process import Child, Phase
 from duly.worker.supervisor.children import Children

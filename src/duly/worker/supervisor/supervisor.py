@@ -9,7 +9,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -24,7 +24,7 @@ from duly.stores.urls import redact
 from duly.stores.workers import Worker
 from duly.worker import messages, release
 from duly.worker.plan import Request
-from duly.worker.running_jobs import Place
+from duly.worker.running_jobs import Begun, Place
 from duly.worker.supervisor.child_process import Child, Phase
 from duly.worker.supervisor.children import Children
 from duly.worker.supervisor.connection import Connection
@@ -239,12 +239,13 @@ class Supervisor:
             if culprit.is_to_be_moved:
                 self._isolate(culprit.name, Isolated(f"it {culprit.fault}", culprit.line))
         if self._heartbeat and child.owner:
-            restarted = _restarted(child.last_begun(), culprits, crash)
-            self._heartbeat.recovery.add_dead(child.owner, crash, timed_out, restarted)
+            seen = child.last_seen()
+            restarted = _restarted(seen.begun, culprits, crash)
+            self._heartbeat.recovery.add_dead(child.owner, crash, timed_out, restarted, seen)
 
 
 def _restarted(
-    begun: dict[str, Place], culprits: list[Culprit], crash: str | None
+    begun: Mapping[str, Begun], culprits: list[Culprit], crash: str | None
 ) -> dict[str, str]:
     """The jobs that must run again through no fault of their own, each with the reason.
 
@@ -253,4 +254,4 @@ def _restarted(
     if culprits:
         return dict.fromkeys(begun, f"{culprits[0]}, so the process that they shared was killed")
     why = f"the child that its process slot belonged to crashed: {crash}"
-    return {job_id: why for job_id, place in begun.items() if crash and place is Place.PROCESS}
+    return {job_id: why for job_id, it in begun.items() if crash and it.place is Place.PROCESS}

@@ -187,7 +187,7 @@ class _Runner(threading.Thread):
                 task.control.progress, task.control.awaited = message.progress, message.awaited
         task.pid = 0
         how, entry = self._kill(), self._table.entry(task.slot)
-        self._table.clear(task.slot)
+        self._table.clear(task.slot, time.monotonic())
         if not entry:
             return False
         task.started = entry.started
