@@ -16,6 +16,7 @@ from msgspec import UNSET
 
 from duly.model.changes import (
     Admit,
+    Append,
     Change,
     CountDown,
     Drop,
@@ -31,7 +32,9 @@ from duly.model.changes import (
 from duly.model.errors import LeaseLost
 from duly.model.jobs import ENDED, State, StoredJob
 from duly.model.keys import PAUSED
+from duly.model.terms import matcher
 from duly.stores.clock import Clock
+from duly.stores.history import Extent, History, HistoryStep
 from duly.stores.protocol import (
     ALL,
     PAGE,
@@ -59,6 +62,33 @@ class _Owner:
     claimed: list[str] = field(default_factory=list)
 
 
+class _History(History):
+    def __init__(self):
+        self.log = []  # When each entry was written, its job's id, and the entry.
+        self.since = None
+
+    def add(self, now, append):
+        self.log.append((now, append.id, append.entry))
+        self.since = now if self.since is None else self.since
+
+    def read(self, ids):
+        found = {job_id: [entry for _, of, entry in self.log if of == job_id] for job_id in ids}
+        return {job_id: entries for job_id, entries in found.items() if entries}
+
+    def search(self, terms, since=0, until=None, after=""):
+        entries = [it for at, _, it in self.log if since <= at and (until is None or at <= until)]
+        return HistoryStep([*filter(matcher(terms), reversed(entries))], len(entries), None)
+
+    def extent(self):
+        size = sum(len(entry) for _, _, entry in self.log)
+        return Extent(self.since, len(self.log), size, self.limit)
+
+    def trim(self, before):
+        while self.log and (self.log[0][0] < before or self.extent().size > self.limit):
+            self.since = self.log.pop(0)[0] + 0.001
+        return False
+
+
 class ModelStore(Store):
     def __init__(self, clock: Clock = time.time) -> None:
         self._clock = clock
@@ -69,6 +99,7 @@ class ModelStore(Store):
         self._records: dict[str, tuple[str, float | None]] = {}
         self._owners: dict[str, _Owner] = {}
         self._last_tenant: dict[tuple[str, int], str] = {}
+        self.history = _History()
 
     def _apply_each(self, groups: Sequence[Group]) -> list[bool]:
         with self._changed:
@@ -198,6 +229,7 @@ class ModelStore(Store):
                 self._owners,
             ):
                 table.clear()
+            self.history = _History()
 
     def _time(self, from_now: float = 0) -> float:
         return round(self._clock() + from_now, 3)
@@ -322,6 +354,8 @@ class ModelStore(Store):
                 for job in self._select(change.lane)[: change.count]:
                     delay = 0 if job.due < self._time() else None
                     self._move(Move(job.id, job.version, State.READY, delay))
+            case Append():
+                self.history.add(self._time(), change)
             case Revoke() if change.owner in self._owners:
                 self._owners[change.owner].revoked = True
                 if not self.jobs_of(change.owner):

@@ -5,7 +5,7 @@ store does not read them, and dates each by when it was written.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
@@ -26,6 +26,12 @@ class Extent(Struct):
 
 
 class History(ABC):
+    """Within one write, only the entries of the same job are sure to keep their order."""
+
+    limit = 2**30  # Bytes. A store may keep to less, as its extent then says.
+    # If set, a store that writes in steps has this trim instead, in a process that can't stall.
+    remote_trim: Callable[[float], bool] | None = None
+
     @abstractmethod
     def read(self, ids: Sequence[str]) -> dict[str, list[bytes]]:
         """The entries of those jobs that have any, oldest first. Its cost is that of a look-up."""
@@ -49,4 +55,5 @@ class History(ABC):
         """Drop some of the entries that are older, or beyond the limit. Says whether more are.
 
         Entries go in batches, so one may outlive `before`. None that is newer goes for its age.
+        It may say no while another process is trimming.
         """

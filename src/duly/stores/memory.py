@@ -13,14 +13,17 @@ from duly.model.errors import LeaseLost
 from duly.model.jobs import StoredJob
 from duly.runtime.sending import about_to_send
 from duly.stores.clock import Clock, to_milliseconds
+from duly.stores.memory_history import MemoryHistoryTable
 from duly.stores.protocol import ClaimRequest, ExchangeResult, Groups, Lease, OnWait
 from duly.stores.tables import interpreter
 from duly.stores.tables.claims import Claimer
+from duly.stores.tables.history import HistoryTable, TableHistory
 from duly.stores.tables.store import TableStore, replay
 from duly.stores.tables.transaction import JobRow, NewRow, PageQuery, Span, Writer
 
 T = TypeVar("T")
 
+_HISTORY_LIMIT = 2**26
 _job_values = operator.attrgetter(*StoredJob.__struct_fields__)
 
 
@@ -51,6 +54,8 @@ class MemoryStore(TableStore):
         self._changed = threading.Condition()
         self._tables = _Tables()
         self._claimer = Claimer()
+        self.history = TableHistory(self._on_history, self._on_history)
+        self.history.limit = _HISTORY_LIMIT
 
     def _apply_each(self, groups: Groups) -> list[bool]:
         about_to_send()
@@ -99,7 +104,14 @@ class MemoryStore(TableStore):
     def _write(self, work: Callable[["_Tables"], T]) -> T:
         with self._changed:
             self._changed.notify_all()  # Waiters look once the lock is free.
-            return self._read(work)
+            result, db = self._read(work), self._tables
+            if db.appended:
+                db.history.append(db.appended, db.now)
+                db.appended.clear()
+            return result
+
+    def _on_history(self, work: Callable[[HistoryTable], T]) -> T:
+        return self._read(lambda db: work(db.history))
 
 
 class _Tables(Writer):
@@ -110,6 +122,7 @@ class _Tables(Writer):
         self.jobs: dict[str, _Job] = {}
         self.records: dict[str, tuple[str, int | None]] = {}  # Each value, and when it expires.
         self.owners: dict[str, _Owner] = {}
+        self.history = MemoryHistoryTable()
 
     def job(self, row: _Job) -> StoredJob:
         return super().job(_job_values(row))
@@ -128,9 +141,11 @@ class _Tables(Writer):
             jobs = [j for j in self._select(lane=query.where) if query.first <= j.at <= query.last]
         else:
             jobs = self._within((*query.where, query.first, query.last))
+        beyond = operator.lt if query.backwards else operator.gt
         if query.after_id is not None:
-            beyond = operator.lt if query.backwards else operator.gt
             jobs = [job for job in jobs if beyond(job.id, query.after_id)]
+        if query.end_id is not None:
+            jobs = [job for job in jobs if not beyond(job.id, query.end_id)]
         jobs = [j for j in jobs[:: -1 if query.backwards else 1] if not self.is_past(j.expires)]
         return [
             (job.at, job.id, len(job.payload) + len(job.meta.encode()) if sizes else self.job(job))

@@ -22,7 +22,7 @@ from duly.model.changes import Change, Group
 from duly.model.errors import Error, LeaseLost, Unavailable
 from duly.runtime import logs
 from duly.stores.job_source import JobSource, Reply, StoreJobSource
-from duly.stores.protocol import ClaimRequest, OnWait, RecordStore, Store
+from duly.stores.protocol import ClaimRequest, OnWait, Store
 
 
 class _Apply(Struct, array_like=True, tag=True):
@@ -39,6 +39,10 @@ class _Wait(Struct, array_like=True, tag=True):
     timeout: float
 
 
+class _Trim(Struct, array_like=True, tag=True):
+    before: float
+
+
 class _Response(Struct, array_like=True):
     reply: Reply = msgspec.field(default_factory=lambda: Reply(0))
     answers: list[bool] = []
@@ -47,7 +51,7 @@ class _Response(Struct, array_like=True):
     uncertain: bool = False
 
 
-_Call = _Apply | _Exchange | _Wait
+_Call = _Apply | _Exchange | _Wait | _Trim
 _decode_call = msgspec.msgpack.Decoder(_Call).decode
 _decode_response = msgspec.msgpack.Decoder(_Response).decode
 
@@ -68,10 +72,12 @@ def job_source(store: Store, owner: str, has_brokers: bool, rpc_socket: int) -> 
         return StoreJobSource(store, owner)
     remote = _Client(socket.socket(fileno=rpc_socket), None if has_brokers else store)
     store.remote_writer = remote.apply_each
+    if store.writes_in_steps:
+        store.history.remote_trim = remote.trim
     return remote
 
 
-def _serve(store: RecordStore, source: JobSource, rpc_socket: socket.socket) -> None:
+def _serve(store: Store, source: JobSource, rpc_socket: socket.socket) -> None:
     """The child passes a new connection through the socket for each of its concurrent calls."""
     with rpc_socket, suppress(OSError):  # The child is gone.
         while descriptors := socket.recv_fds(rpc_socket, 1, 1)[1]:
@@ -79,19 +85,21 @@ def _serve(store: RecordStore, source: JobSource, rpc_socket: socket.socket) -> 
             threading.Thread(target=_answer, args=arguments, daemon=True).start()
 
 
-def _answer(store: RecordStore, source: JobSource, connection: Connection) -> None:
+def _answer(store: Store, source: JobSource, connection: Connection) -> None:
     with connection, suppress(EOFError, OSError):  # The child is gone.
         while True:
             response = _respond(store, source, _decode_call(connection.recv_bytes()))
             connection.send_bytes(msgspec.msgpack.encode(response))
 
 
-def _respond(store: RecordStore, source: JobSource, call: _Call) -> _Response:
+def _respond(store: Store, source: JobSource, call: _Call) -> _Response:
     try:
         if isinstance(call, _Exchange):
             return _Response(source.exchange(call.writes, call.request))
         if isinstance(call, _Wait):
             return _Response(answers=[source.wait(call.request, call.timeout)])
+        if isinstance(call, _Trim):
+            return _Response(answers=[store.history.trim(call.before)])
         return _Response(answers=store.apply_each(call.groups))
     except Error as error:
         uncertain = isinstance(error, Unavailable) and error.uncertain
@@ -113,6 +121,9 @@ class _Client(JobSource):
 
     def apply_each(self, groups: Sequence[Group]) -> list[bool]:
         return self._call(_Apply(groups)).answers
+
+    def trim(self, before: float) -> bool:
+        return self._call(_Trim(before)).answers[0]
 
     def exchange(
         self, writes: Mapping[int, Group], request: ClaimRequest, meanwhile: OnWait = None

@@ -1,16 +1,36 @@
 """Any sequence of calls gets the same answers from a store as from the in-memory model."""
 
+import json
+
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from duly.model.changes import Admit, CountDown, Drop, Insert, Move, Put, Release, Remove, Revoke
+from duly.model.changes import (
+    Admit,
+    Append,
+    CountDown,
+    Drop,
+    Insert,
+    Move,
+    Put,
+    Release,
+    Remove,
+    Revoke,
+)
 from duly.model.errors import LeaseLost
 from duly.model.jobs import ENDED, STORED, State
 from duly.model.keys import PAUSED
+from duly.model.terms import Term, matcher
 from duly.stores.protocol import ClaimRequest, Lease
 from tests.support.clock import MovableClock
 from tests.support.model_store import ModelStore
@@ -52,6 +72,10 @@ inserts = st.builds(
     finalizers=finalizers,
     enqueued=moments,
 )
+appends = st.builds(
+    lambda job_id, note: Append(job_id, json.dumps([job_id, note]).encode()), ids, metadata | values
+)
+terms = st.lists(st.builds(Term, st.sampled_from(["1", "JOB", "note"]), st.booleans()), max_size=2)
 admits = st.builds(
     Admit,
     lanes,
@@ -116,7 +140,10 @@ class SameAnswers(RuleBasedStateMachine):
         group = st.lists(
             change, max_size=3, unique_by=lambda c: getattr(c, "id", getattr(c, "key", ""))
         )
-        return draw(st.lists(group | st.tuples(admits), max_size=3))
+        entries = st.lists(appends, max_size=2 if hasattr(self.store, "history") else 0)
+        return draw(
+            st.lists(st.builds(list.__add__, group, entries) | st.tuples(admits), max_size=3)
+        )
 
     @rule(jobs=st.lists(inserts, min_size=1, max_size=6))
     def enqueue(self, jobs):
@@ -177,6 +204,28 @@ class SameAnswers(RuleBasedStateMachine):
         for after in [None, *((job.at, job.id) for job in self.model.read(IDS))]:
             self.both(lambda store, after=after: store.scan(where, after, *how))
 
+    @rule(where=st.tuples(queues, st.sampled_from(STORED)) | lanes, terms=terms, back=st.booleans())
+    def search(self, where, terms, back):
+        def call(store):
+            steps = [store.search(where, terms, None, back)]
+            while steps[-1].next:
+                steps.append(store.search(where, terms, steps[-1].next, back))
+            jobs = [job for step in steps for job in step.jobs]
+            return [j for j in jobs if matcher(terms)(f"{j.name}\n{j.meta}\n".encode() + j.payload)]
+
+        self.both(call)
+
+    @precondition(lambda self: hasattr(self.store, "history"))
+    @rule(terms=terms)
+    def search_history(self, terms):
+        def call(store):
+            steps = [store.history.search(terms)]
+            while steps[-1].next:
+                steps.append(store.history.search(terms, after=steps[-1].next))
+            return sorted(filter(matcher(terms), (it for step in steps for it in step.entries)))
+
+        self.both(call)
+
     @rule(prefix=st.sampled_from(["", "count/", "quiet"]), after=keys, limit=st.integers(1, 3))
     def records(self, prefix, after, limit):
         self.both(lambda store: list(store.records(prefix, after, limit).items()))
@@ -194,6 +243,8 @@ class SameAnswers(RuleBasedStateMachine):
         self.both(lambda store: list(store.lanes("lane/").items()))
         self.both(lambda store: [store.jobs_of(owner) for owner in OWNERS])
         self.both(summary)
+        if hasattr(self.store, "history"):
+            self.both(lambda store: (store.history.read(IDS), store.history.extent().entries))
 
 
 def summary(store):

@@ -38,4 +38,5 @@ def next_chunk(groups: Sequence[Group], done: int, most: int) -> Sequence[Group]
 
 
 def _size(change: Change) -> int:
-    return sum(len(getattr(change, field, None) or "") for field in ("payload", "meta", "value"))
+    fields = "payload", "meta", "value", "entry"
+    return sum(len(getattr(change, field, None) or "") for field in fields)

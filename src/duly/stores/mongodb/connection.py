@@ -101,5 +101,7 @@ class MongoConnection(server.Connection):
                 self.collection(name).bulk_write(requests, session=self._session)
 
     def allow_for_documents(self, documents: Sequence[Document]) -> None:
-        size = sum(len(d.get("payload", "")) + len(d.get("trail", "")) for d in documents)
+        size = sum(
+            len(d.get(field, "")) for d in documents for field in ("payload", "trail", "body")
+        )
         self.allow_for(size + len(documents) * _DOCUMENT_COST)

@@ -7,19 +7,23 @@ from typing import Any
 
 from duly.model.batches import batches
 from duly.model.jobs import StoredJob
+from duly.model.terms import Term
 from duly.stores.mongodb.connection import Document, MongoConnection
 from duly.stores.mongodb.table import MOST_IDS, Table
+from duly.stores.mongodb.terms import containing
 from duly.stores.protocol import ALL
-from duly.stores.tables.transaction import PageQuery, Reader, Span
+from duly.stores.tables.transaction import LARGE_JOB, PageQuery, Reader, Span
 
 _job_values = itemgetter(
     *("_id", "version", "state", "queue", "name", "payload", "enqueued", "due", "at"),
     *("priority", "tenant", "lane", "owner", "trail"),
 )
-_SIZES = {"at": 1, "size": {"$add": [{"$binarySize": "$payload"}, {"$binarySize": "$trail"}]}}
+_SIZE = {"$add": [{"$binarySize": "$payload"}, {"$binarySize": "$trail"}]}
 
 
 class MongoReader(Reader):
+    tests_terms = False  # Whether the server can.
+
     def __init__(self, connection: MongoConnection, now: int) -> None:
         self.connection = connection
         self.now = now
@@ -34,8 +38,12 @@ class MongoReader(Reader):
         return record["value"] if record and not self.is_past(record["expires"]) else None
 
     def find_jobs(self, ids: Sequence[str]) -> Iterable[StoredJob]:
+        return self.find_matching(ids, ())
+
+    def find_matching(self, ids: Sequence[str], terms: Sequence[Term]) -> Iterable[StoredJob]:
+        test = {"$expr": containing(terms)} if terms and self.tests_terms else {}
         for some in batches(ids, MOST_IDS):
-            found = self.connection.find("jobs", {"_id": {"$in": some}})
+            found = self.connection.find("jobs", {"_id": {"$in": some}, **test})
             yield from (self.job(job) for job in found if not self.is_past(job["expires"]))
 
     def jobs_of(self, owner: str) -> list[StoredJob]:
@@ -51,24 +59,38 @@ class MongoReader(Reader):
         return versions
 
     def page(self, query: PageQuery, sizes: bool) -> list[tuple[int, str, Any]]:
-        where: Document = {"at": {"$gte": query.first, "$lte": query.last}}
-        if query.after_id is not None:
-            beyond = "$lt" if query.backwards else "$gt"
-            where = {"at": query.first, "_id": {beyond: query.after_id}}
-        if isinstance(query.where, str):
-            index, where["lane"] = "by_lane", query.where
-        else:
-            index, where["queue"], where["state"] = "by_state", *query.where
+        index, where = _range(query)
+        if query.terms and self.tests_terms:
+            where["$expr"] = {"$or": [{"$gt": [_SIZE, LARGE_JOB]}, containing(query.terms)]}
         found = self.connection.find(
             "jobs",
             where | self._unexpired,
-            _SIZES if sizes else None,
+            {"at": 1, "size": _SIZE} if sizes else None,
             index=index,
             order="at _id",
             backwards=query.backwards,
             limit=query.limit,
         )
         return [(job["at"], job["_id"], job["size"] if sizes else self.job(job)) for job in found]
+
+    def last_key(self, query: PageQuery) -> tuple[int, str] | None:
+        index, where = _range(query)
+        found = self.connection.find(
+            "jobs",
+            where,
+            ["at"],
+            index=index,
+            order="at _id",
+            backwards=query.backwards,
+            skip=query.limit - 1,
+            limit=1,
+        )
+        return (found[0]["at"], found[0]["_id"]) if found else None
+
+    def count_page(self, query: PageQuery) -> int:
+        index, where = _range(query)
+        found = self.connection.aggregate("jobs", {"$match": where}, {"$count": "n"}, index=index)
+        return found[0]["n"] if found else 0
 
     def lane_heads(self, start: str, stop: str, limit: int) -> list[tuple[str, int]]:
         if limit < ALL:  # The aggregation below would visit every lane before it gave any.
@@ -145,6 +167,19 @@ class MongoReader(Reader):
             index="by_state",
         )
         return [at for dates in found for at in dates["at"] if at is not None]
+
+
+def _range(query: PageQuery) -> tuple[str, Document]:
+    """The index, and the conditions on it."""
+    where: Document = {"at": {"$gte": query.first, "$lte": query.last}}
+    beyond, within = ("$lt", "$gte") if query.backwards else ("$gt", "$lte")
+    ids = {beyond: query.after_id, within: query.end_id}
+    if ids := {test: job_id for test, job_id in ids.items() if job_id is not None}:
+        where = {"at": query.first, "_id": ids}
+    if isinstance(query.where, str):
+        return "by_lane", where | {"lane": query.where}
+    queue, state = query.where
+    return "by_state", where | {"queue": queue, "state": state}
 
 
 def _filter(span: Span) -> Document:

@@ -42,8 +42,9 @@ _SET_UP = Migration(
         "receipts": [],
     }
 )
+_HISTORY = Migration({"history": [_index("by_bucket", "bucket")]})
 # The first is revision 1. Add to the end, and never change one that has been released.
-MIGRATIONS: tuple[Migration, ...] = (_SET_UP,)
+MIGRATIONS: tuple[Migration, ...] = (_SET_UP, _HISTORY)
 
 
 def revision_of(header: Document) -> int:

@@ -9,6 +9,8 @@ from pymongo import UpdateOne
 from pymongo.errors import OperationFailure
 
 from duly.model.errors import Error, LeaseLost
+from duly.model.jobs import State
+from duly.model.terms import Term
 from duly.runtime.sending import about_to_send
 from duly.stores.backoff import WriteNumbers
 from duly.stores.clock import Clock, to_milliseconds
@@ -18,11 +20,23 @@ from duly.stores.mongodb import health, schema
 from duly.stores.mongodb.chunks import in_chunks, next_chunk
 from duly.stores.mongodb.connection import Document, MongoConnection
 from duly.stores.mongodb.errors import standalone
+from duly.stores.mongodb.history import MongoHistoryTable
 from duly.stores.mongodb.reader import MongoReader
 from duly.stores.mongodb.server import Server
+from duly.stores.mongodb.terms import reads_payloads
 from duly.stores.mongodb.writer import EXCHANGE_RECEIPT, MongoWriter
-from duly.stores.protocol import ClaimRequest, ExchangeResult, Groups, Lease, OnWait, ServerMetrics
+from duly.stores.protocol import (
+    ClaimRequest,
+    Cursor,
+    ExchangeResult,
+    Groups,
+    Lease,
+    OnWait,
+    SearchStep,
+    ServerMetrics,
+)
 from duly.stores.tables import interpreter
+from duly.stores.tables.history import TableHistory
 from duly.stores.tables.store import InterpretedStore, replay
 
 T = TypeVar("T")
@@ -41,6 +55,11 @@ class MongoStore(InterpretedStore):
         self._numbers = WriteNumbers()
         self._migrations = schema.MIGRATIONS
         self.latest_revision = len(self._migrations)
+        self._reads_payloads: bool | None = None  # Asked at the first search.
+        self.history = TableHistory(
+            lambda work: self._read(lambda db: work(MongoHistoryTable(db.connection))),
+            lambda work: self._write(lambda db: work(MongoHistoryTable(db.connection))),
+        )
 
     def _apply_each(self, groups: Groups) -> list[bool]:
         def work(most: int, db: MongoWriter) -> list[bool] | None:
@@ -82,6 +101,17 @@ class MongoStore(InterpretedStore):
         queues = request.queues if request.slots else []
         most = max(len(writes), request.slots)
         return in_chunks(lambda most: self._write(partial(work, most), queues), most)
+
+    def search(
+        self,
+        where: tuple[str, State] | str,
+        terms: Sequence[Term],
+        after: Cursor | None = None,
+        backwards: bool = False,
+    ) -> SearchStep:
+        if self._reads_payloads is None:  # Outside the search's transaction, which an error ends.
+            self._reads_payloads = self._quick_read(lambda db: reads_payloads(db.connection))
+        return super().search(where, terms, after, backwards)
 
     def purge(self, limit: int = 1000) -> int:
         def work(db: MongoWriter) -> int:
@@ -145,7 +175,9 @@ class MongoStore(InterpretedStore):
     def _read(self, work: Callable[[MongoReader], T]) -> T:
         def attempt(connection: MongoConnection) -> T:
             with connection.transaction(writes=False):
-                return work(MongoReader(connection, self._begin(connection)))
+                db = MongoReader(connection, self._begin(connection))
+                db.tests_terms = bool(self._reads_payloads)
+                return work(db)
 
         return self._server.run(attempt)
 

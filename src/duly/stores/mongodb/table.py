@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from pymongo import DeleteMany, InsertOne, UpdateMany
+from pymongo import DeleteMany, InsertOne, UpdateMany, UpdateOne
 
 from duly.model.batches import batches
 from duly.stores.mongodb.connection import Document, MongoConnection
@@ -66,7 +66,8 @@ class Table:
             if self._added.pop(key, None) is None:
                 self._removed[key] = document
 
-    def flush(self) -> None:
+    def flush(self, others: Sequence[UpdateOne] = ()) -> None:
+        """Other updates, of documents that it doesn't cache, can share the round trip."""
         same_update: dict[str, list[str]] = defaultdict(list)
         for key, fields in self._changed.items():
             same_update[repr(fields)].append(key)
@@ -78,6 +79,7 @@ class Table:
                 for keys in same_update.values()
                 for some in batches(keys, MOST_IDS)
             ),
+            *others,
         ]
         for pending in (self._removed, self._added, self._changed):
             self._connection.allow_for_documents(list(pending.values()))

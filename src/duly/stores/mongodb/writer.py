@@ -11,6 +11,7 @@ from operator import itemgetter
 from duly.model.changes import CountDown, Drop, Group, Insert, Move, Put, Remove
 from duly.model.jobs import StoredJob
 from duly.stores.mongodb.connection import Document, MongoConnection
+from duly.stores.mongodb.history import MongoHistoryTable
 from duly.stores.mongodb.reader import MongoReader
 from duly.stores.mongodb.table import Table
 from duly.stores.tables import interpreter
@@ -62,8 +63,12 @@ class MongoWriter(MongoReader, Writer):
             self.write_receipt(_FOLDED_RECEIPT)
 
     def flush(self) -> None:
-        for table in (self.records, self.owners, self.jobs, self.receipts):
+        for table in (self.records, self.owners, self.jobs):
             table.flush()
+        history = MongoHistoryTable(self.connection)
+        if self.appended:
+            history.append(self.appended, self.now)
+        self.receipts.flush(history.pending)
 
     def first_jobs(self, lanes: Sequence[str], limit: int) -> list[list[tuple[int, str]]]:
         self.jobs.flush()

@@ -11,7 +11,10 @@ from duly.stores.migrations import FIRST_REVISION, FORMAT_VERSION
 CLOCK = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000"
 _OPTIONS = "ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4"
 
-TABLES = ("$format", "$jobs", "$counts", "$records", "$owners", "$receipts")
+TABLES = (
+    *("$format", "$jobs", "$counts", "$records", "$owners", "$receipts"),
+    *("$history", "$history_totals"),
+)
 # Each can be repeated, and the last marks the set-up as complete.
 _SET_UP = (
     f"""CREATE TABLE IF NOT EXISTS $jobs (
@@ -72,10 +75,27 @@ _SET_UP = (
 ) {_OPTIONS}""",
     f"INSERT IGNORE INTO $format VALUES ({FORMAT_VERSION}, {CLOCK})",
 )
+_HISTORY = (
+    f"""CREATE TABLE IF NOT EXISTS $history (
+    id BIGINT PRIMARY KEY,
+    bucket VARBINARY(255) NOT NULL,
+    entries INT NOT NULL,
+    size INT NOT NULL,
+    body LONGBLOB NOT NULL,
+    INDEX by_bucket (bucket)
+) {_OPTIONS}""",
+    f"""CREATE TABLE IF NOT EXISTS $history_totals (
+    slot INT PRIMARY KEY,
+    entries BIGINT NOT NULL DEFAULT 0,
+    size BIGINT NOT NULL DEFAULT 0,
+    dropped BIGINT NOT NULL DEFAULT 0
+) {_OPTIONS}""",
+    "INSERT IGNORE INTO $history_totals (slot) VALUES (0)",
+)
 # The first is revision 1. Add to the end, and never change one that has been released. MySQL
 # commits each CREATE and ALTER alone, so put those first, with one change in each. The statements
 # after them are committed with the revision's number.
-MIGRATIONS: tuple[tuple[str, ...], ...] = (_SET_UP,)
+MIGRATIONS: tuple[tuple[str, ...], ...] = (_SET_UP, _HISTORY)
 
 # The revision is a receipt that never expires. Callers' transactions lock the row of $format for
 # as long as they like, and this table is in every store, so reading it takes no extra round trip.

@@ -15,6 +15,7 @@ from duly.stores.durability import Durability
 from duly.stores.migrations import MIGRATION_TIMEOUT, check_format, check_revision
 from duly.stores.mysql import health, schema
 from duly.stores.mysql.connection import MysqlConnection
+from duly.stores.mysql.history import MysqlHistoryTable
 from duly.stores.mysql.migrations import Migrations
 from duly.stores.mysql.options import read_url
 from duly.stores.mysql.transaction import MysqlTransaction
@@ -37,7 +38,7 @@ class MysqlStore(InterpretedSqlStore):
     DATABASE = "MySQL"
 
     def __init__(self, url: str, namespace: str, clock: Clock | None = None) -> None:
-        super().__init__()
+        super().__init__(MysqlHistoryTable)
         options = PerProcess(partial(read_url, url))  # No TLS context survives a monkey-patch.
         options()  # Reports a bad URL before any call.
         self._server = Server(f"MySQL at {redact(url)}", lambda: MysqlConnection(options()))
@@ -133,6 +134,8 @@ class MysqlStore(InterpretedSqlStore):
             check_revision(db.revision, self.latest_revision, self._server.name)
             db.now = self._now() or db.now
             result = work(db)
+            if db.appended:
+                MysqlHistoryTable(db).append(db.appended, db.now)
             db.commit()
             return result
 

@@ -8,13 +8,15 @@ from msgspec.structs import replace
 
 from duly.model.batches import batches
 from duly.model.changes import Drop, Group, Insert, Move, Put, Remove
+from duly.model.terms import Term
 from duly.runtime.sending import is_shared
 from duly.stores.caller_connection import Statement
 from duly.stores.mysql.connection import IDLE_TIMEOUT, USE_THE_PRIMARY, MysqlConnection
 from duly.stores.mysql.schema import CLOCK, REVISION, for_namespace
 from duly.stores.server import MissingTables, refused
-from duly.stores.sql.transaction import MOST_IDS, UNEXPIRED, marks
+from duly.stores.sql.transaction import MOST_IDS, UNEXPIRED, like_pattern, marks
 from duly.stores.sql.writer import Mode, SqlWriter
+from duly.stores.tables.terms import for_server
 from duly.stores.tables.transaction import END_OF_TIME, JobRow, NewRow
 
 _BUFFER_BYTES = 2**20
@@ -141,6 +143,14 @@ class MysqlTransaction(SqlWriter):
         # MySQL skips from lane to lane by itself, and limits recursion.
         sql = "SELECT lane, min(at) FROM $jobs/by_lane WHERE lane >= ? AND lane < ? GROUP BY lane"
         return self.rows(f"{sql} ORDER BY lane LIMIT ?", start, stop, limit)
+
+    def containing(self, columns: Sequence[str], terms: Sequence[Term]) -> tuple[str, list[object]]:
+        # Any bytes are valid Latin-1, and its collation ignores case.
+        like = "CONVERT(CAST({} AS BINARY) USING latin1) LIKE CONVERT(? USING latin1) ESCAPE '!'"
+        in_any = f"({' OR '.join(map(like.format, columns))})"
+        patterns = [like_pattern(term.text).encode() for term in for_server(terms)]
+        test = " AND ".join([in_any] * len(patterns)) or "TRUE"
+        return f"({test})", [pattern for pattern in patterns for _ in columns]
 
     def fold_counts(self, limit: int) -> int:
         sql = f"SELECT id, queue, state, jobs FROM $counts LIMIT ? {self.SKIP_LOCKED}"

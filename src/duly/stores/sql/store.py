@@ -10,6 +10,7 @@ from duly.model.errors import InvalidArguments, LeaseLost
 from duly.stores.protocol import ClaimRequest, ExchangeResult, Groups, Lease, OnWait
 from duly.stores.sql.transaction import MOST_IDS, Transaction
 from duly.stores.sql.writer import Mode, SqlWriter
+from duly.stores.tables.history import HistoryTable, TableHistory
 from duly.stores.tables.store import InterpretedStore, TableStore, replay
 from duly.stores.transactional import TransactionalEnqueue
 
@@ -34,6 +35,13 @@ class SqlStore(TableStore):
 
 class InterpretedSqlStore(SqlStore, InterpretedStore):
     """SQLite and MySQL."""
+
+    def __init__(self, history_table: Callable[[SqlWriter], HistoryTable]) -> None:
+        super().__init__()
+        self.history = TableHistory(
+            lambda work: self._run("read", lambda db: work(history_table(db))),
+            lambda work: self._run("write", lambda db: work(history_table(db))),
+        )
 
     @abstractmethod
     def _run(self, mode: Mode, work: Callable[[SqlWriter], T]) -> T:

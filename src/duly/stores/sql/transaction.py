@@ -1,13 +1,15 @@
 """Reading jobs, records and leases inside a transaction."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from duly.model.batches import batches
 from duly.model.jobs import STORED, StoredJob
+from duly.model.terms import Term
 from duly.stores.tables.claims import ABOVE_EVERY_PRIORITY
-from duly.stores.tables.transaction import PageQuery, Reader, Span
+from duly.stores.tables.transaction import LARGE_JOB, PageQuery, Reader, Span
 
 MOST_IDS = 500  # In one statement.
 UNEXPIRED = "(expires IS NULL OR expires > ?)"
@@ -17,10 +19,17 @@ OF_LANE = "$jobs/by_lane WHERE lane <> '' AND lane = ?"
 
 _OF_STATE = "$jobs/by_state WHERE queue = ? AND state = ?"
 _IN_SPAN = f"FROM {_OF_STATE} AND at >= ? AND at <= ?"
+_SIZE = "length(payload) + length(trail)"
+_SEARCHED = "name", "trail", "payload"
 
 
 def marks(values: Sequence[object]) -> str:
     return ",".join("?" * len(values))
+
+
+def like_pattern(text: str) -> str:
+    """Matches whatever contains the text, given `ESCAPE '!'`."""
+    return "%" + re.sub("[%_!]", r"!\g<0>", text) + "%"
 
 
 class Transaction(Reader):
@@ -39,10 +48,18 @@ class Transaction(Reader):
     def column(self, sql: str, *values: object) -> list[Any]:
         return [row[0] for row in self.rows(sql, *values)]
 
+    def containing(self, columns: Sequence[str], terms: Sequence[Term]) -> tuple[str, list[object]]:
+        """A condition, and its values, that holds if each term is in one of the columns."""
+        return "TRUE", []
+
     def find_jobs(self, ids: Sequence[str]) -> Iterable[StoredJob]:
+        return self.find_matching(ids, ())
+
+    def find_matching(self, ids: Sequence[str], terms: Sequence[Term]) -> Iterable[StoredJob]:
+        test, values = self.containing(_SEARCHED, terms) if terms else ("TRUE", [])
         for some in batches(ids, MOST_IDS):
             sql = f"SELECT {self.COLUMNS} FROM $jobs WHERE id IN ({marks(some)}) AND {UNEXPIRED}"
-            yield from map(self.job, self.rows(sql, *some, self.now))
+            yield from map(self.job, self.rows(f"{sql} AND {test}", *some, self.now, *values))
 
     def jobs_of(self, owner: str) -> list[StoredJob]:
         return [self.job(r) for r in self.rows(f"SELECT {self.COLUMNS} FROM {OF_OWNER}", owner)]
@@ -51,16 +68,22 @@ class Transaction(Reader):
         return {o: dict(self.rows(f"SELECT id, version FROM {OF_OWNER}", o)) for o in owners}
 
     def page(self, query: PageQuery, sizes: bool) -> list[tuple[int, str, Any]]:
-        where = query.where
-        source, place = (OF_LANE, (where,)) if isinstance(where, str) else (_OF_STATE, where)
-        beyond, order = ("<", "at DESC, id DESC") if query.backwards else (">", "at, id")
-        bounds = "at >= ? AND at <= ?" if query.after_id is None else f"at = ? AND id {beyond} ?"
-        end = query.last if query.after_id is None else query.after_id
-        columns = "length(payload) + length(trail)" if sizes else self.COLUMNS
-        sql = f"SELECT at, id, {columns} FROM {source} AND {UNEXPIRED} AND {bounds}"
-        values = *place, self.now, query.first, end, query.limit
-        rows = self.rows(f"{sql} ORDER BY {order} LIMIT ?", *values)
+        source, values, order = _range(query)
+        if query.terms:
+            test, patterns = self.containing(_SEARCHED, query.terms)
+            source, values = f"{source} AND ({_SIZE} > {LARGE_JOB} OR {test})", values + patterns
+        sql = f"SELECT at, id, {_SIZE if sizes else self.COLUMNS} FROM {source} AND {UNEXPIRED}"
+        rows = self.rows(f"{sql} ORDER BY {order} LIMIT ?", *values, self.now, query.limit)
         return [(at, key, rest[0] if sizes else self.job(rest)) for at, key, *rest in rows]
+
+    def last_key(self, query: PageQuery) -> Any:
+        source, values, order = _range(query)
+        sql = f"SELECT at, id FROM {source} ORDER BY {order} LIMIT 1 OFFSET ?"
+        return (row := self.row(sql, *values, query.limit - 1)) and tuple(row)
+
+    def count_page(self, query: PageQuery) -> int:
+        source, values, _ = _range(query)
+        return int(self.value(f"SELECT count(*) FROM {source}", *values))
 
     def lane_heads(self, start: str, stop: str, limit: int) -> Sequence[Any]:
         # The recursion skips from each lane to the next, and so reads one job of each.
@@ -129,3 +152,16 @@ class Transaction(Reader):
             FROM (SELECT at {_IN_SPAN} ORDER BY at LIMIT ?) AS oldest
         ) AS placed WHERE place IN ({",".join(map(str, ranks))})"""
         return sorted(self.column(sql, *span, ranks[-1] + 1))
+
+
+def _range(query: PageQuery) -> tuple[str, list[object], str]:
+    """The table with its conditions, their values, and the order."""
+    where = query.where
+    source, place = (OF_LANE, (where,)) if isinstance(where, str) else (_OF_STATE, where)
+    bounds: dict[str, object] = {"at >= ?": query.first, "at <= ?": query.last}
+    if query.first == query.last:
+        beyond, within = ("id < ?", "id >= ?") if query.backwards else ("id > ?", "id <= ?")
+        bounds = {"at = ?": query.first, beyond: query.after_id, within: query.end_id}
+    bounds = {test: value for test, value in bounds.items() if value is not None}
+    order = "at DESC, id DESC" if query.backwards else "at, id"
+    return " AND ".join([source, *bounds]), [*place, *bounds.values()], order

@@ -5,16 +5,18 @@ INSERT: the loser of a race gets a duplicate key, and its transaction starts aga
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import zip_longest
+from typing import Any, Literal, TypeVar
 
 from duly.model.batches import batches
-from duly.model.changes import Group, Remove
+from duly.model.changes import Append, Group, Remove
 from duly.model.jobs import StoredJob
 from duly.stores.sql.transaction import MOST_IDS, OF_LANE, OF_OWNER, UNEXPIRED, Transaction, marks
 from duly.stores.tables import interpreter
 from duly.stores.tables.transaction import NEW_COLUMNS, JobRow, NewRow, Writer
 
+T = TypeVar("T")
 Mode = Literal["quick read", "read", "write", "durable write"]
 
 _STATEMENT_BYTES = 2**21  # Well inside what a MySQL server accepts, even written in hex.
@@ -43,14 +45,16 @@ class SqlWriter(Transaction, Writer):
 
     def settle(self, outcomes: Sequence[Group], owner: str) -> list[int]:
         """Returns the positions of the outcomes that were refused."""
-        leading = leading_removals(outcomes)
-        removed = self.remove_plain(leading, owner) if leading else set()
-        settled = {position for position, job_id in enumerate(leading) if job_id in removed}
-        return [
-            position
-            for position, group in enumerate(outcomes)
-            if position not in settled and not interpreter.apply(self, group, owner)
-        ]
+        plain = plain_removals(outcomes)
+        removed = self.remove_plain(plain, owner) if plain else set()
+        refused = []
+        for position, (group, job_id) in enumerate(zip_longest(outcomes, plain)):
+            if job_id in removed:
+                if type(last := group[-1]) is Append:
+                    self.appended.append(last)
+            elif not interpreter.apply(self, group, owner):
+                refused.append(position)
+        return refused
 
     def lock_jobs(self, ids: Sequence[str], wait: bool) -> dict[str, JobRow]:
         sql = f"{_JOB_ROW} $jobs/by_id WHERE id IN ({{}}) {self.LOCK if wait else self.SKIP_LOCKED}"
@@ -152,13 +156,32 @@ def leading_removals(outcomes: Sequence[Group]) -> dict[str, int]:
     return leading
 
 
+def plain_removals(outcomes: Sequence[Group]) -> dict[str, int]:
+    """The ids and versions in the first outcomes that only remove a job, and add to its history.
+
+    Nearly every outcome is like that, so these are tried together.
+    """
+    plain: dict[str, int] = {}
+    for group in outcomes:
+        if not (len(group) == 1 or (len(group) == 2 and type(group[1]) is Append)):
+            break
+        if type(change := group[0]) is not Remove or change.id in plain:
+            break
+        plain[change.id] = change.version
+    return plain
+
+
 def insert_batches(rows: Iterable[NewRow]) -> Iterator[list[NewRow]]:
+    return statement_batches(rows, lambda row: len(row[-2]) + len(row[-1]))  # Metadata and payload.
+
+
+def statement_batches(rows: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
     """As many rows at a time as one statement should carry."""
-    batch: list[NewRow] = []
+    batch: list[T] = []
     size = 0
     for row in rows:
         batch.append(row)
-        size += len(row[-2]) + len(row[-1])  # Its metadata and payload.
+        size += size_of(row)
         if size > _STATEMENT_BYTES or len(batch) == 1000:
             yield batch
             batch, size = [], 0

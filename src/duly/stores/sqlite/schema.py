@@ -13,7 +13,10 @@ _COUNT_OUT = """
     UPDATE $counts SET jobs = jobs - 1 WHERE queue = old.queue AND state = old.state;"""
 _TABLE, _INDEX, _TRIGGER = (f"CREATE {k} IF NOT EXISTS" for k in ("TABLE", "INDEX", "TRIGGER"))
 
-TABLES = ("$jobs", "$counts", "$records", "$owners", "$revisions", "$format")
+TABLES = (
+    *("$jobs", "$counts", "$records", "$owners"),
+    *("$history", "$history_totals", "$revisions", "$format"),
+)
 # Each statement can be repeated, and the last marks the set-up as complete.
 SET_UP = (
     f"""{_TABLE} $jobs (
@@ -59,8 +62,25 @@ SET_UP = (
 ) WITHOUT ROWID""",
     f"{_TABLE} $format AS SELECT {FORMAT_VERSION} AS version",
 )
+_HISTORY = (
+    f"""{_TABLE} $history (
+    id INTEGER PRIMARY KEY,
+    bucket TEXT NOT NULL,
+    entries INTEGER NOT NULL,
+    size INTEGER NOT NULL,
+    body BLOB NOT NULL
+)""",
+    f"{_INDEX} $by_bucket ON $history (bucket)",
+    f"""{_TABLE} $history_totals (
+    slot INTEGER PRIMARY KEY,
+    entries INTEGER NOT NULL DEFAULT 0,
+    size INTEGER NOT NULL DEFAULT 0,
+    dropped INTEGER NOT NULL DEFAULT 0
+)""",
+    "INSERT OR IGNORE INTO $history_totals (slot) VALUES (0)",
+)
 # One for each revision. Only add to the end, and only what the last release can work beside.
-MIGRATIONS: list[tuple[str, ...]] = [SET_UP]
+MIGRATIONS: list[tuple[str, ...]] = [SET_UP, _HISTORY]
 
 
 def statements(namespace: str, since: int) -> list[str]:

@@ -21,6 +21,7 @@ from duly.stores.protocol import Groups, ServerMetrics
 from duly.stores.sql.store import InterpretedSqlStore
 from duly.stores.sql.writer import Mode
 from duly.stores.sqlite import PREFIX, schema
+from duly.stores.sqlite.history import SqliteHistoryTable
 from duly.stores.sqlite.notifier import Notifier
 from duly.stores.sqlite.transaction import SqliteTransaction
 from duly.stores.sqlite.transactional import SqliteEnqueue
@@ -46,10 +47,11 @@ _ADVICE = {
 class SqliteStore(InterpretedSqlStore):
     DATABASE = "SQLite"
     spans_machines = False
+    _SEARCHED_AT_ONCE = 10_000
 
     def __init__(self, location: str, namespace: str, clock: Clock = time.time) -> None:
         """Takes a resolved URL, or a path."""
-        super().__init__()
+        super().__init__(SqliteHistoryTable)
         if sqlite3.sqlite_version_info < (3, 35):
             raise Error(f"Duly needs SQLite 3.35, and this Python has {sqlite3.sqlite_version}.")
         self.latest_revision = len(schema.MIGRATIONS)
@@ -142,6 +144,8 @@ class SqliteStore(InterpretedSqlStore):
                 about_to_send()
             db = SqliteTransaction(connection, self._namespace, to_milliseconds(self._clock()))
             result = work(db)
+            if db.appended:
+                SqliteHistoryTable(db).append(db.appended, db.now)
         return result, db.queues_to_notify
 
     def _connect(self) -> sqlite3.Connection:

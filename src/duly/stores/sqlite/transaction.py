@@ -1,5 +1,6 @@
 """The SQL peculiar to SQLite."""
 
+import re
 import sqlite3
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +8,11 @@ from typing import Any
 import msgspec
 
 from duly.model.jobs import StoredJob
+from duly.model.terms import Term
+from duly.stores.sql.transaction import like_pattern
 from duly.stores.sql.writer import SqlWriter
 from duly.stores.sqlite.schema import for_namespace
+from duly.stores.tables.terms import for_server
 from duly.stores.tables.transaction import Span
 
 
@@ -42,6 +46,21 @@ class SqliteTransaction(SqlWriter):
         job = super().job(row)
         job.name, job.meta = row[4].decode(errors="replace"), row[13].decode(errors="replace")
         return job
+
+    def containing(self, columns: Sequence[str], terms: Sequence[Term]) -> tuple[str, list[object]]:
+        text = " || ".join(f"{column} || ' '" for column in columns)
+        tests, patterns = [], list[object]()
+        for term in for_server(terms):
+            if term.whole and re.fullmatch(r"[-.0-9]+", term.text):
+                # Only its end is tested, since a pattern that starts with a class is slow.
+                tests.append(f"{text} GLOB ?")
+                patterns.append(f"*{term.text}[^0-9a-zA-Z]*")
+            else:
+                tests.append(f"{text} LIKE ? ESCAPE '!'")
+                patterns.append(like_pattern(term.text))
+        # Both stop at a NUL, which only a payload can hold.
+        unreadable = " OR instr(payload, x'00')" if "payload" in columns else ""
+        return f"({' AND '.join(tests) or 'TRUE'}{unreadable})", patterns
 
     def dates(self, span: Span, ranks: Sequence[int]) -> list[int]:
         # With no round trips, a query for each rank is several times quicker than a window.

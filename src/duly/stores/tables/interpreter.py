@@ -49,7 +49,9 @@ def apply(db: Writer, group: Group, owner: str = "") -> bool:
             finalizers += _move(db, jobs[change.id], change)
         elif isinstance(change, Remove):
             finalizers += _remove(db, jobs[change.id])
-        elif not isinstance(change, Admit | Append):
+        elif isinstance(change, Append):
+            db.appended.append(change)
+        elif not isinstance(change, Admit):
             _write(db, change, jobs)
     _insert(db, inserts)
     for finalizer in finalizers:

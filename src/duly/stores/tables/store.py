@@ -3,18 +3,22 @@
 import logging
 import time
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from duly.model.errors import Unavailable
 from duly.model.jobs import State, StoredJob
+from duly.model.terms import Term
 from duly.runtime.sending import about_to_send
 from duly.stores import protocol
 from duly.stores.clock import Sleep, to_milliseconds
 from duly.stores.tables.claims import Claimer, open_queues
+from duly.stores.tables.ranges import Key, page_queries
+from duly.stores.tables.search import search_step
 from duly.stores.tables.stats import read_stats
-from duly.stores.tables.transaction import END_OF_TIME, LAST_CHARACTER, PageQuery, Reader
+from duly.stores.tables.transaction import LAST_CHARACTER, Reader
 
 T = TypeVar("T")
 
@@ -26,6 +30,7 @@ _LONGEST_PAUSE = 0.1
 
 class TableStore(protocol.Store):
     _IDS_AT_ONCE = 1  # So many jobs are read as they were at one moment, even with no snapshot.
+    _SEARCHED_AT_ONCE = 2000
     _next_fold = 0.0
     _last_found = 0.0
 
@@ -76,25 +81,14 @@ class TableStore(protocol.Store):
         backwards: bool = False,
         load: int = 0,
     ) -> list[StoredJob]:
-        def page(db: Reader, place: tuple[str, str] | str, first: int, last: int) -> list[Any]:
-            found = []
-            if after:  # In two steps, since not every index scan can start from a pair of values.
-                if first <= (at := to_milliseconds(after[0])) <= last:
-                    found = db.page(PageQuery(place, at, at, after[1], limit, backwards), load > 0)
-                first = first if backwards else max(first, at + 1)
-                last = min(last, at - 1) if backwards else last
-            rest = PageQuery(place, first, last, None, limit - len(found), backwards)
-            return found + db.page(rest, load > 0)
-
         def work(db: Reader) -> list[StoredJob]:
-            if isinstance(where, str):
-                rows = page(db, where, 0, END_OF_TIME)
-            else:
-                queue, state = where
-                first = db.now + 1 if state is State.SCHEDULED else 0
-                rows = page(db, (queue, state.value), first, END_OF_TIME)
-                if state is State.READY:
-                    rows += page(db, (queue, "scheduled"), 0, db.now)
+            rows: list[Any] = []
+            had: Counter[object] = Counter()
+            for query in page_queries(where, db.now, _key(after), None, limit, backwards):
+                # Those of one stored state come in order, so each need only fill the page.
+                query.limit -= had[query.where]
+                had[query.where] += len(found := db.page(query, load > 0))
+                rows += found
             rows = sorted(rows, key=lambda row: row[:2], reverse=backwards)[:limit]
             if not load:
                 return [job for _, _, job in rows]
@@ -102,6 +96,16 @@ class TableStore(protocol.Store):
             return _in_order(db, [job_id for _, job_id, _ in rows[:count]])
 
         return self._read(work)
+
+    def search(
+        self,
+        where: tuple[str, State] | str,
+        terms: Sequence[Term],
+        after: protocol.Cursor | None = None,
+        backwards: bool = False,
+    ) -> protocol.SearchStep:
+        width = self._SEARCHED_AT_ONCE
+        return self._read(lambda db: search_step(db, where, terms, _key(after), backwards, width))
 
     def records(self, prefix: str, after: str = "", limit: int = protocol.PAGE) -> dict[str, str]:
         run = self._read if limit > 1 else self._quick_read
@@ -177,6 +181,10 @@ def replay(
     """Answer a repeated exchange, leaving out the jobs that the owner has lost since."""
     jobs = [job for job in _in_order(db, claimed) if job.owner == owner]
     return protocol.ExchangeResult(db.now / 1000, refused, jobs)
+
+
+def _key(cursor: protocol.Cursor | None) -> Key | None:
+    return (to_milliseconds(cursor[0]), cursor[1]) if cursor else None
 
 
 def _in_order(db: Reader, ids: Sequence[str]) -> list[StoredJob]:

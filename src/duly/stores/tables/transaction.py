@@ -7,7 +7,9 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
+from duly.model.changes import Append
 from duly.model.jobs import State, StoredJob
+from duly.model.terms import Term
 from duly.stores.clock import to_milliseconds
 
 Span = tuple[str, str, int, int]  # A queue, a stored state, and the first and last `at`.
@@ -17,6 +19,7 @@ NEW_COLUMNS = (
     "id, state, queue, name, enqueued, due, at, priority, tenant, lane, ending, trail, payload"
 )
 END_OF_TIME = 2**62
+LARGE_JOB = 2**13  # Bytes of payload and metadata.
 LAST_CHARACTER = "\U0010ffff"
 _STATES = {state.value: state for state in State}
 
@@ -44,6 +47,9 @@ class PageQuery(Struct):
     after_id: str | None  # Given only if `first` and `last` are equal.
     limit: int
     backwards: bool
+    end_id: str | None = None  # The last to include. Given only if `first` and `last` are equal.
+    # Jobs that lack one of these may be left out. To bound the work, large ones aren't tested.
+    terms: Sequence[Term] = ()
 
 
 class Reader(Protocol):
@@ -59,6 +65,19 @@ class Reader(Protocol):
 
     def page(self, query: PageQuery, sizes: bool) -> list[tuple[int, str, Any]]:
         """Each job's `at` and id, and then the job, or with `sizes` only its size in bytes."""
+
+    def last_key(self, query: PageQuery) -> tuple[int, str] | None:
+        """The `at` and id of a full page's last job. It may count expired jobs too."""
+        found = self.page(query, sizes=True)
+        return found[-1][:2] if len(found) == query.limit else None
+
+    def count_page(self, query: PageQuery) -> int:
+        """For a query whose range is known to be within its limit. It may count those too."""
+        return len(self.page(query, sizes=True))
+
+    def find_matching(self, ids: Sequence[str], terms: Sequence[Term]) -> Iterable[StoredJob]:
+        """Like `find_jobs`, but may leave out those that lack a term."""
+        return self.find_jobs(ids)
 
     def lane_heads(self, start: str, stop: str, limit: int) -> Sequence[tuple[str, int]]:
         """The first lanes in this range of names, each with its first `at`."""
@@ -165,6 +184,11 @@ class Writer(Reader, Protocol):
     def count_changes(self) -> Counter[tuple[str, str]]:
         """By queue and stored state, for the back end to store with its commit."""
         return Counter()
+
+    @cached_property
+    def appended(self) -> list[Append]:
+        """For the back end to store together, with its commit."""
+        return []
 
     def track(self, queue: str, old: str | None, new: str | None, jobs: int = 1) -> None:
         """Called for jobs that are added, change state or are deleted."""
