@@ -5,12 +5,12 @@ from typing import Any
 from urllib.parse import quote
 from zoneinfo import ZoneInfo
 
-import msgspec
+from msgspec.structs import asdict
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from duly.client.core import Core
-from duly.web import actions, notices, templating, times
+from duly.web import actions, notices, streaming, templating, times
 from duly.web.access import base_path
 from duly.web.auth import Auth
 from duly.web.requests import path_of
@@ -31,10 +31,10 @@ class Pages:
     def show(self, name: str, view: View, request: Request, params: Params) -> Response:
         read_at = self._core.metrics.now()  # First, so that no figure is older than it says.
         params = defaultdict(str, params, zone=_zone(request).key)
-        data = msgspec.structs.asdict(view(self._core, params))
+        data = view(self._core, params)
         token = "" if self._layout["read_only"] else self._auth.csrf_token_for_page()
-        values = {"now": read_at} | data | {"token": token, "read_at": read_at}
-        return self._render(request, name, values, params)
+        values = {"now": read_at} | asdict(data) | {"token": token, "read_at": read_at}
+        return self._render(request, name, values, params, isinstance(data, streaming.Gradual))
 
     def show_error(self, request: Request, code: int, message: str, params: Params) -> Response:
         values: dict[str, Any] = {"code": code, "message": message}
@@ -48,7 +48,12 @@ class Pages:
         return response
 
     def _render(
-        self, request: Request, name: str, data: dict[str, Any], params: Params
+        self,
+        request: Request,
+        name: str,
+        data: dict[str, Any],
+        params: Params,
+        streams: bool = False,
     ) -> Response:
         query = request.scope["query_string"].decode(errors="replace")
         is_refresh, zone = _REFRESH_HEADER in request.headers, _zone(request)
@@ -63,9 +68,13 @@ class Pages:
             "notice": notice,
             "typed": notice.typed if notice else {},
         }
-        text = templating.render(name, self._layout | frame | data)
-        response = HTMLResponse(text, notice.status if notice else 200)
+        values = self._layout | frame | data
+        if streams:
+            response = streaming.page(templating.generate(name, values), request)
+        else:
+            response = HTMLResponse(templating.render(name, values))
         if notice:
+            response.status_code = notice.status
             notices.clear(request, response)
         if is_refresh and request.cookies.get(_ZONE_COOKIE) != zone.key:
             path = base_path(request) or "/"

@@ -30,6 +30,8 @@ async def read_params(request: Request) -> Params:
     except ValueError as error:
         raise InvalidArguments(f"The body must be a form or a flat JSON object: {error}") from None
     merged = {**request.query_params, **sent, **request.path_params}
+    if where := request.query_params.getlist("where"):  # The one parameter that may be repeated.
+        merged["where"] = "\n".join(where)
     texts = {key: "" if it is None else storable(str(it), 2000) for key, it in merged.items()}
     return defaultdict(str, texts)
 

@@ -17,7 +17,7 @@ from duly.client.core import Core
 from duly.model.errors import Error, Unavailable, suggestion
 from duly.observe import metrics
 from duly.runtime import periodic
-from duly.web import access, actions
+from duly.web import access, actions, streaming
 from duly.web.auth import HEADERS, Auth
 from duly.web.pages import Pages
 from duly.web.requests import is_api, json_response, path_of, read_params, status_of
@@ -111,7 +111,7 @@ class Site:
         return json_response({"pool": pool, "workers": found.workers, "reason": found.reason})
 
     def _data(self, view: View, request: Request, params: Params) -> Response:
-        return json_response(view(self._core, params))
+        return json_response(streaming.whole(view(self._core, params), request))
 
     def _ping(self, request: Request, params: Params) -> Response:
         """Tells an open page that the store answers, and the time that its age is measured by."""

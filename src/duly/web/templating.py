@@ -1,5 +1,6 @@
 """The templates, and the filters that format values in them. All output is escaped."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jinja2
@@ -54,3 +55,7 @@ _environment.globals |= {"plot": charts.plot, "graph": charts.graph}
 
 def render(name: str, values: dict[str, Any]) -> str:
     return _environment.get_template(f"{name}.html").render(values)
+
+
+def generate(name: str, values: dict[str, Any]) -> Iterator[str]:
+    return _environment.get_template(f"{name}.html").generate(values)
