@@ -12,11 +12,12 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from duly.model.changes import Group
+from duly.model.changes import Append, Group
 from duly.model.errors import InvalidArguments
 from duly.model.jobs import State, StoredJob
 from duly.model.terms import Term, matcher
 from duly.model.wake_ups import wake_ups_for
+from duly.runtime.sending import about_to_send
 from duly.stores.backend import Backend
 from duly.stores.clock import Clock
 from duly.stores.history import History
@@ -204,6 +205,15 @@ class JobStore(RecordStore):
         found = [it for it in jobs if has_terms(f"{it.name}\n{it.meta}\n".encode() + it.payload)]
         return SearchStep(found, len(jobs), (jobs[-1].at, jobs[-1].id) if jobs else None)
 
+    def positions(self, queue: str, state: State, after: Cursor | None, limit: int) -> list[Cursor]:
+        """The `at` and id of the next jobs that `scan` would give, in a state that has ended.
+
+        A server reads only an index, so it may include jobs that have expired and are not purged.
+        """
+        return [
+            (job.at, job.id) for job in self.scan((queue, state), after, limit, load=STEP_BYTES)
+        ]
+
     @abstractmethod
     def lanes(self, prefix: str, after: str = "", limit: int = ALL) -> dict[str, float]:
         """When the first job is due in each blocked lane that has this prefix, in order of name."""
@@ -232,9 +242,15 @@ class Store(JobStore, Backend):
     spans_machines = True
     latest_revision = FIRST_REVISION  # The one that this code needs, and `migrate` brings.
     history: History
+    keeps_history = True  # If not, `apply_each` leaves out each `Append`.
     _clock: Clock | None  # A test's, in place of the server's own.
 
     def apply_each(self, groups: Groups) -> list[bool]:
+        if not self.keeps_history:
+            groups = [[it for it in group if type(it) is not Append] for group in groups]
+        if self.writes_in_steps and self.remote_writer:
+            about_to_send()
+            return self.remote_writer(groups)
         # Here, so that no code which puts a job in a lane can forget it. In an exchange, the
         # worker adds them to its own.
         if wake_ups := wake_ups_for(groups, (self._clock or time.time)()):

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -264,7 +264,7 @@ def summary(store):
 
 
 QUICK = {"memory": 40, "sqlite": 40, "redis": 15, "postgres": 6, "mysql": 5, "mongodb": 2}
-THOROUGH = {"memory": 120, "sqlite": 120, "redis": 120, "postgres": 40, "mysql": 20, "mongodb": 12}
+THOROUGH = {"memory": 120, "sqlite": 120, "redis": 120, "postgres": 80, "mysql": 30, "mongodb": 12}
 
 
 @pytest.mark.parametrize(
@@ -272,12 +272,15 @@ THOROUGH = {"memory": 120, "sqlite": 120, "redis": 120, "postgres": 40, "mysql":
     [*QUICK.items(), *(pytest.param(*run, marks=pytest.mark.slow) for run in THOROUGH.items())],
     indirect=["make_store"],
 )
-def test_a_store_answers_as_the_model_does(make_store, examples):
+def test_a_store_answers_as_the_model_does(request, make_store, examples):
+    # Shrinking a failure takes a server so long that it would read as a time-out.
+    is_local = request.node.callspec.params["make_store"] in ("memory", "sqlite")
     run_state_machine_as_test(
         lambda: SameAnswers(make_store),
         settings=settings(
             max_examples=examples,
             stateful_step_count=40,
+            phases=list(Phase) if is_local else [Phase.generate],
             derandomize=True,
             database=None,
             deadline=None,

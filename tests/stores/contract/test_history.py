@@ -316,3 +316,9 @@ def test_history_goes_with_its_namespace_and_no_other(make_store, store, history
     extent = store.history.extent()
     assert (store.history.read(["a", "b"]), extent.since, extent.entries) == ({}, None, 0)
     assert passed(other.history) == ["b"]
+
+
+def test_a_store_that_keeps_no_history_applies_the_rest_of_each_group(store, history):
+    store.keeps_history = False
+    assert store.apply_each([[Put("key", "value"), append("a")], [append("b")]]) == [True, True]
+    assert (store.record("key"), history.extent().entries) == ("value", 0)

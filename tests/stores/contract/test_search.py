@@ -82,3 +82,40 @@ def test_each_state_and_lane_is_searched_apart(store, clock):
     assert found(store, shop, where="lane") == ["blocked"]
     assert found(store, shop, where=("q", State.DEAD)) == ["dead"]
     assert found(store, shop, where=("q", State.DONE)) == []
+
+
+def test_positions_are_those_of_a_scan(store, clock):
+    for ids in ("cab", "z", "ed"):
+        store.apply([Insert(job_id, "q", "shop.job") for job_id in ids])
+        store.apply([Move(job_id, 1, State.DEAD) for job_id in ids])
+        clock.advance(0.123)
+    add(store, "waiting")
+    positions = []
+    while page := store.positions("q", State.DEAD, positions[-1] if positions else None, 2):
+        assert len(page) <= 2
+        positions += page
+    assert positions == [(job.at, job.id) for job in store.read([*"abczde"])]
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_short_steps_miss_no_job_among_those_that_came_due_or_share_a_time(store, clock, backwards):
+    store._SEARCHED_AT_ONCE = 3  # Where the store has such a width.
+    for moment in range(4):
+        store.apply(
+            [
+                Insert(f"j{n}-{moment}", "q", "shop.job", b"[%d]" % (n % 2), delay=n % 3 and 1)
+                for n in range(8)
+            ]
+        )
+        clock.advance(1)
+    jobs = store.scan(READY, backwards=backwards)
+    assert len(jobs) == 32
+    wanted = [job.id for job in jobs if job.payload == b"[1]"]
+    assert found(store, Term("[1]"), backwards=backwards) == wanted
+
+
+def test_large_jobs_are_searched_in_steps_of_bounded_size(store):
+    for number in range(24):
+        add(store, f"j{number:02}", b'["%s",%d]' % (b"x" * 400_000, number % 2))
+    assert len(store.search(READY, [Term("xx")]).jobs) < 12
+    assert found(store, Term(",1]")) == [f"j{number:02}" for number in range(1, 24, 2)]

@@ -73,7 +73,7 @@ class MongoReader(Reader):
         )
         return [(job["at"], job["_id"], job["size"] if sizes else self.job(job)) for job in found]
 
-    def last_key(self, query: PageQuery) -> tuple[int, str] | None:
+    def keys(self, query: PageQuery, skip: int = 0) -> list[tuple[int, str]]:
         index, where = _range(query)
         found = self.connection.find(
             "jobs",
@@ -82,10 +82,10 @@ class MongoReader(Reader):
             index=index,
             order="at _id",
             backwards=query.backwards,
-            skip=query.limit - 1,
-            limit=1,
+            skip=skip,
+            limit=query.limit - skip,
         )
-        return (found[0]["at"], found[0]["_id"]) if found else None
+        return [(job["at"], job["_id"]) for job in found]
 
     def count_page(self, query: PageQuery) -> int:
         index, where = _range(query)

@@ -76,10 +76,10 @@ class Transaction(Reader):
         rows = self.rows(f"{sql} ORDER BY {order} LIMIT ?", *values, self.now, query.limit)
         return [(at, key, rest[0] if sizes else self.job(rest)) for at, key, *rest in rows]
 
-    def last_key(self, query: PageQuery) -> Any:
+    def keys(self, query: PageQuery, skip: int = 0) -> list[tuple[int, str]]:
         source, values, order = _range(query)
-        sql = f"SELECT at, id FROM {source} ORDER BY {order} LIMIT 1 OFFSET ?"
-        return (row := self.row(sql, *values, query.limit - 1)) and tuple(row)
+        sql = f"SELECT at, id FROM {source} ORDER BY {order} LIMIT ? OFFSET ?"
+        return [(at, job_id) for at, job_id in self.rows(sql, *values, query.limit - skip, skip)]
 
     def count_page(self, query: PageQuery) -> int:
         source, values, _ = _range(query)

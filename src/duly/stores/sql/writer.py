@@ -146,16 +146,6 @@ class SqlWriter(Transaction, Writer):
         return min((at for at in map(self.soonest, queues) if at and at > self.now), default=None)
 
 
-def leading_removals(outcomes: Sequence[Group]) -> dict[str, int]:
-    """Nearly every outcome only removes its job, so those that come first are tried together."""
-    leading: dict[str, int] = {}
-    for group in outcomes:
-        if len(group) != 1 or not isinstance(change := group[0], Remove) or change.id in leading:
-            break
-        leading[change.id] = change.version
-    return leading
-
-
 def plain_removals(outcomes: Sequence[Group]) -> dict[str, int]:
     """The ids and versions in the first outcomes that only remove a job, and add to its history.
 

@@ -7,9 +7,7 @@ from duly.stores.tables.history import SERIAL_BITS
 
 
 class SqliteHistoryTable(SqlHistoryTable):
-    ROW_BYTES = (
-        1000  # A row is not split between pages, so larger ones would leave them half empty.
-    )
+    ROW_BYTES = 1000  # Larger rows would leave pages half empty, since none is split.
 
     def free_keys(self, now: int, count: int) -> int:
         first = now << SERIAL_BITS

@@ -28,7 +28,7 @@ def search_step(
     def up_to(end: Key | None, limit: int) -> list[PageQuery]:
         return page_queries(where, db.now, after, end, limit, backwards)
 
-    ends = [key for query in up_to(None, width) if (key := db.last_key(query))]
+    ends = [key for query in up_to(None, width) for key in db.keys(query, skip=width - 1)]
     end = (max if backwards else min)(ends, default=None)
     queries = (replace(query, terms=terms) for query in up_to(end, _MOST_CANDIDATES))
     candidates = [row for query in queries for row in db.page(query, sizes=True)]

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 from duly.model.errors import Unavailable
 from duly.model.jobs import State, StoredJob
 from duly.model.terms import Term
-from duly.runtime.sending import about_to_send
 from duly.stores import protocol
 from duly.stores.clock import Sleep, to_milliseconds
 from duly.stores.tables.claims import Claimer, open_queues
@@ -107,6 +106,15 @@ class TableStore(protocol.Store):
         width = self._SEARCHED_AT_ONCE
         return self._read(lambda db: search_step(db, where, terms, _key(after), backwards, width))
 
+    def positions(
+        self, queue: str, state: State, after: protocol.Cursor | None, limit: int
+    ) -> list[protocol.Cursor]:
+        def work(db: Reader) -> list[Key]:
+            queries = page_queries((queue, state), db.now, _key(after), None, limit, False)
+            return sorted(key for query in queries for key in db.keys(query))[:limit]
+
+        return [(at / 1000, job_id) for at, job_id in self._read(work)]
+
     def records(self, prefix: str, after: str = "", limit: int = protocol.PAGE) -> dict[str, str]:
         run = self._read if limit > 1 else self._quick_read
         return run(lambda db: db.find_records(prefix, prefix + LAST_CHARACTER, after, limit))
@@ -167,12 +175,6 @@ class InterpretedStore(TableStore):
 
     def __init__(self) -> None:
         self._claimer = Claimer()
-
-    def apply_each(self, groups: protocol.Groups) -> list[bool]:
-        if not self.remote_writer:
-            return super().apply_each(groups)
-        about_to_send()
-        return self.remote_writer(groups)
 
 
 def replay(

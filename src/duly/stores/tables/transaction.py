@@ -66,14 +66,13 @@ class Reader(Protocol):
     def page(self, query: PageQuery, sizes: bool) -> list[tuple[int, str, Any]]:
         """Each job's `at` and id, and then the job, or with `sizes` only its size in bytes."""
 
-    def last_key(self, query: PageQuery) -> tuple[int, str] | None:
-        """The `at` and id of a full page's last job. It may count expired jobs too."""
-        found = self.page(query, sizes=True)
-        return found[-1][:2] if len(found) == query.limit else None
+    def keys(self, query: PageQuery, skip: int = 0) -> list[tuple[int, str]]:
+        """The `at` and id of a page's jobs, after those skipped. Some may have expired."""
+        return [(at, job_id) for at, job_id, _ in self.page(query, sizes=True)[skip:]]
 
     def count_page(self, query: PageQuery) -> int:
-        """For a query whose range is known to be within its limit. It may count those too."""
-        return len(self.page(query, sizes=True))
+        """For a query whose range is known to be within its limit."""
+        return len(self.keys(query))
 
     def find_matching(self, ids: Sequence[str], terms: Sequence[Term]) -> Iterable[StoredJob]:
         """Like `find_jobs`, but may leave out those that lack a term."""
