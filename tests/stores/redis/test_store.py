@@ -351,6 +351,8 @@ def test_finished_work_leaves_no_keys_but_history(project_on, own_redis):
         "records",
         "record-keys",
         "record-expiry",
+        "history",
+        "history-open",
     }
     project.store.erase()
     assert server.client().keys() == []

@@ -50,6 +50,11 @@ def is_from_primary(error: redis.RedisError) -> bool:
     return _has_code(error, "OOM", "MISCONF", "ASK", "TRYAGAIN")
 
 
+def has_made_room(reply: object) -> bool:
+    """Whether a full server has dropped some history for a call, which it may now take."""
+    return isinstance(reply, redis.ResponseError) and "history has made room" in str(reply)
+
+
 def may_have_acted(error: redis.RedisError) -> bool:
     """A server that answers with an error has not acted, unless a script failed halfway."""
     if not isinstance(error, redis.ResponseError):

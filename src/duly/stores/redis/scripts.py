@@ -6,10 +6,12 @@ from functools import cache
 from importlib.resources import files
 
 _PARTS = {
-    "apply": ("common", "changes", "receipts", "apply"),
-    "exchange": ("common", "changes", "exchange"),
+    "apply": ("common", "changes", "receipts", "history", "apply"),
+    "exchange": ("common", "changes", "history", "exchange"),
     "upkeep": ("common", "changes", "receipts", "upkeep"),
-    "reads": ("common", "reads"),
+    "reads": ("common", "ranks", "reads"),
+    "search": ("common", "ranks", "terms", "search"),
+    "history": ("common", "history", "terms", "history_commands"),
     "permissions": ("permissions",),
 }
 

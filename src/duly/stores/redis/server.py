@@ -15,7 +15,7 @@ from duly.stores.deadlines import deadline_in
 from duly.stores.migrations import check_format
 from duly.stores.protocol import OnWait
 from duly.stores.redis.cluster import ServerOrCluster
-from duly.stores.redis.errors import is_from_primary, may_have_acted
+from duly.stores.redis.errors import has_made_room, is_from_primary, may_have_acted
 from duly.stores.redis.locator import Locator
 from duly.stores.redis.node import STRAGGLER_WAIT, TIMEOUT, Command
 from duly.stores.redis.scripts import script
@@ -77,6 +77,8 @@ class Server:
                 reply, *others = node.send(connection, commands, meanwhile, wait_until)
                 if isinstance(reply, NoScriptError) and time.monotonic() < deadline:
                     commands[0] = "EVAL", source, *call[2:]  # It has restarted or failed over.
+                    reply, *others = node.send(connection, commands, meanwhile, wait_until)
+                while has_made_room(reply) and time.monotonic() < deadline:
                     reply, *others = node.send(connection, commands, meanwhile, wait_until)
                 if isinstance(reply, redis.ResponseError):
                     raise reply

@@ -1,16 +1,19 @@
 """The store protocol on Redis. The scripts in lua/ do the work; this file calls them."""
 
+import operator
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, AnyStr
 
 import msgspec
 from msgspec import Struct
 
-from duly.model.changes import Change, Group, Insert
+from duly.model.changes import Append, Change, Group, Insert
 from duly.model.errors import LeaseLost, Unavailable
 from duly.model.jobs import State, StoredJob
 from duly.model.keys import PAUSED
+from duly.model.terms import Term
 from duly.stores import protocol
 from duly.stores.backoff import WriteNumbers
 from duly.stores.clock import Clock, to_milliseconds
@@ -18,6 +21,7 @@ from duly.stores.durability import Durability
 from duly.stores.migrations import FIRST_REVISION, FORMAT_VERSION
 from duly.stores.protocol import ClaimRequest, ExchangeResult, Groups, HeartbeatResult, OnWait
 from duly.stores.redis import health
+from duly.stores.redis.history import STEP_MICROSECONDS, RedisHistory
 from duly.stores.redis.replication import Replication
 from duly.stores.redis.server import Server
 from duly.stores.redis.session import Check
@@ -55,6 +59,7 @@ class RedisStore(protocol.Store):
         self._clock = clock
         self._numbers = WriteNumbers()
         self._replication = Replication()
+        self.history: RedisHistory = RedisHistory(partial(self._run, "history"))
 
     def _apply_each(self, groups: Groups) -> list[bool]:
         # Only new jobs wait for a replica. Any other write that is lost leaves its job stored.
@@ -112,15 +117,35 @@ class RedisStore(protocol.Store):
         backwards: bool = False,
         load: int = 0,
     ) -> list[StoredJob]:
-        at, job_id = after or (_END_OF_TIME if backwards else 0, "")
-        request: dict[str, Any] = {"at": to_milliseconds(at), "id": job_id, "limit": limit}
-        request |= {"backwards": backwards, "load": load}
-        request |= (
-            {"lane": where} if isinstance(where, str) else {"queue": where[0], "state": where[1]}
-        )
-        jobs = _jobs(*self._run("reads", command="scan", **request))
+        request = _range(where, after, backwards)
+        jobs = _jobs(*self._run("reads", command="scan", limit=limit, load=load, **request))
         page = sorted(jobs, key=lambda job: (job.at, job.id), reverse=backwards)[:limit]
         return page[: protocol.fitting((len(j.payload) + len(j.meta.encode()) for j in page), load)]
+
+    def search(
+        self,
+        where: tuple[str, State] | str,
+        terms: Sequence[Term],
+        after: protocol.Cursor | None = None,
+        backwards: bool = False,
+    ) -> protocol.SearchStep:
+        now, found, looked, end = self._run(
+            "search", terms=terms, budget=STEP_MICROSECONDS, **_range(where, after, backwards)
+        )
+        jobs = sorted(_jobs(now, found), key=lambda job: (job.at, job.id), reverse=backwards)
+        if not end:
+            return protocol.SearchStep(jobs, looked, None)
+        # One sorted set may have been tested further than another. The next step has that part.
+        at, last, is_within = end[0], end[1].decode(), operator.ge if backwards else operator.le
+        jobs = [job for job in jobs if is_within((to_milliseconds(job.at), job.id), (at, last))]
+        return protocol.SearchStep(jobs, looked, (at / 1000, last))
+
+    def positions(
+        self, queue: str, state: State, after: protocol.Cursor | None, limit: int
+    ) -> list[protocol.Cursor]:
+        request = _range((queue, state), after, backwards=False)
+        [flat] = _lists(self._run("reads", command="positions", limit=limit, **request))
+        return [(int(at) / 1000, job_id) for job_id, at in _pairs(flat)]
 
     def records(self, prefix: str, after: str = "", limit: int = protocol.PAGE) -> dict[str, str]:
         start = f"({after}" if after >= prefix else f"[{prefix}"
@@ -216,16 +241,27 @@ class RedisStore(protocol.Store):
         return check
 
     def _change(self, script: str, groups: Groups, **request: Any) -> Any:
-        if not any(type(change) is Insert for group in groups for change in group):
-            return self._run(script, groups=groups, **request)
-        payloads: list[bytes] = []  # JSON can't carry bytes, so they go as separate arguments.
-
-        def extract(insert: Insert) -> Change:
-            payloads.append(insert.payload)
-            return msgspec.structs.replace(insert, payload=b"")
-
-        groups = [[extract(c) if type(c) is Insert else c for c in group] for group in groups]
-        return self._run(script, *payloads, groups=groups, **request)
+        """Payloads and history entries go as separate arguments, since JSON can't carry bytes."""
+        payloads: list[bytes] = []
+        entries: list[bytes] = []
+        entry_groups: list[int] = []
+        sent: list[Group] = []
+        for position, group in enumerate(groups):
+            changes: list[Change] = []
+            for change in group:
+                if type(change) is Append:
+                    entries.append(change.entry)
+                    entry_groups.append(position)
+                elif type(change) is Insert:
+                    payloads.append(change.payload)
+                    changes.append(msgspec.structs.replace(change, payload=b""))
+                else:
+                    changes.append(change)
+            sent.append(changes)
+        if entries:
+            payloads += b"\n".join([*entries, b""]), msgspec.json.encode(entry_groups)
+            request |= {"has_entries": True, "history_limit": self.history.limit}
+        return self._run(script, *payloads, groups=sent, **request)
 
     def _run(
         self,
@@ -252,6 +288,14 @@ def _uniform(group: Group) -> Sequence[Insert]:
         it for it in group if type(it) is Insert and it == Insert(it.id, queue, name, it.payload)
     ]
     return same if len(same) == len(group) else ()
+
+
+def _range(
+    where: tuple[str, State] | str, after: protocol.Cursor | None, backwards: bool
+) -> dict[str, Any]:
+    at, job_id = after or (_END_OF_TIME if backwards else 0, "")
+    place = {"lane": where} if isinstance(where, str) else {"queue": where[0], "state": where[1]}
+    return {"at": to_milliseconds(at), "id": job_id, "backwards": backwards, **place}
 
 
 def _lists(reply: bytes) -> list[list[str]]:

@@ -3,7 +3,7 @@
 local last_number, last_answer = read_receipt()
 if last_number and last_number >= request.number then
   -- WAIT covers only what its own connection wrote, and the first call may have used another.
-  start_writing(false)
+  start_writing()
   write_receipt(last_number, last_answer)
   return last_answer
 end
@@ -39,7 +39,12 @@ local function insert_alike(queue, name, ids, sizes)
   return {}
 end
 
-start_writing(#ARGV > 1)
+-- Whether a server is full is settled before a script starts, so the caller must send this again.
+local is_full = start_writing()
+if is_full and #ARGV > 1 then
+  return redis.error_reply(give_way() and 'OOM history has made room' or "OOM no new job is allowed when used memory > 'maxmemory'")
+end
 local refused = request.alike and insert_alike(unpack(request.alike)) or apply_each(request.groups)
 write_receipt(request.number, refused)
+write_history(refused, is_full)
 return refused

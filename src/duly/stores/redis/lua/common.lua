@@ -29,16 +29,17 @@ local function digits(number)
 end
 
 -- A full Redis refuses a script whose first write could allocate, and lets any other run to
--- its end. So each script starts with a write that does nothing but make that choice.
-local function start_writing(refuse_if_full)
-  if refuse_if_full then
-    call('SET', ABSENT, '', 'XX')
-  else
+-- its end. So each script starts with writes that change nothing: one to learn whether it is full,
+-- which this returns, and one to be let through, which raises any other refusal.
+local function start_writing()
+  local refusal = redis.pcall('SET', ABSENT, '', 'XX')
+  if refusal then
     call('DEL', ABSENT)
   end
   if not format then
     call('SET', FORMAT_KEY, request.format)
   end
+  return refusal and string.find(refusal.err, 'OOM') ~= nil
 end
 
 local function record(key)

@@ -210,7 +210,7 @@ local function claim(queue, goal)
   end
 end
 
-start_writing(false)
+local is_full = start_writing()
 local refused = apply_each(request.groups, owner, remove_others(request.groups, remove_plain(request.groups)))
 local allowed = not record(unless)
 local open = {}
@@ -240,4 +240,5 @@ for queue, is_open in pairs(open) do
 end
 
 call('HSET', P .. 'turns', owner, cjson.encode({ request.turn, refused, claimed }))
+write_history(refused, is_full)
 return { now, refused, reply, next_due }

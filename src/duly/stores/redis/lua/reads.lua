@@ -25,54 +25,20 @@ function commands.held_by()
   return jobs_of(call('HKEYS', P .. 'held:' .. request.owner))
 end
 
--- Lua's own < follows the server's locale, and a sorted set's order doesn't.
-local function sorts_after(a, b)
-  for n = 1, #a do
-    local x, y = string.byte(a, n), string.byte(b, n)
-    if x ~= y then
-      return not y or x > y
-    end
-  end
-  return false
-end
-
-local function count_below(key, score)
-  return call('ZCOUNT', key, '-inf', string.format('(%d', score))
-end
-
--- The rank of the first member after a cursor, or from it on. Its own member may be gone.
-local function rank_after(key, at, id, inclusive)
-  local low, high = count_below(key, at), count_below(key, at + 1)
-  while low < high do
-    local middle = math.floor((low + high) / 2)
-    local member = call('ZRANGE', key, middle, middle)[1]
-    if sorts_after(member, id) or (inclusive and member == id) then
-      high = middle
-    else
-      low = middle + 1
-    end
-  end
-  return low
-end
-
 -- Gives up to a page from each source, for the caller to merge.
 function commands.scan()
   local reply = {}
-  local lane = request.lane and { { P .. 'lane:' .. request.lane, 0, '+inf' } }
-  for _, source in ipairs(lane or sources(request.queue, request.state)) do
-    local key, room, bytes = source[1], request.limit, 0
-    local first, last = count_below(key, source[2]), call('ZCOUNT', key, '-inf', source[3]) - 1
-    local cursor, step = rank_after(key, request.at, request.id, request.backwards), 1
+  for _, range in ipairs(ranges()) do
+    local room, bytes = request.limit, 0
+    local first, last, step = range.low, range.high, 1
     if request.backwards then
-      first, last, step = math.min(last, cursor - 1), first, -1
-    else
-      first = math.max(first, cursor)
+      first, last, step = last, first, -1
     end
     for rank = first, last, step do
       if room == 0 or (request.load > 0 and bytes >= request.load) then
         break
       end
-      local job = unexpired(load(call('ZRANGE', key, rank, rank)[1]))
+      local job = unexpired(load(call('ZRANGE', range.key, digits(rank), digits(rank))[1]))
       if job then
         append_job(reply, job)
         room, bytes = room - 1, bytes + #job.payload + #job.trail
@@ -80,6 +46,12 @@ function commands.scan()
     end
   end
   return { now, reply }
+end
+
+function commands.positions()
+  local range = ranges()[1]
+  local last = range and math.min(range.high, range.low + request.limit - 1)
+  return cjson.encode({ range and call('ZRANGE', range.key, range.low, last, 'WITHSCORES') or {} })
 end
 
 function commands.records()

@@ -3,14 +3,14 @@
 local commands = {}
 
 function commands.migrate()
-  start_writing(false)
+  start_writing()
   return now
 end
 
 function commands.heartbeat()
   local held = {}
   for n, entry in ipairs(request.leases) do
-    start_writing(false)
+    start_writing()
     if entry.new then
       call('ZADD', LEASES, 'NX', 0, entry.owner)
     end
@@ -25,7 +25,7 @@ function commands.heartbeat()
 end
 
 function commands.purge()
-  start_writing(false)
+  start_writing()
   local ids = call('ZRANGEBYSCORE', P .. 'job-expiry', 0, now, 'LIMIT', 0, request.limit)
   for _, id in ipairs(ids) do
     local job = load(id)

@@ -1,0 +1,65 @@
+"""Searching jobs, which Redis keeps in several sorted sets and with their metadata escaped."""
+
+import random
+
+import pytest
+
+from duly.model.changes import Insert
+from duly.model.jobs import State
+from duly.model.terms import Term
+from duly.stores.redis.store import RedisStore
+
+READY = "q", State.READY
+
+
+@pytest.fixture
+def store(shared_redis, namespace, clock):
+    store = RedisStore(shared_redis.url, namespace, clock)
+    yield store
+    store.close()
+
+
+def found(store, *terms, backwards=False):
+    steps = [store.search(READY, terms, None, backwards)]
+    while steps[-1].next:
+        steps.append(store.search(READY, terms, steps[-1].next, backwards))
+    return [job.id for step in steps for job in step.jobs]
+
+
+@pytest.mark.parametrize("microseconds", [0, 200, 10**6])
+def test_steps_of_any_length_find_each_job_once_across_priorities_and_tenants(
+    store, clock, monkeypatch, microseconds
+):
+    monkeypatch.setattr("duly.stores.redis.store.STEP_MICROSECONDS", microseconds)
+    rng = random.Random(3)
+    kinds = [{}, {}, {"priority": 1}, {"priority": -4}, {"tenant": "t"}, {"delay": 0.5}]
+    for second in range(10):
+        ids = [f"{rng.random()}" for _ in range(300 if microseconds else 30)]
+        some = kinds if second < 7 else kinds[:1]
+        payloads = b"[7]", b"[8]"
+        store.apply([Insert(it, "q", "j", rng.choice(payloads), **rng.choice(some)) for it in ids])
+        clock.advance(1)
+    store.apply([Insert("not yet due", "q", "j", b"[7]", delay=60)])
+    expected = [job.id for job in store.scan(READY, limit=5000) if job.payload == b"[7]"]
+    assert len(expected) > 100
+    assert found(store, Term("7", whole=True)) == expected
+    assert found(store, Term("7", whole=True), backwards=True) == expected[::-1]
+
+
+@pytest.mark.parametrize("text", ['"path":"/a/b"', "/A/", r"\"x\"", "é"])
+def test_a_term_is_found_in_metadata_that_is_stored_with_escapes(store, text):
+    store.apply([Insert("a", "q", "j", meta=r'{"path":"/a/b","é":"\"x\""}'), Insert("b", "q", "j")])
+    assert found(store, Term(text)) == found(store, Term("j"), Term(text)) == ["a"]
+
+
+@pytest.mark.parametrize("text", ["0", "1", "ready", "q"])
+def test_what_every_stored_job_has_is_no_match(store, text):
+    store.apply([Insert("plain", "q", "j"), Insert("urgent", "q", "j", priority=1)])
+    assert found(store, Term(text, whole=True)) == []
+
+
+def test_a_value_overwritten_with_garbage_is_searched_as_a_payload(store, shared_redis, namespace):
+    store.apply([Insert("a", "q", "j"), Insert("gone", "q", "j")])
+    shared_redis.client().hset(f"duly:{{{namespace}}}:jobs", "a", b"\xff needle")
+    shared_redis.client().hdel(f"duly:{{{namespace}}}:jobs", "gone")
+    assert found(store, Term("needle")) == found(store) == ["a"]
