@@ -1,4 +1,7 @@
-"""The dashboard with a million jobs stored, some of 1 MB: each page's median of 5, in ms."""
+"""The dashboard with a million jobs stored, some of 1 MB: each page's median of 5, in ms.
+
+Then the Dead letters page with 100,000 dead, each with a traceback of 3 kB and its own message.
+"""
 
 import itertools
 import os
@@ -8,9 +11,11 @@ import statistics
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from urllib.request import ProxyHandler, Request, build_opener
 
 import msgspec
+import psutil
 
 import duly
 from benchmarks.rig import wait_until
@@ -22,8 +27,10 @@ from duly.model.jobs import Failure, Metadata, State
 from duly.model.statistics import Histogram, Minute, Tally, minute_of
 from duly.stores.protocol import ClaimRequest, Lease
 from duly.stores.workers import Worker
+from tests.support.dead_letters import die, http_failures
 
 JOBS, DEAD, LARGE, NAMES = int(os.environ.get("BENCH_STORED", 1_000_000)), 5000, 50, 20
+MANY_DEAD = int(os.environ.get("BENCH_DEAD", 100_000))
 QUEUE, OTHER = "within_5_seconds", "other"
 fetch = build_opener(ProxyHandler({})).open
 
@@ -83,28 +90,72 @@ def claims(store, turns, until):
     return f"{statistics.median(times):.1f} and at most {max(times):.0f} ms"
 
 
-def browse(link, paths, found):
+def get(link, path):
     base, _, token = link.partition("?token=")
+    return fetch(Request(base + path, headers={"Authorization": f"Bearer {token}"})).read()
+
+
+def browse(link, paths, found):
     for path in paths:
-        request = Request(base + path, headers={"Authorization": f"Bearer {token}"})
-        times = [timed(lambda request=request: fetch(request).read()) for _ in range(5)]
+        times = [timed(lambda path=path: get(link, path)) for _ in range(5)]
         found[re.sub(r"/\w{22}$", "/ID", path)] = statistics.median(times)
+
+
+def browse_dead(link, store, found):
+    found["first read"] = timed(lambda: get(link, "api/dead"))
+    found["refresh"] = statistics.median(timed(lambda: get(link, "dead")) for _ in range(5))
+    ids = die(store, http_failures(100))
+    found["after 100 more die"] = timed(lambda: get(link, "dead"))
+    store.apply([Remove(ids[0], 2)])
+    found["after one is deleted elsewhere"] = timed(lambda: get(link, "dead"))
+    listed = msgspec.json.decode(get(link, "api/dead"))
+    found["confirming all"] = timed(lambda: get(link, f"dead/confirm?until={listed['until']}"))
+    stored = sum(it.count(State.DEAD) for it in store.stats().queues.values())
+    assert sum(group["count"] for group in listed["groups"]) == stored
+
+
+@contextmanager
+def dashboard(rig):
+    app = "benchmarks.contenders.with_controls:app"
+    with rig.running(sys.executable, "-m", "duly", "web", "--app", app, "--port", "0") as process:
+        log = rig.folder / "log"
+        [link] = wait_until(lambda: re.findall(r'"url":"(.*?)"', log.read_text()), "it")
+        yield link, psutil.Process(process.pid)
+
+
+def beside_claims(store, turns, work, *arguments):
+    info = msgspec.json.encode(Worker("worker", "host", 1, [OTHER])).decode()
+    store.heartbeat([Lease("worker", 3600, info, new=True)])
+    alone = claims(store, turns, lambda times: len(times) == 100)
+    (reader := threading.Thread(target=work, args=arguments)).start()
+    beside = claims(store, turns, lambda _: not reader.is_alive())
+    return f"a claim takes {alone} alone, and {beside} beside it"
+
+
+def measure_pages(rig, name):
+    rig.fresh(name)
+    (store, paths), found = stock(rig.url), {}
+    with dashboard(rig) as (link, _):
+        print(f"  {name}: {beside_claims(store, itertools.count(1), browse, link, paths, found)}")
+    print("   ", ", ".join(f"/{path} {ms:.0f}" for path, ms in found.items()), flush=True)
+    store.close()
+
+
+def measure_dead_letters(rig, name):
+    rig.fresh(name)
+    store, found = duly.App(rig.url)._core.store, {}
+    die(store, http_failures(MANY_DEAD))
+    with dashboard(rig) as (link, process):
+        before = process.memory_info().rss
+        effect = beside_claims(store, itertools.count(1), browse_dead, link, store, found)
+        grown = (process.memory_info().rss - before) / 2**20
+    print(f"  {name}, {MANY_DEAD:,} dead letters in {grown:.0f} MB: {effect}")
+    print("   ", ", ".join(f"{what} {ms:.0f}" for what, ms in found.items()), flush=True)
+    store.close()
 
 
 def measure(rig):
     for name in rig.stores:
-        rig.fresh(name)
-        (store, paths), turns, found = stock(rig.url), itertools.count(1), {}
-        info = msgspec.json.encode(Worker("worker", "host", 1, [OTHER])).decode()
-        store.heartbeat([Lease("worker", 3600, info, new=True)])
-        alone = claims(store, turns, lambda times: len(times) == 100)
-        app = "benchmarks.contenders.with_controls:app"
-        with rig.running(sys.executable, "-m", "duly", "web", "--app", app, "--port", "0"):
-            [link] = wait_until(
-                lambda: re.findall(r'"url":"(.*?)"', (rig.folder / "log").read_text()), "it"
-            )
-            (reader := threading.Thread(target=browse, args=(link, paths, found))).start()
-            beside = claims(store, turns, lambda _, reader=reader: not reader.is_alive())
-        print(f"  {name}: a claim takes {alone} alone, and {beside} beside it")
-        print("   ", ", ".join(f"/{path} {ms:.0f}" for path, ms in found.items()), flush=True)
-        store.close()
+        if JOBS:  # BENCH_STORED=0 leaves only the dead letters.
+            measure_pages(rig, name)
+        measure_dead_letters(rig, name)

@@ -3,12 +3,11 @@
 import base64
 import json
 import logging
-from collections import Counter
 
 import pytest
 
 import duly
-from duly.admin.dead_letters.groups import cause_of, grouped
+from duly.admin.dead_letters.groups import Groups
 from duly.admin.job_details import preview
 from duly.model.changes import Insert, Move
 from duly.model.jobs import Failure, Metadata, State
@@ -116,15 +115,15 @@ def test_a_corrupt_jobs_bytes_are_shown_whole_only_when_asked_for(local):
     assert base64.b64decode(whole) == payload
 
 
-def test_errors_that_only_mention_credentials_stay_in_their_own_groups(local):
+def test_errors_that_only_mention_credentials_stay_apart(local):
     errors = {f"E: Could not load credentials: {it}" for it in ("revoked", "AccessDenied")}
     for n, error in enumerate(errors):
         meta = Metadata(attempts=1)
         meta.add_failure(Failure(1, "error", error))
         local.store.apply([Insert(f"j{n}", "q", "shop.send", b"{}")])
         local.store.apply([Move(f"j{n}", 1, State.DEAD, meta=meta.dump())])
-    groups = grouped(Counter(cause_of(job) for job in local.store.read(["j0", "j1"])))
-    assert {group.label for group in groups} == errors
+    [group] = Groups(local.store.read(["j0", "j1"])).largest_first()
+    assert {message.error for message in group.summary(5).messages} == errors
 
 
 def test_a_count_of_tokens_in_a_log_records_extra_is_kept(caplog, monkeypatch):

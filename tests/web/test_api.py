@@ -103,9 +103,10 @@ def test_dead_letters_are_grouped_and_newer_ones_are_spared(desk, visitor):
     missing = [die(f"no order {n} for 'user{'x' * n}'") for n in range(3)]
     declined = [die("declined"), die("declined")]
     listed = visitor.data("/dead")
-    assert [group["count"] for group in listed["groups"]] == [3, 2]
+    messages = listed["groups"][0]["messages"]
+    assert [message["count"] for message in messages] == [3, 2]
     newer, seen = [die("no order 9 for 'x'"), die("declined")], {"until": listed["until"]}
-    group = seen | {"group": listed["groups"][0]["group"]}
+    group = seen | {"group": messages[0]["group"]}
     assert visitor.data("/dead/confirm", **group)["count"] == 3
     assert visitor.act("/dead/retry", **group)["count"] == 3
     assert visitor.data("/dead/confirm", **seen)["count"] == 2

@@ -135,29 +135,6 @@ def test_finding_a_job_and_running_or_cancelling_it(local, page):
 
 
 @pytest.mark.slow
-def test_dead_letters_singly_by_group_and_all_together(local, page):
-    def die(*keys):
-        before, worker = local.queue().dead + local.queue().ready, local.worker()
-        local.app.enqueue_many(map(local.shop.fail.prepare, keys))
-        wait_until(lambda: local.queue().dead == before + len(keys), "them to die")
-        worker.stop()
-
-    die("1", "2", "3", "4", "x", "y", "z", "w")
-    go(page, "Dead letters")
-    press(page, "Retry", "Retried 1 job"), press(page, "Delete", "Deleted 1 job")
-    go(page, "Retry group")
-    expect(page.get_by_role("heading", level=1)).to_have_text("Retry 2 dead letters?")
-    press(page, "Retry", "Retried 2 jobs")
-    go(page, "Delete group"), press(page, "Delete", "Deleted 1 job")
-    go(page, "Delete all")
-    expect(page.locator(".group h2")).to_have_text([re.compile("no good: [wxyz]$")] * 3)
-    expect(page.get_by_role("heading", level=1)).to_have_text("Delete 3 dead letters?")
-    die("newer")
-    press(page, "Delete", "Deleted 3 jobs")
-    go(page, "Retry all"), press(page, "Retry", "Retried 4 jobs")
-
-
-@pytest.mark.slow
 def test_schedules_and_workflows(local, page):
     local.worker()
     go(page, "Cron")

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from duly.model.errors import Error, InvalidArguments, InvalidJob
+from duly.model.errors import Error, InvalidArguments, InvalidJob, Unavailable
 
 
 class Result(Struct):
@@ -17,6 +17,10 @@ class InvalidField(InvalidArguments):
     def __init__(self, field: str, message: str) -> None:
         super().__init__(message)
         self.field = field
+
+
+class CutOff(Unavailable):
+    """An outage stopped an action. The message says how far it got."""
 
 
 class NotFound(Error):

@@ -3,7 +3,7 @@
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from duly.admin.results import InvalidField
+from duly.admin.results import CutOff, InvalidField
 from duly.client.core import Core
 from duly.model.errors import Error, Unavailable
 from duly.web import notices
@@ -27,6 +27,8 @@ def perform(core: Core, auth: Auth, action: Change, request: Request, params: Pa
         raise Unavailable(f"{UNCHANGED} {error}") from None
     try:
         result = action(core, params)
+    except CutOff:
+        raise
     except Unavailable as error:
         # Even if this call certainly failed, an earlier one of the same action may have written.
         raise Unavailable(f"{_UNKNOWN} {error}", uncertain=True) from None

@@ -1,92 +1,46 @@
-"""Choosing dead letters, and retrying or deleting them."""
+"""Retrying and deleting dead letters, and saying what became of them."""
 
-import hashlib
 import time
-from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from duly.admin.dead_letters.groups import Cause, cause_of, is_in_group
-from duly.admin.jobs import find, get_job, list_jobs
-from duly.admin.results import Result
+from duly.admin.dead_letters.letters import Letter
+from duly.admin.jobs import get_job
+from duly.admin.results import CutOff, Result
 from duly.client.core import Core
-from duly.model.batches import batches
+from duly.model import history
 from duly.model.changes import Group, Move, Put, Remove
-from duly.model.errors import Error, InvalidArguments
-from duly.model.finalizers import finalizers_of, retake_keys
+from duly.model.errors import Error, Unavailable
+from duly.model.finalizers import cancelled, finalizers_of, retake_keys
 from duly.model.jobs import Metadata, State, StoredJob, meta_of
-from duly.model.keys import WORKFLOW_CHANGED
+from duly.model.keys import PAUSED, WORKFLOW_CHANGED
+from duly.model.routes import split
 from duly.model.units import plural
-from duly.stores.protocol import RecordStore, Store
+from duly.stores.protocol import JobStore
 
 Action = Literal["retry", "delete"]
-
-
-class Filter(Struct, frozen=True):
-    queue: str | None = None
-    job: str | None = None
-    error: str | None = None  # Part of the last error.
-    group: str | None = None
-    until: float | None = None  # Only jobs that died before this.
-
-    def find(self, core: Core) -> Iterator[StoredJob]:
-        if self.error == "":  # As from a shell variable that is not set.
-            raise InvalidArguments("An empty --error would match every job. Give some text.")
-        is_member = lru_cache(1000)(partial(is_in_group, key=self.group or ""))
-        return (
-            job
-            for job in list_jobs(core, [State.DEAD], self.queue, self.job)
-            if self.until is None or job.at < self.until
-            if not self.error or self.error in (meta_of(job).error or "")
-            if not self.group or is_member(cause_of(job))
-        )
-
-
-class Selection:
-    """The dead letters that a confirmation showed, so that the action changes no others.
-
-    A time can't identify them: a job may die later in the same millisecond, or be stored late with
-    an earlier time. So each is remembered by an 8-byte hash of its id and of that one death.
-    """
-
-    def __init__(self, jobs: Iterable[StoredJob], causes: Counter[Cause] | None = None) -> None:
-        """It counts each job's cause into `causes`, if given."""
-        self._hashes = array("Q")
-        for job in jobs:
-            self._hashes.append(_hash(job))
-            if causes is not None:
-                causes[cause_of(job)] += 1
-
-    def __len__(self) -> int:
-        return len(self._hashes)
-
-    def fingerprint(self) -> str:
-        """The same, in any process, for the same deaths of the same jobs."""
-        return hashlib.blake2b(array("Q", sorted(self._hashes)), digest_size=16).hexdigest()
-
-    def unchanged(self, store: Store, queue: str | None) -> Iterator[StoredJob]:
-        """The selected jobs that have not changed since."""
-        left, jobs = set(self._hashes), find(store, [State.DEAD], queue)
-        while left and (job := next(jobs, None)):
-            if (found := _hash(job)) in left:
-                left.remove(found)
-                yield job
-
-
-def _hash(job: StoredJob) -> int:
-    # The time counts too, since an id that is deleted and stored again starts its versions again.
-    death = f"{job.id} {job.version} {job.at}".encode()
-    return int.from_bytes(hashlib.blake2b(death, digest_size=8).digest())
+_JOBS, _PAGES = 250, 500  # In one read or write. A page is 4 kB.
 
 
 class Changed(Result):
-    count: int
-    skipped: int  # Jobs that changed between being chosen and their turn.
+    count: int  # Retried or deleted.
+    skipped: int = 0  # Retried, deleted or dead again between being counted and their turn.
+    cancelled: int = 0  # Expired, so not retried.
+    # Of those that were retried:
+    duplicates: int = 0  # An equal job holds its unique key.
+    unknown: int = 0  # The code has no job of its name.
+    paused: int = 0
+
+
+class _Tally(Struct):
+    changed: Counter[tuple[str, str]] = field(default_factory=Counter)  # By queue and name.
+    cancelled: int = 0
+    duplicates: int = 0
+    in_doubt: int = 0  # Those in the write that is under way.
 
 
 def change_by_id(core: Core, action: Action, ids: Iterable[str]) -> Changed:
@@ -94,28 +48,72 @@ def change_by_id(core: Core, action: Action, ids: Iterable[str]) -> Changed:
     for job in jobs:
         if job.state is not State.DEAD:
             raise Error(f"Job {job.id} is {job.state}, not dead, so nothing was changed.")
-    return change(core.store, action, jobs, len(jobs))
+    parts = (jobs[start : start + _JOBS] for start in range(0, len(jobs), _JOBS))
+    return _change(core, action, parts, len(jobs))
 
 
-def change(store: RecordStore, action: Action, jobs: Iterable[StoredJob], chosen: int) -> Changed:
-    apply, verb = (retry_dead, "Retried") if action == "retry" else (purge_dead, "Deleted")
-    count = apply(store, jobs)
-    rest = f" Left alone: {chosen - count:,} that had changed since." if count < chosen else ""
-    return Changed(f"{verb} {plural(count, 'job')}.{rest}", count, chosen - count)
+def change(
+    core: Core,
+    action: Action,
+    letters: Sequence[Letter],
+    counted: int | None = None,
+    show: Callable[[int, int], None] = lambda done, total: None,
+) -> Changed:
+    """Changes those that have not changed since. `counted` includes any that are known to have."""
+    parts = unchanged(core.store, letters, show)
+    return _change(core, action, parts, max(len(letters), counted or 0))
 
 
-def retry_dead(store: RecordStore, jobs: Iterable[StoredJob]) -> int:
-    """Each job gets all its attempts back, and keeps its history of failures."""
-    return _apply(store, jobs, _retry)
+def unchanged(
+    store: JobStore,
+    letters: Sequence[Letter],
+    show: Callable[[int, int], None] = lambda done, total: None,
+) -> Iterator[list[StoredJob]]:
+    """Their jobs, a few at a time."""
+    part: dict[str, Letter] = {}
+    pages = 0
+    for done, letter in enumerate(letters, 1):
+        part[letter.id], pages = letter, pages + letter.pages
+        if len(part) == _JOBS or pages >= _PAGES or done == len(letters):
+            yield [job for job in store.read(list(part)) if part[job.id].is_of(job)]
+            show(done, len(letters))
+            part, pages = {}, 0
 
 
-def purge_dead(store: RecordStore, jobs: Iterable[StoredJob]) -> int:
-    return _apply(store, jobs, _purge)
+def retry_dead(store: JobStore, jobs: Sequence[StoredJob], tally: _Tally | None = None) -> int:
+    """Each gets all its attempts back and keeps its failures, or is cancelled if it has expired.
+
+    Returns how many left the dead letters.
+    """
+    tally, now = tally or _Tally(), store.now()
+    dead = [(job, _afresh(job)) for job in jobs if job.state is State.DEAD]
+    keys = [key for _, meta in dead for key in meta.keys]
+    holders = store.read_records(keys) if keys else {}
+    expired = {job.id for job, meta in dead if meta.is_expired(job.enqueued, now)}
+    groups = [_expire(*it, now) if it[0].id in expired else _retry(*it) for it in dead]
+    applied = _apply(store, groups, tally)
+    for job, meta in (each for each, is_applied in zip(dead, applied, strict=True) if is_applied):
+        if job.id in expired:
+            tally.cancelled += 1
+        else:
+            tally.changed[job.queue, job.name] += 1
+            tally.duplicates += bool(
+                {holders.setdefault(it, job.id) for it in meta.keys} - {job.id}
+            )
+    return sum(applied)
 
 
-def _retry(job: StoredJob) -> Group:
+def purge_dead(store: JobStore, jobs: Sequence[StoredJob], tally: _Tally | None = None) -> int:
+    tally, now = tally or _Tally(), store.now()
+    dead = [job for job in jobs if job.state is State.DEAD]
+    applied = _apply(store, [_delete(job, now) for job in dead], tally)
+    tally.changed.update((it.queue, it.name) for it, ok in zip(dead, applied, strict=True) if ok)
+    return sum(applied)
+
+
+def _afresh(job: StoredJob) -> Metadata:
     old = meta_of(job)
-    meta = Metadata(
+    return Metadata(
         failures=old.failures,
         headers=old.headers,
         expires=old.expires,
@@ -125,20 +123,115 @@ def _retry(job: StoredJob) -> Group:
         lane=old.lane,
         keyed_by=old.keyed_by,
         limited_at=round(time.time() - job.enqueued, 3) if old.lane else 0,
+        origin=old.origin,
         unknown=old.unknown,
     )
+
+
+def _retry(job: StoredJob, meta: Metadata) -> Group:
     state, finalizers = State.BLOCKED if meta.lane else State.READY, finalizers_of(job.id, meta)
     move = Move(job.id, job.version, state, 0, meta.lane, meta=meta.dump(), finalizers=finalizers)
     return [move, *retake_keys(job.id, meta)]
 
 
-def _purge(job: StoredJob) -> Group:
-    step = meta_of(job).step
-    return [Remove(job.id, job.version), *([Put(WORKFLOW_CHANGED + step.flow, "")] if step else [])]
+def _expire(job: StoredJob, meta: Metadata, now: float) -> Group:
+    meta.attempts = meta_of(job).attempts
+    move = cancelled(job, meta.expired())
+    return [move, history.cancellation(job, meta, now), *_tell_workflow(meta)]
 
 
-def _apply(
-    store: RecordStore, jobs: Iterable[StoredJob], changes: Callable[[StoredJob], Group]
-) -> int:
-    groups = (changes(job) for job in jobs if job.state is State.DEAD)
-    return sum(sum(store.apply_each(batch)) for batch in batches(groups, 500))
+def _delete(job: StoredJob, now: float) -> Group:
+    return [Remove(job.id, job.version), history.deletion(job, now), *_tell_workflow(meta_of(job))]
+
+
+def _tell_workflow(meta: Metadata) -> list[Put]:
+    return [Put(WORKFLOW_CHANGED + meta.step.flow, "")] if meta.step else []
+
+
+def _apply(store: JobStore, groups: Sequence[Group], tally: _Tally) -> list[bool]:
+    tally.in_doubt = len(groups)
+    applied = store.apply_each(groups) if groups else []
+    tally.in_doubt = 0
+    return applied
+
+
+def _change(
+    core: Core, action: Action, parts: Iterable[Sequence[StoredJob]], counted: int
+) -> Changed:
+    store, tally, apply = core.store, _Tally(), retry_dead if action == "retry" else purge_dead
+    try:
+        # Read first, so that no failure after the last write can hide what was done.
+        pauses = {key.removeprefix(PAUSED) for key in store.all_records(PAUSED)}
+        for jobs in parts:
+            apply(store, jobs, tally)
+    except Unavailable as error:
+        in_doubt = tally.in_doubt if error.uncertain else 0
+        message = f"{_cut_off(action, tally, in_doubt, counted)} {error}"
+        raise CutOff(
+            message, uncertain=bool(tally.changed or tally.cancelled or in_doubt)
+        ) from error
+    count, changed = tally.changed.total(), tally.changed.items()
+    result = Changed(
+        "", count, counted - count - tally.cancelled, tally.cancelled, tally.duplicates
+    )
+    notes = []
+    if action == "retry":
+        unknown, paused = Counter[str](), Counter[str]()
+        for (queue, name), jobs_retried in changed:
+            if name not in core.definitions:
+                unknown[name[:100]] += jobs_retried
+            if pauses & {queue, split(queue)[0]}:
+                paused[split(queue)[0]] += jobs_retried
+        result.unknown, result.paused = unknown.total(), paused.total()
+        notes = _caveats(result, unknown, paused)
+    result.message = " ".join([*_outcomes(action, result), *notes])
+    return result
+
+
+def _outcomes(action: Action, result: Changed) -> Iterator[str]:
+    if result.count or not (result.cancelled or result.skipped):
+        yield f"{'Retried' if action == 'retry' else 'Deleted'} {plural(result.count, 'job')}."
+    elif not result.cancelled:
+        yield "Nothing was changed."
+    if result.cancelled:
+        yield f"Cancelled {plural(result.cancelled, 'job')} that had expired, and so can't run."
+    if result.skipped:
+        yield f"Left alone: {result.skipped:,} that had changed since."
+
+
+def _caveats(result: Changed, unknown: Counter[str], paused: Counter[str]) -> list[str]:
+    def who(count: int) -> str:
+        return "It" if result.count == 1 else "They" if count == result.count else f"{count:,}"
+
+    notes = []
+    if unknown:
+        notes.append(
+            f"{who(result.unknown)} can't run yet: the code has no job {_some(unknown)}, "
+            "and a worker that has none will park it."
+        )
+    if paused:
+        notes.append(f"{who(result.paused)} won't start while {_some(paused)} is paused.")
+    if result.duplicates:
+        notes.append(
+            f"{who(result.duplicates)} will run as well as an equal job that holds the unique key."
+        )
+    return notes
+
+
+def _some(names: Counter[str]) -> str:
+    shown = [repr(name) for name, _ in names.most_common(3)]
+    return " or ".join(shown + ([plural(len(names) - 3, "other")] if len(names) > 3 else []))
+
+
+def _cut_off(action: Action, tally: _Tally, in_doubt: int, counted: int) -> str:
+    verb, count = "retried" if action == "retry" else "deleted", tally.changed.total()
+    if not (count or tally.cancelled or in_doubt):
+        return f"Nothing was {verb}."
+    parts = [f"Cut off after {count:,} of {plural(counted, 'job')} had been {verb}."]
+    if tally.cancelled:
+        parts.append(f"Cancelled {plural(tally.cancelled, 'job')} that had expired.")
+    if in_doubt:
+        parts.append(f"Another {in_doubt:,} may or may not have been {verb}.")
+    if rest := counted - count - tally.cancelled - in_doubt:
+        parts.append(f"The other {rest:,} were not touched.")
+    return " ".join(parts)

@@ -1,119 +1,160 @@
-"""Grouping dead letters by their errors, under labels that are true of every member.
+"""Dead letters in groups, by job, exception type and the place where it was raised.
 
-Messages that differ only by an id share a group, and its label has "…" where they differ. A word
-with a few values that recur, such as a status, is no id, so it splits the group instead.
+A key selects a group, or some of its messages: the group's own key, and then their patterns.
 """
 
 import re
-import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
-from duly.model.jobs import StoredJob, meta_of, storable
-from duly.model.secrets import scrub, secrets_in
-from duly.model.signature import digest
+from msgspec import UNSET, Struct, UnsetType
 
-_ANY = "…"
-_LONGEST = 600  # Characters of a message. A longer one keeps its two ends.
-_FEW = 12  # A word with more values than this is taken for an id.
-_MOST_SPLITS = 60  # The groups that messages of one form may be split into.
-_WORD = re.compile(r"""((?<!\w)'[^']*'|(?<!\w)"[^"]*"|[^\s=,:;/?&()\[\]{}]+)""")
-_ID_LIKE = re.compile(r"""[\d'"@]""")
-_STATUS = re.compile(r"(?i)(?:http|status|code|error)\W{1,4}[1-5]\d\d\b|\b[45]\d\d \w+ error")
+from duly.admin.dead_letters.letters import Cause, Letter, digest, examine
+from duly.admin.dead_letters.messages import Folded, Form, Shape, parse, pattern_of
+from duly.admin.job_details import JobPreview
+from duly.model.batches import batches
+from duly.model.errors import InvalidArguments
+from duly.model.jobs import StoredJob
 
-# A split message, with its words at the odd positions and the separators at the even ones.
-Parts = Sequence[str]
+_KEY = re.compile(r"[0-9a-f]{16}(?:\.[0-9a-f]{16}-[0-9a-f]{1,160}-[0-9a-f]{16})*")
+_MOST_PATTERNS = 8  # In one key, which must fit in a URL.
 
 
-class Cause(NamedTuple):
-    queue: str
-    job: str
+class Message(Struct):
     error: str
+    count: int
+    group: str  # The key that selects only this message.
+    folded: bool  # It stands for several, which differ where it has "…".
 
 
-class Group(NamedTuple):
-    key: str
-    queue: str
+class GroupSummary(Struct):
+    group: str
+    label: str  # Its message if it has only one, and otherwise its exception type.
     job: str
-    label: str
-    size: int
-    causes: list[tuple[Cause, int]]  # With the number of jobs that died of each, most first.
+    error_type: str
+    place: str
+    code: str
+    queues: list[str]
+    count: int
+    first_died: float
+    last_died: float
+    message_count: int
+    messages: list[Message]  # The commonest first.
+    latest: list[JobPreview] | UnsetType = UNSET
 
 
-def cause_of(job: StoredJob) -> Cause:
-    meta = meta_of(job)
-    error = scrub(meta.error or "", secrets_in(job.payload, meta.headers))
-    return Cause(sys.intern(job.queue), sys.intern(job.name), storable(error, _LONGEST))
+class Group:
+    def __init__(self, cause: Cause) -> None:
+        self.cause = cause
+        self.key = digest(ascii(tuple(cause)))
+        self.forms: dict[Shape, Form] = {}
+        self.size = 0
+        self.line = 0.0, 0  # When its latest letter died, and the line's number in that deploy.
+
+    def __iter__(self) -> Iterator[Letter]:
+        return chain.from_iterable(self.forms.values())
+
+    def summary(self, most: int, skip: int = 0, unfolded: bool = False) -> GroupSummary:
+        """With at most this many of its messages."""
+        count, messages = (self._texts if unfolded else self._messages)(slice(skip, skip + most))
+        cause, times = self.cause, [it.at for it in self]
+        return GroupSummary(
+            group=self.key,
+            label=messages[0].error if count == len(messages) == 1 else cause.error_type,
+            job=cause.job[:200],
+            error_type=cause.error_type,
+            place=cause.file and f"{cause.file}:{self.line[1]} in {cause.function}",
+            code=cause.code,
+            queues=sorted({it.queue for it in self}),
+            count=self.size,
+            first_died=min(times),
+            last_died=max(times),
+            message_count=count,
+            messages=messages,
+        )
+
+    def _messages(self, shown: slice) -> tuple[int, list[Message]]:
+        # Random ids may or may not have a digit, so several forms can fold into the same text.
+        alike: dict[str, list[Folded]] = defaultdict(list)
+        for form in self.forms.values():
+            for each in form.folded():
+                alike[each.text].append(each)
+        rows = [
+            (-sum(it.size for it in some), text, some)
+            for text, every in alike.items()
+            for some in (batches(every, _MOST_PATTERNS) if every[1:] else [every])
+        ]
+        return len(rows), [
+            Message(text, -size, self._key(it.pattern for it in some), some[0].has_ids)
+            for size, text, some in sorted(rows)[shown]
+        ]
+
+    def _texts(self, shown: slice) -> tuple[int, list[Message]]:
+        counts = Counter(it.error for it in self)
+        rows = counts.most_common(shown.stop)[shown]
+        return len(counts), [Message(it, n, self._key([pattern_of(it)]), False) for it, n in rows]
+
+    def _key(self, patterns: Iterable[str]) -> str:
+        return ".".join([self.key, *sorted(patterns)])
 
 
-def grouped(counts: Counter[Cause]) -> list[Group]:
-    """The largest first. Each cause is in exactly one."""
-    forms: dict[object, dict[Cause, Parts]] = defaultdict(dict)
-    for cause in counts:
-        parts = tuple(map(sys.intern, _WORD.split(cause.error)))  # Saves memory.
-        forms[_form(cause, parts)][cause] = parts
-    groups = [
-        _group(members, counts)
-        for alike in forms.values()
-        for members in _split(alike, counts, _MOST_SPLITS)
-    ]
-    return sorted(groups, key=lambda group: -group.size)
+class Groups:
+    """A narrowed copy shares parts with its source, so it holds only until that is added to."""
+
+    def __init__(self, jobs: Iterable[StoredJob] = ()) -> None:
+        self._groups: dict[Cause, Group] = {}
+        for job in jobs:
+            self.add(job)
+
+    def __iter__(self) -> Iterator[Letter]:
+        return chain.from_iterable(self._groups.values())
+
+    def __len__(self) -> int:
+        return sum(group.size for group in self._groups.values())
+
+    def add(self, job: StoredJob, reading: int = 0) -> None:
+        letter, cause, line = examine(job, reading)
+        if (group := self._groups.get(cause)) is None:
+            group = self._groups[cause] = Group(cause)
+        shape, words = parse(letter.error)
+        if (form := group.forms.get(shape)) is None:
+            form = group.forms[shape] = Form(shape)
+        form.add(letter, words)
+        group.size += 1
+        group.line = max(group.line, (letter.at, line))
+
+    def largest_first(self) -> list[Group]:
+        return sorted(self._groups.values(), key=lambda group: (-group.size, group.cause))
+
+    def only(self, keep: Callable[[Letter], bool]) -> "Groups":
+        return _narrowed(self._groups.values(), lambda form: form.only(keep))
+
+    def selected(self, key: str | None) -> "Groups":
+        if key is None:
+            return self
+        name, *patterns = checked(key).split(".")
+        named = [group for group in self._groups.values() if group.key == name]
+        return _narrowed(named, lambda form: form.matching(patterns) if patterns else form)
 
 
-def key_of(cause: Cause, wildcards: int = 0) -> str:
-    """Names a group. Each bit of `wildcards` marks a position where any word matches."""
-    parts = _WORD.split(cause.error)
-    fixed = [None if wildcards >> position & 1 else part for position, part in enumerate(parts)]
-    return f"{len(parts)}-{wildcards:x}-{digest({'': ascii((_form(cause, parts), fixed))}, None)}"
+def checked(key: str) -> str:
+    if not _KEY.fullmatch(key):
+        raise InvalidArguments(
+            f"{key!r:.60} is not the key of a group or a message. "
+            "Take one from `duly dead groups` or from /api/dead."
+        )
+    return key
 
 
-def is_in_group(cause: Cause, key: str) -> bool:
-    parts = _WORD.split(cause.error)
-    match = re.match(rf"{len(parts)}-([0-9a-f]+)-", key)  # Most fail on length, before any hashing.
-    return match is not None and key_of(cause, int(match[1], 16)) == key
+def is_message(key: str | None) -> bool:
+    return "." in (key or "")
 
 
-def _form(cause: Cause, parts: Parts) -> tuple[object, ...]:
-    """What a group's members share: queue, job, exception type, punctuation and HTTP statuses.
-
-    Ids must be in the same positions too, or "no order None" would hide among "no order 17".
-    """
-    statuses = tuple(_STATUS.findall(cause.error))
-    ids = tuple(map(bool, map(_ID_LIKE.search, parts[1::2])))
-    return cause.queue, cause.job, tuple(parts[1:2]), tuple(parts[::2]), statuses, ids
-
-
-def _split(
-    members: dict[Cause, Parts], counts: Counter[Cause], most_groups: int
-) -> Iterator[dict[Cause, Parts]]:
-    jobs, choices = sum(counts[cause] for cause in members), []
-    for position, values in _varying(members):
-        if len(values) <= min(_FEW, most_groups):
-            is_id_like = all(map(_ID_LIKE.search, values))
-            if not is_id_like or jobs >= 2 * len(values):
-                choices.append((is_id_like, len(values), position))
-    if not choices:
-        yield members
-        return
-    _, branch_count, position = min(choices)
-    branches: dict[str, dict[Cause, Parts]] = defaultdict(dict)
-    for cause, parts in members.items():
-        branches[parts[position]][cause] = parts
-    for branch in branches.values():
-        yield from _split(branch, counts, most_groups // branch_count)
-
-
-def _varying(members: dict[Cause, Parts]) -> Iterator[tuple[int, set[str]]]:
-    for position in range(1, len(next(iter(members.values()))), 2):
-        if len(values := {parts[position] for parts in members.values()}) > 1:
-            yield position, values
-
-
-def _group(members: dict[Cause, Parts], counts: Counter[Cause]) -> Group:
-    cause, parts = next(iter(members.items()))
-    wildcards = {position for position, _ in _varying(members)}
-    label = "".join(_ANY if position in wildcards else part for position, part in enumerate(parts))
-    causes = sorted(((it, counts[it]) for it in members), key=lambda pair: -pair[1])
-    key = key_of(cause, sum(1 << position for position in wildcards))
-    return Group(key, cause.queue, cause.job, label, sum(size for _, size in causes), causes)
+def _narrowed(groups: Iterable[Group], narrow: Callable[[Form], Form]) -> Groups:
+    narrowed = Groups()
+    for group in groups:
+        if forms := {it.shape: it for it in map(narrow, group.forms.values()) if it}:
+            kept = narrowed._groups[group.cause] = Group(group.cause)
+            kept.forms, kept.size, kept.line = forms, sum(map(len, forms.values())), group.line
+    return narrowed
