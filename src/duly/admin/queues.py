@@ -141,10 +141,15 @@ def set_paused(core: Core, name: str, paused: bool) -> PauseChanged:
             )
     if not paused:
         resume(store, name)
-        return PauseChanged(f"Resumed {name}.", name, paused)
+        was_paused = any(f"{key}@".startswith(f"{PAUSED}{name}@") for key in pauses)
+        message = f"Resumed {name}." if was_paused else f"{name} was not paused."
+        return PauseChanged(message, name, paused)
     pause(store, name)
     if name in core.brokers.queues:
         time.sleep(timing.HEARTBEAT)  # A broker's consumers learn of a pause at their heartbeat.
+    # A drill's hold would have lapsed, and this pause won't.
+    if not pauses.get(PAUSED + name, DRILL).startswith(DRILL):
+        return PauseChanged(f"{name} was already paused.", name, paused)
     return PauseChanged(f"Paused {name}. Its running jobs will finish.", name, paused)
 
 

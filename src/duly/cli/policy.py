@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 
 from duly.autoscale.policies.rules import MOST_WORKERS, Override
 from duly.cli.common import AppFlag, JsonFlag, open_app
@@ -74,19 +75,23 @@ def set_policy(
         )
     core = open_app(app)
     [pool] = pools.find_pools(core, queue)
-    before = pools.policy_of(core, pool)
-    override, current = before.overridden, before.policy
-    # The deadline policy has no threshold, so giving one implies the depth policy.
-    kind = policy.value if policy else "depth" if threshold and current == "deadline" else current
-    if kind != current:
-        override.policy, override.threshold = kind, None
-    if threshold is not None or (kind == "fixed" and kind != current):
-        override.threshold = read_threshold(kind, threshold)
-    if cooldown is not None:
-        override.cooldown = seconds(cooldown, "cooldown")
-    override.min = override.min if least is None else least
-    override.max = override.max if most is None else most
-    pools.set_override(core, pool, override)
+
+    def edit(before: Override) -> Override:
+        override, current = replace(before), pools.kind_of(core, pool, before)
+        # The deadline policy has no threshold, so giving one implies the depth policy.
+        implied: Kind = "depth" if threshold and current == "deadline" else current
+        kind = policy.value if policy else implied
+        if kind != current:
+            override.policy, override.threshold = kind, None
+        if threshold is not None or (kind == "fixed" and kind != current):
+            override.threshold = read_threshold(kind, threshold)
+        if cooldown is not None:
+            override.cooldown = seconds(cooldown, "cooldown")
+        override.min = override.min if least is None else least
+        override.max = override.max if most is None else most
+        return override
+
+    pools.edit_override(core, pool, edit)
     _show(core, queue, json)
 
 
@@ -103,7 +108,7 @@ def reset(queue: WhichFlag = None, app: AppFlag = None, json: JsonFlag = False) 
 
     core = open_app(app)
     for pool in pools.find_pools(core, queue):
-        pools.set_override(core, pool, Override())
+        pools.edit_override(core, pool, lambda _: Override())
     _show(core, queue, json)
 
 

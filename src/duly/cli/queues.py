@@ -5,6 +5,7 @@ import time
 from typing import Annotated
 
 import typer
+from msgspec.structs import asdict
 
 from duly.admin.queues import DEADLOCK, QueueStatus, set_paused
 from duly.admin.queues import explained_status as read_status
@@ -78,9 +79,11 @@ def _watch(core: Core, json: bool) -> None:
 
 def _show(core: Core, queues: list[QueueStatus], json: bool, one_line: bool = False) -> None:
     from duly.autoscale.controller.journal import current_decisions
+    from duly.observe.alerts.current import current_alerts
 
+    current = current_alerts(core)
     if json:
-        print_json({"queues": queues}, one_line)
+        print_json({"queues": queues} | asdict(current), one_line)
         return
     rows = [
         [
@@ -107,6 +110,10 @@ def _show(core: Core, queues: list[QueueStatus], json: bool, one_line: bool = Fa
             say(f"The pool {pool} can't be scaled. {decision.trouble}")
         elif decision.limit:
             say(f"The pool {pool} is at the platform's limit. {decision.limit}")
+    for alert in current.alerts:
+        say(f"Open alert, {alert.severity}: {alert.summary}")
+    for alert in current.unwatched_alerts:
+        say(f"No process is watching this alert any more: {alert.summary}")
 
 
 def _remarks(queue: QueueStatus) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import asdict
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -16,6 +17,7 @@ from duly.autoscale.controller.recommender import Recommender
 from duly.client.core import Core
 from duly.model.errors import Error, Unavailable, suggestion
 from duly.observe import metrics
+from duly.observe.alerts.current import current_alerts
 from duly.runtime import periodic
 from duly.web import access, actions, streaming
 from duly.web.auth import HEADERS, Auth
@@ -52,7 +54,7 @@ class Site:
         scrapes = {"/metrics": self._metrics, "/api/scale/{pool:path}": self._desired_workers}
         gets: dict[str, Handler] = {
             "/": partial(self._pages.show, *VIEWS["/overview"]),
-            "/api/queues": lambda *_: json_response({"queues": explained_status(core)}),
+            "/api/queues": self._status,
             "/api/ping": self._ping,
             "/api/csrf": lambda *_: json_response({"token": auth.csrf_token()}),
             **{f"/static/{file.name}": partial(_file, file) for file in _STATIC.iterdir()},
@@ -112,6 +114,10 @@ class Site:
 
     def _data(self, view: View, request: Request, params: Params) -> Response:
         return json_response(streaming.whole(view(self._core, params), request))
+
+    def _status(self, request: Request, params: Params) -> Response:
+        queues = explained_status(self._core)
+        return json_response({"queues": queues} | asdict(current_alerts(self._core)))
 
     def _ping(self, request: Request, params: Params) -> Response:
         """Tells an open page that the store answers, and the time that its age is measured by."""

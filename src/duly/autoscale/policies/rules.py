@@ -1,6 +1,8 @@
 """A pool's policy and bounds: the defaults, then the code, then what an operator has set."""
 
-from msgspec import Struct
+from collections.abc import Callable
+
+from msgspec import UNSET, Struct, UnsetType
 
 from duly.model.changes import Drop, Put
 from duly.model.keys import POOL_OVERRIDE
@@ -62,6 +64,20 @@ def read_override(store: RecordStore, pool: str) -> Override:
     return parse(key, store.record(key), Override) or Override()
 
 
-def write_override(store: RecordStore, pool: str, override: Override) -> None:
-    text = dump(override)
-    store.apply([Drop(POOL_OVERRIDE + pool) if text == "{}" else Put(POOL_OVERRIDE + pool, text)])
+def write_override(
+    store: RecordStore, pool: str, override: Override, expect: str | UnsetType | None = UNSET
+) -> bool:
+    key, text = POOL_OVERRIDE + pool, dump(override)
+    return store.apply([Drop(key, expect) if text == "{}" else Put(key, text, expect=expect)])
+
+
+def change_override(
+    store: RecordStore, pool: str, edit: Callable[[Override], Override]
+) -> tuple[Override, Override]:
+    """Returns it before and after. If somebody else writes first, `edit` is applied to theirs."""
+    key = POOL_OVERRIDE + pool
+    while True:
+        text = store.record(key)
+        before = parse(key, text, Override) or Override()
+        if write_override(store, pool, after := edit(before), expect=text):
+            return before, after

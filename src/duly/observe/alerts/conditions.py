@@ -37,6 +37,10 @@ class Condition(Struct):
     def severity(self) -> Literal["warning", "critical"]:
         return "warning" if self.kind in _WARNINGS else "critical"
 
+    @property
+    def masked_summary(self) -> str:
+        return scrub(self.summary.strip())
+
 
 def of_queue(store: Store, it: QueueOverview, now: float) -> Iterator[Condition]:
     queue, name = it.queue, it.queue.name

@@ -16,7 +16,6 @@ from duly.client.extensions import Alert
 from duly.model.changes import Drop, Put
 from duly.model.ids import new_id
 from duly.model.keys import ALERT_PENDING, ALERT_SENT, INCIDENT, INCIDENT_NOTIFIED
-from duly.model.secrets import scrub
 from duly.observe.alerts.conditions import Condition
 from duly.observe.alerts.identity import Identity
 from duly.runtime import logs, timing
@@ -77,7 +76,7 @@ class Incidents:
         return self._identity.key(f"{condition.kind}/{condition.queue or 'store'}")
 
     def _alert(self, it: Condition, now: float) -> Alert:
-        summary, app = scrub(it.summary.strip()), self._identity.name
+        summary, app = it.masked_summary, self._identity.name
         return Alert(self.key_of(it), it.kind, "firing", it.severity, summary, it.queue, now, app)
 
     def _notify(self, hook: str, now: float) -> None:

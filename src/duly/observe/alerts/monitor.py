@@ -91,8 +91,10 @@ class Monitor:
             # One that answers but takes no writes can record no job, and no other alert.
             if time.monotonic() >= self._write_at:
                 self._identify()
-                store.apply([Put(ALERT_PROBE, "", 60)])
-                self._write_at = time.monotonic() + timing.ALERT_CALM / 2
+                # While this record lasts, readers take it that some process is watching.
+                interval = timing.ALERT_CALM / 2
+                store.apply([Put(ALERT_PROBE, "", interval + timing.LEASE)])
+                self._write_at = time.monotonic() + interval
         except Error as error:
             summary = f"The store can't be used. {error}"
             active.append(Condition("unreachable", None, summary, timing.ALERT_CALM))

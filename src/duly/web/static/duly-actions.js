@@ -25,19 +25,19 @@ export function submitInPlace() {
 async function submit(form, submitter) {
   const fields = new URLSearchParams(new FormData(form, submitter));
   const purpose = submitter && purposeOf(submitter);
+  const path = submitter?.getAttribute("formaction") ?? form.getAttribute("action");
   last = null;
   dismiss();
   const waiting = setInterval(() => {
     if (connection.trouble) tell(`There is no answer yet. ${UNKNOWN}`, "critical");
     else tell("Working…", "running");
   }, SLOW);
-  const answer = await post(form.getAttribute("action").slice(base.length), fields);
+  const answer = await post(path.slice(base.length), fields);
   clearInterval(waiting);
   markField(form, answer);
   if (answer.error) {
-    tell(answer.error, "critical");
-    if (answer.isOutdated) await refresh({ isAsked: true });
-    return;
+    if (answer.isOutdated) await catchUp();
+    return tell(answer.error, "critical");
   }
   const back = new URL(`${location.origin}${base}/${(fields.get("back") ?? "").replace(/^[/\\]+/, "")}`);
   if (fields.get("back") !== fields.get("origin") && back.href !== location.href) {
@@ -48,10 +48,13 @@ async function submit(form, submitter) {
     if (field.value === fields.get(field.name)) field.defaultValue = field.value; // No longer an edit.
   }
   form.closest("details.ask")?.removeAttribute("open");
-  await Promise.race([refresh({ isAsked: true }), pause(3 * SLOW)]);
+  await catchUp();
   tell(answer.message, "done");
   last = { purpose, wasGone: !isOffered(purpose) };
 }
+
+// The page should agree with a message by the time that it shows, unless the page is slow.
+const catchUp = () => Promise.race([refresh({ isAsked: true }), pause(3 * SLOW)]);
 
 async function post(path, body) {
   let response;
