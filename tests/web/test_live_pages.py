@@ -110,9 +110,11 @@ def test_hovering_freezes_nothing_and_a_row_that_moves_takes_no_press(local, bro
 
 
 def test_a_refresh_keeps_choices_folds_scroll_and_focus(local, browse):
-    local.deploy("for n in range(6): app.job(name=f'j{n}', within=f'{n + 1}00ms')(quick.function)")
-    for name in range(6):
-        local.app._core.definitions[f"j{name}"].enqueue()
+    local.deploy("""
+        def nothing() -> None: ...
+        urgent = [app.job(name=f"j{n}", within=n / 10)(nothing) for n in range(1, 7)]
+    """)
+    local.app.enqueue_many(job.prepare() for job in local.shop.urgent)
     page = browse(local, viewport={"width": 1000, "height": 500})
     expect(page.locator("#alert-count")).to_have_text("12 open alerts")
     expect(page.locator("#alert-count")).to_be_in_viewport()
@@ -183,7 +185,10 @@ def test_long_names_and_values_fit_a_phone(local, browse):
     name = "W" * 60
     local.deploy(f"""
         app.queue({name!r}, within="1s"), app.pool("P" * 60, [{name!r}, {FAST!r}])
-        long = app.job(name="shop." + "W" * 150, queue={name!r})(gated.function)
+
+        @app.job(name="shop." + "W" * 150, queue={name!r})
+        def long(key: str) -> None:
+            begin(key), pass_gate("never")
     """)
     local.app.enqueue_many(local.shop.long.prepare("W" * 300) for _ in range(30))
     local.worker("--concurrency", 2), local.wait_for("start")
