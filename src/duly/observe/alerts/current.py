@@ -34,7 +34,8 @@ def current_alerts(core: Core, stats: Stats | None = None) -> CurrentAlerts:
 
 def _still_true(core: Core, stats: Stats, stored: list[Alert]) -> list[Alert]:
     store, blockages, queues = core.store, Blockages(core), {alert.queue for alert in stored}
-    seen, summaries = store.all_records(ALERT_LAST_DEAD), {}
+    seen = store.all_records(ALERT_LAST_DEAD)
+    summaries: dict[tuple[str, str | None], str] = {}
     for it in queue_overviews(core, stats):
         if it.queue.name in queues:
             active = [
