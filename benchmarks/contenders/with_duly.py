@@ -5,7 +5,7 @@ import time
 import duly
 from benchmarks.contenders import JOBS, URL, WORK, count, lull, note, one_by_one, timed
 
-app = duly.App(URL)
+app = duly.App(URL, history=os.environ.get("BENCH_HISTORY", "1d") or None)
 
 
 if WORK == "async":

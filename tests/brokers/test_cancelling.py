@@ -23,8 +23,11 @@ from tests.support.waiting import wait_until
 QUEUE = "within_5_seconds"
 
 
-def test_a_job_that_has_run_is_never_called_cancelled(brokered):
-    brokered.deploy("""
+@pytest.mark.parametrize(("history", "gone"), [(86400, "done"), (None, "unknown")])
+def test_a_job_that_has_run_is_never_called_cancelled(brokered, history, gone):
+    brokered.deploy(f"""
+        app._core.history = {history}
+
         @app.job(within="5s")
         def long(key: str) -> None:
             gated(key)
@@ -41,7 +44,7 @@ def test_a_job_that_has_run_is_never_called_cancelled(brokered):
     brokered.wait_for("end", count=3)
     kept.result(timeout=30)
     for handle in (handed_off, brief):
-        brokered.wait_state(handle, "unknown")
+        wait_until(lambda it=handle: not brokered.store.job(it.id), "it to leave the store")
     # With a backlog, the broker's count can't say that they have gone.
     brokered.cli("pause", QUEUE)
     waiting = brokered.app.enqueue_many(shop.quick.prepare("waiting") for _ in range(40))
@@ -51,11 +54,11 @@ def test_a_job_that_has_run_is_never_called_cancelled(brokered):
     assert waiting[-1].cancel()
     assert worker.stop() == 0
     assert not short.cancel()
-    assert brokered.app.get(short.id) is None
+    assert brokered.app.get(short.id) == (short if history else None)
     states = [
         it.state() for it in (kept, short, handed_off, brief, brokered.app.get(waiting[-1].id))
     ]
-    assert states == ["done", "unknown", "unknown", "unknown", "cancelled"]
+    assert states == ["done", gone, gone, gone, "cancelled"]
 
 
 @pytest.mark.slow
@@ -80,7 +83,7 @@ def test_each_answer_is_true_while_workers_race_the_cancels(brokered):
         if cancelled:
             brokered.wait_state(handles[n], "cancelled")
         else:
-            assert handles[n].state() == "unknown"
+            brokered.wait_state(handles[n], "done")
 
 
 @pytest.mark.slow
@@ -127,6 +130,7 @@ def test_a_job_that_a_released_worker_ran_is_not_called_cancelled(brokered):
 
 
 def test_a_job_that_a_killed_worker_ran_is_not_called_cancelled(brokered):
+    brokered.deploy("app._core.history = None")  # As if it died before it wrote the record.
     brokered.set_timing(LEASE=2)
     worker, ran = brokered.worker(), brokered.shop.quick.enqueue("a")
     wait_until(lambda: worker.lines("job done") and not brokered.queue().running, "the job to end")

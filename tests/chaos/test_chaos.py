@@ -26,6 +26,12 @@ BREAKS = {
         " else [Remove(job.id, job.version)]",
         {"repeated"},
     ),
+    "records some jobs twice": (
+        "worker/dispatcher/history.py",
+        "outcome.changes.append(history.done(outcome.job, meta, now, kept))",
+        "outcome.changes += [history.done(outcome.job, meta, now, kept)] * (1 + bool(meta.step))",
+        {"history"},
+    ),
     "has too many permits": (
         "features/limits/permits.py",
         "count = self._limit.count\n",

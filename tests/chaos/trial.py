@@ -9,8 +9,11 @@ from contextlib import suppress
 
 from duly.admin.dead_letters.actions import retry_dead
 from duly.admin.jobs import find
+from duly.model.batches import batches
+from duly.model.history import parse_record
 from duly.model.jobs import ENDED, State, meta_of
 from tests.chaos import faults, settings
+from tests.chaos.backends import BROKERS
 from tests.chaos.checker import Checker
 from tests.chaos.constants import ATTEMPTS, KINDS, LEASE, PER_PERIOD
 from tests.chaos.fleet import AUTOSCALER, WORKER, Fleet
@@ -49,6 +52,8 @@ def run_trial(backend, folder, seed, count, build=None, timeout=120):
         leaks = [*_stop(fleet), *_unfinished(fleet), *leftovers(fleet.store)]
         checker = Checker(fleet.ledger.refresh(), backend)
         breaches = [*checker.breaches(), *(f"leak: {leak}" for leak in leaks)]
+        if backend not in BROKERS:  # A broker's records come in batches, which a kill can lose.
+            breaches += [f"history: {it}" for it in _misrecorded(fleet)]
         raised = [node.log for node in fleet.nodes if "\nTraceback" in "\n" + node.log.read_text()]
         breaches += [f"traceback: see {log}" for log in raised]
         return breaches, checker.figures() | {"dead of crashes": revived}
@@ -115,6 +120,18 @@ def _wait_for_the_end(fleet, nodes, backend, timeout):
     with suppress(AssertionError):  # The checks say what is missing.
         wait_until(is_over, "the work to end", timeout)
     return revived
+
+
+def _misrecorded(fleet):
+    """Each job that has run is dead by now, and has no record, or else has exactly one."""
+    runs = {run.id: run for run in fleet.ledger.runs}
+    dead = {job.id for job in find(fleet.store, [State.DEAD])}
+    for ids in batches(runs, 500):
+        entries = fleet.store.history.read(ids)
+        for job_id in ids:
+            records = filter(None, map(parse_record, entries.get(job_id, ())))
+            if (found := [it.outcome for it in records]) != ([] if job_id in dead else ["done"]):
+                yield f"{runs[job_id]} has the records {found}"
 
 
 def _stop(fleet):

@@ -107,9 +107,9 @@ def tick() -> None:
     work("tick", duly.current().id, 0)
 
 
-def _noting_ticks(self, schedule, ticks, due, make=CronScheduler._job):
+def _noting_ticks(self, schedule, ticks, due, cause, make=CronScheduler._job):
     """A job is not told which tick it is for, so that is overheard here."""
-    changes = make(self, schedule, ticks, due)
+    changes = make(self, schedule, ticks, due, cause)
     note(LEDGER, "tick", id=ticks.job, due=due)
     return changes
 

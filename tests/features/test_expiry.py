@@ -9,7 +9,7 @@ def test_a_job_is_cancelled_instead_of_starting_late(desk):
     job = desk.job(expires="30s")
     late, patient = job.enqueue("late"), job.with_options(expires="31s").enqueue("patient")
     assert desk.run(after=31) == ["patient"]
-    assert (late.state(), patient.state()) == ("cancelled", "unknown")
+    assert (late.state(), patient.state()) == ("cancelled", "done")
     with pytest.raises(duly.JobFailed, match="expired"):
         late.result()
 

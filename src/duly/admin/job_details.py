@@ -11,13 +11,19 @@ from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import asdict, astuple
 
 from duly.admin.blocked.reasons import Explainer, Kind, Reason
+from duly.admin.timeline import Event, timeline
 from duly.client.core import Core
 from duly.features.cancel import progress_of
+from duly.features.history.reach import Reach, reach_of
+from duly.features.history.reading import JobHistory, history_of
+from duly.features.history.wording import why_no_result
 from duly.model.codec.tags import readable
 from duly.model.errors import Corrupt
-from duly.model.jobs import State, StoredJob, meta_of
+from duly.model.history import Record
+from duly.model.jobs import NOT_STORED, Metadata, State, StoredJob, meta_of
 from duly.model.secrets import MASK, masked, members, scrub, secrets_in, showable
 from duly.model.signature import members_of
+from duly.runtime.log_context import log_fields
 
 _MORE = "…"
 _DEEPEST = 20
@@ -133,6 +139,13 @@ class JobDetails(JobSummary, kw_only=True):
     payload_base64: str | UnsetType | None = UNSET  # None if it holds a secret.
     traceback: str | None
     history: list[dict[str, Any]]  # Of failures, oldest first.
+    context: dict[str, str]  # The log context that it was enqueued in.
+    origin: dict[str, str] | None  # What enqueued it, if not simply the application.
+    no_result: str | None  # Why a done job has none.
+    is_stored: bool  # If not, only its record in history is left.
+    arguments_cut: bool
+    timeline: list[Event]
+    reach: Reach
 
 
 def summary(
@@ -155,21 +168,48 @@ def preview(job: StoredJob, reason: Reason | None = None) -> JobPreview:
 
 def details(core: Core, job: StoredJob, limit: int = 0, show_secrets: bool = False) -> JobDetails:
     """With a `limit`, each value is truncated to about that many characters."""
-    meta, redactor = meta_of(job), Redactor(job, show_secrets)
+    store, meta, redactor = core.store, meta_of(job), Redactor(job, show_secrets)
     reason = Explainer(core, is_thorough=not limit).reason(job)
-    history = redactor.value([asdict(failure) for failure in meta.failures])
+    past = history_of(store, job.id) if core.history else JobHistory()
+    # The job may have ended since it was read, or a broker may have delivered it again.
+    record = past.record = past.record if past.record and past.record.state is job.state else None
+    only_record = record if job.version == NOT_STORED else None
+    for failure in meta.failures:
+        failure.error, failure.traceback = redactor.value([failure.error, failure.traceback])
+    if meta.cancel:
+        meta.cancel.reason = redactor.value(meta.cancel.reason, limit)
+    events = timeline(job, meta, past, store.now()) if job.enqueued else []
+    history = [asdict(failure) for failure in meta.failures]
+    if history and not history[-1]["traceback"]:  # A record leaves it to the attempt's entry.
+        history[-1]["traceback"] = next((e.traceback for e in events[::-1] if e.error), "") or ""
+    headers, is_running = redactor.value(meta.headers, limit), job.state is State.RUNNING
     return JobDetails(
         *astuple(summary(job, reason, redactor, limit)),
         priority=job.priority,
-        worker=job.owner or None,
+        worker=job.owner or (record.worker if record else None) or None,
         blocked_in=job.lane or None,
         fix=reason.fix or None if reason else None,
-        workflow=meta.step.flow if meta.step else None,
-        progress=redactor.value(progress_of(core.store, job.id), limit),
-        cancelled=redactor.value(meta.cancel and meta.cancel.reason, limit),
-        headers=redactor.value(meta.headers, limit),
+        workflow=origin.id if (origin := meta.enqueued_by) and origin.kind == "workflow" else None,
+        progress=redactor.value(progress_of(store, job.id), limit) if is_running else None,
+        cancelled=meta.cancel.reason if meta.cancel else None,
+        headers=headers,
         result=meta.exact_result and redactor.json(meta.exact_result.encode(), limit),
         **redactor.arguments(limit),
         traceback=history[-1]["traceback"] if history else None,
         history=history,
+        context=log_fields(headers),
+        origin=asdict(origin) if origin else None,
+        no_result=redactor.value(_no_result(job, meta, only_record), limit),
+        is_stored=not only_record,
+        arguments_cut=only_record.extras.cut if only_record else 0 < limit < len(job.payload),
+        timeline=events,
+        reach=reach_of(store, core.history),
     )
+
+
+def _no_result(job: StoredJob, meta: Metadata, only_record: Record | None) -> str | None:
+    if only_record and job.state is State.DONE:
+        return f"The job is done, but {why_no_result(only_record).removesuffix('.')}."
+    if meta.result_error:
+        return f"The job is done, but its result was not kept: {meta.result_error}"
+    return None

@@ -11,6 +11,7 @@ from duly.brokers.consumer import Consumer, Received
 from duly.brokers.control_state import ControlState
 from duly.brokers.delivery_reporter import DeliveryReporter
 from duly.brokers.handoff import Handoff, hand_off
+from duly.brokers.history_writer import HistoryWriter
 from duly.brokers.registry import Brokers, route_key
 from duly.model.errors import Error, Unavailable
 from duly.model.jobs import StoredJob
@@ -39,6 +40,7 @@ class InFlightMessages:
         self.changed = threading.Condition(self._lock)
         self.running: dict[str, Received] = {}
         self.control = ControlState(store, QUIET + worker, self._control_changed)
+        self.history = HistoryWriter(store)
         self._store = store
         self._brokers = brokers
         self._concurrency = concurrency
@@ -132,6 +134,7 @@ class InFlightMessages:
         self._sweeper.finish(timing.STOP_WINDOW / 2)
         for consumer in consumers:
             consumer.close()
+        self.history.close()
         self._reporter.close()
         self.control.task.stop()
 

@@ -1,8 +1,8 @@
 """The job source of a worker that has brokers: their messages, and the store's jobs too.
 
 It lives in the supervisor, where no job can stall a broker's heartbeats, and where a child's
-messages are still known after its crash. A job that simply succeeds is only acknowledged. For any
-other outcome, the message is first handed off to the store.
+messages are still known after its crash. A job that simply succeeds is only acknowledged, and its
+record follows in a batch. For any other outcome, the message is first handed off to the store.
 """
 
 import math
@@ -12,7 +12,7 @@ from collections.abc import Mapping
 
 from duly.brokers.handoff import HANDED_OFF_VERSION
 from duly.brokers.in_flight import InFlightMessages
-from duly.model.changes import Group, Move, Remove
+from duly.model.changes import Append, Group, Move, Remove
 from duly.model.errors import Error, LeaseLost
 from duly.model.jobs import NOT_STORED, State
 from duly.runtime.periodic import store_outage
@@ -38,14 +38,16 @@ class BrokerJobSource(JobSource):
         self, writes: Mapping[int, Group], request: ClaimRequest, meanwhile: OnWait = None
     ) -> Reply:
         self._control.was_read.wait()
-        acknowledged = []
+        acknowledged, records = [], list[Append]()
         with self._messages.changed:
             for number, group in writes.items():
-                if self._acknowledge(group):
+                if self._acknowledge(group, records):
                     acknowledged.append(number)
                 else:
                     self._writes[number] = group
             share = self._store_share(request)
+        if records:
+            self._messages.history.add(records)
         is_due = share.slots and time.monotonic() >= self._poll_at
         has_work = is_due or self._writes or self._store.has_writes
         reply = self._ask_store(share) if has_work and self._control.is_store_up else Reply(0)
@@ -85,12 +87,16 @@ class BrokerJobSource(JobSource):
                 self._is_watching, self._poll_at = False, 0
                 self._messages.changed.notify_all()
 
-    def _acknowledge(self, group: Group) -> bool:
-        if len(group) != 1 or type(change := group[0]) is not Remove:
+    def _acknowledge(self, group: Group, records: list[Append]) -> bool:
+        """For an outcome that only removes its job, and perhaps adds its record."""
+        change, last = group[0], group[-1]
+        if type(change) is not Remove or len(group) != 1 + (type(last) is Append):
             return False
         if change.version != NOT_STORED or not self._messages.acknowledge(change.id):
             return False
         self._running.discard(change.id)
+        if type(last) is Append:
+            records.append(last)
         return True
 
     def _store_share(self, request: ClaimRequest) -> ClaimRequest:

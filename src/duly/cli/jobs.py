@@ -5,20 +5,20 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Annotated
 
-import msgspec
 import typer
 
 from duly.admin import jobs
 from duly.admin.blocked.reasons import Explainer
-from duly.admin.job_details import JobSummary, details, summary
+from duly.admin.job_details import JobSummary, summary
 from duly.admin.moving.mover import move_jobs
-from duly.cli import output
+from duly.cli import job_details, output
 from duly.cli.common import AppFlag, IdArgument, JobFlag, JsonFlag, LimitFlag, QueueFlag, open_app
 from duly.cli.output import first_line, local_time, print_json, print_result, progress, report, say
 from duly.client.core import nobody_commits
 from duly.client.job import Job
+from duly.client.origins import enqueued_by
 from duly.model.errors import InvalidArguments
-from duly.model.jobs import VANISHED, State
+from duly.model.jobs import VANISHED, Origin, State
 from duly.stores import open_store, resolve
 from duly.stores.urls import redact
 from duly.worker.maintenance.recovery import recover
@@ -54,7 +54,7 @@ def enqueue(
     args, kwargs = definition.signature.read_typed(tuple(positional), named)
     job: Job[..., object, object] = Job(core, definition)
     options = job.with_options(delay=delay, at=_read_time(at) if at else None, priority=priority)
-    with nobody_commits():
+    with nobody_commits(), enqueued_by(Origin("command")):
         handle = options.enqueue(*args, **kwargs)
     report({"id": handle.id, "job": job.name, "queue": job.queue}, handle.id, json)
 
@@ -92,27 +92,7 @@ def _cells(job: JobSummary, has_blocked: bool) -> dict[str, object]:
     return cells | {"last error": first_line(job.error)}
 
 
-@group.command(epilog="duly jobs show 01k2f3g4h5j6k7m8n9p0qr")
-def show(
-    job_id: IdArgument,
-    show_secrets: Annotated[bool, typer.Option("--show-secrets", help="Mask nothing.")] = False,
-    app: AppFlag = None,
-    json: JsonFlag = False,
-) -> None:
-    """Show a job's arguments, progress and history."""
-    core = open_app(app)
-    job = details(core, jobs.get_job(core, job_id), show_secrets=show_secrets)
-    if json:
-        print_json(job)
-        return
-    for key, value in msgspec.structs.asdict(job).items():
-        is_set = value not in (None, msgspec.UNSET, {})
-        if is_set and key not in ("traceback", "history", "payload_base64"):
-            text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
-            say(f"{key:12}{local_time(value) if key in ('enqueued', 'due', 'since') else text}")
-    for failure in job.history:
-        say(f"\n{local_time(failure['at'])}  attempt {failure['attempt']} on {failure['worker']}")
-        say(failure["traceback"].rstrip() or failure["error"])
+group.command(epilog="duly jobs show 01k2f3g4h5j6k7m8n9p0qr")(job_details.show)
 
 
 @group.command(epilog="duly jobs cancel 01k2f3g4h5j6k7m8n9p0qr --reason 'order withdrawn'")
@@ -147,6 +127,8 @@ def move(
         return
     parts = ", ".join(f"{count:,} {state}" for state, count in moved.jobs.items())
     say(f"Moved to {redact(url)}: {parts or 'no jobs'}.")
+    if core.history:
+        say("History stays behind, so jobs that have ended can be looked up only in the old store.")
     if moved.paused:
         say(f"Paused there, as here: {', '.join(moved.paused)}.")
     if moved.left:

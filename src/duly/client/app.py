@@ -70,6 +70,7 @@ class App:
     The store is at `url`, else at $DULY_URL, else in the SQLite file duly.db. Apps with
     different namespaces can share one store and never see each other's jobs. The autoscaler
     keeps all workers' slots within `max_connections`, as each may hold a database connection.
+    Each job that ends leaves a record for as long as `history` says, and with None it leaves none.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class App:
         *,
         namespace: str = "default",
         max_connections: int | None = None,
+        history: Duration | None = "1d",
     ) -> None:
         if not isinstance(namespace, str) or not re.fullmatch(r"[a-z0-9_-]{1,32}", namespace):
             raise InvalidJob(
@@ -88,6 +90,7 @@ class App:
             whole_number(max_connections, "max_connections", least=1)
         url = os.environ.get("DULY_URL", "sqlite:///duly.db") if url is None else url
         self._core = Core(resolve(url), namespace, max_connections)
+        self._core.history = declare.history_of(history)
         self._custom_types = CustomTypes(off_loop.call)
 
     @overload
@@ -299,7 +302,7 @@ class App:
         return await self._core.arun(self._unschedule(name))
 
     def get(self, job_id: str) -> Handle[Any] | None:
-        """The handle of a job that the store has a record of."""
+        """The handle of a job that is in the store, or in its history."""
         return self._core.run(self._get(job_id))
 
     async def aget(self, job_id: str) -> Handle[Any] | None:
@@ -316,5 +319,6 @@ class App:
         return schedules.remove.operation(storable(str(name), 200))
 
     def _get(self, job_id: str) -> Operation[Handle[Any] | None]:
-        job = yield from self._core.find(storable(str(job_id), 100))
+        job_id = storable(str(job_id), 100)
+        job = (yield from self._core.find(job_id)) or (yield from self._core.find_record(job_id))
         return Handle(self._core, job.id) if job else None

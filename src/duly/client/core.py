@@ -16,9 +16,10 @@ from duly.brokers import job_records
 from duly.brokers.combined import AllBackends, CombinedStats
 from duly.brokers.registry import Brokers, override_of
 from duly.client.extensions import Middleware
+from duly.features.history.reading import record_of
 from duly.model.definition import Definition
 from duly.model.errors import Error, InvalidJob, suggestion
-from duly.model.history import DEFAULT_KEPT
+from duly.model.history import DEFAULT_KEPT, Record
 from duly.model.jobs import StoredJob
 from duly.model.queues import Catalog
 from duly.runtime.batching import Batcher
@@ -52,6 +53,9 @@ class Outbox(Protocol):
 
     def job(self, job_id: str) -> StoredJob | None:
         """The job that waits there, or the stored job that it was relayed as."""
+
+    def original(self, job_id: str) -> str:
+        """The id of the earlier job that this one was a duplicate of, or else its own."""
 
     def relay(self, job_id: str) -> None:
         """If this job or workflow waits there, stores it now."""
@@ -143,6 +147,16 @@ class Core:
             job = yield Blocking(lambda _: outbox.job(job_id))
         return job
 
+    def find_record(self, job_id: str) -> Operation[Record | None]:
+        """For a job that `find` has not found. One that ends between the two reads is here."""
+        if self.history is None:
+            return None
+        record = yield from record_of.operation(job_id)
+        if (outbox := self.outbox) and not record:
+            original = yield Blocking(lambda _: outbox.original(job_id))
+            record = None if original == job_id else (yield from record_of.operation(original))
+        return record
+
     def place(self, name: str, url: str | None) -> None:
         """Sets a queue's back end. The environment overrides the code."""
         if url is None and name in self._placed:
@@ -173,5 +187,7 @@ class Core:
 
     def _own_store(self) -> Store:
         if not self._opened:
-            self._opened.append(open_store(self.url, self.namespace))
+            store = open_store(self.url, self.namespace)
+            store.keeps_history = self.history is not None
+            self._opened.append(store)
         return self._opened[0]  # If threads raced to open it, they all get the same one.

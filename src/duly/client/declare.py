@@ -341,3 +341,10 @@ def check_schedule(jobs: Mapping[str, Definition], name: str, cron: Cron, option
 
 def _terms(limit: Limit) -> tuple[int, float, int]:
     return limit.count, limit.per, len(limit.key)
+
+
+def history_of(history: Duration | None) -> float | None:
+    try:
+        return optional_seconds(history, "history")
+    except InvalidJob as error:
+        raise InvalidJob(f"{error} To keep no history, say history=None.") from None

@@ -11,6 +11,7 @@ from duly.brokers.routing import check_options, goes_by_broker
 from duly.client.core import Core
 from duly.client.extensions import Outgoing
 from duly.client.handle import Handles
+from duly.client.origins import current_origin
 from duly.client.storing import write, write_in_transaction
 from duly.features.entries import Entry, make_entry
 from duly.model.batches import batches
@@ -18,7 +19,7 @@ from duly.model.changes import Put
 from duly.model.definition import Definition, Options
 from duly.model.errors import InvalidArguments, Unavailable
 from duly.model.ids import broker_id, new_ids
-from duly.model.jobs import read_meta
+from duly.model.jobs import Metadata, read_meta
 from duly.model.routes import routed
 from duly.runtime.batching import Deadline
 from duly.runtime.log_context import bound_headers
@@ -166,16 +167,17 @@ def _in_transaction(core: Core, batch: EnqueueBatch, database: str) -> Script[bo
 
 
 def _batch_of(core: Core, calls: Sequence[Call], given: object) -> EnqueueBatch:
-    entries = []
+    entries, origin = [], current_origin()
     for call, job_id in zip(calls, new_ids(len(calls)), strict=True):
         check_call(core, call)
         job, options = call._definition, call._options
+        meta = Metadata(origin=origin) if origin else None
         if (url := core.catalog.queues[job.queue].url) and goes_by_broker(url, job, options):
             job_id = broker_id(job_id, routed(job.queue, options.to))
-            entries.append(make_entry(job_id, job, call._payload, options))
+            entries.append(make_entry(job_id, job, call._payload, options, meta))
             entries[-1].for_broker = True
         else:
-            entries.append(make_entry(job_id, job, call._payload, options))
+            entries.append(make_entry(job_id, job, call._payload, options, meta))
             if job.unique:
                 callers = running.possible_callers()
                 entries[-1].enqueued_by = tuple(run.id for run in callers if run.job == job.name)

@@ -9,6 +9,8 @@ from typing import Any, Generic, TypeVar, overload
 from duly.brokers import job_records
 from duly.client.core import Core
 from duly.features.cancel import cancel, progress_of
+from duly.features.history.reach import reach_of
+from duly.features.history.wording import why_no_result, why_unknown
 from duly.model.codec import SerializationError, tags
 from duly.model.errors import Error, JobFailed, Timeout, Unavailable
 from duly.model.ids import ID_LENGTH
@@ -84,12 +86,12 @@ class Handle(Generic[R]):
         limit = math.inf if timeout is None else seconds(timeout, "timeout")
         until = time.monotonic() + limit
         job = await self._core.batcher.arun(self._wait(limit), _deadline(limit))
-        if job and tags.CODEC in job.meta:
+        if tags.CODEC in job.meta:
             return await self._result_by_codec(job, max(until - time.monotonic(), _FIRST_READ))
         return self._result(job)
 
     def _state(self) -> Operation[State]:
-        job = yield from self._core.find(self.id)
+        job = (yield from self._core.find(self.id)) or (yield from self._core.find_record(self.id))
         return job.state if job else State.UNKNOWN
 
     def _progress(self) -> Operation[Progress | None]:
@@ -102,7 +104,7 @@ class Handle(Generic[R]):
         job_id = yield from self._stored_id()
         return (yield from cancel.operation(job_id, reason, force, core.broker_stats))
 
-    def _wait(self, limit: float) -> Operation[StoredJob | None]:
+    def _wait(self, limit: float) -> Operation[StoredJob]:
         started = asked = time.monotonic()
         job = None
         try:
@@ -110,6 +112,8 @@ class Handle(Generic[R]):
                 note_waiting_for(job)
                 yield Pause(self._pause(job, time.monotonic() - started, limit))
                 asked = time.monotonic()
+            if job is None:
+                raise (yield from self._gone())
         except Unavailable as error:
             if time.monotonic() - started < limit:
                 raise
@@ -120,6 +124,21 @@ class Handle(Generic[R]):
         finally:
             note_waiting_for(job, until=time.monotonic())
         return job
+
+    def _gone(self) -> Operation[Error]:
+        """Says why there is no result, for a job that is not in the store."""
+        if not (record := (yield from self._core.find_record(self.id))):
+            reach = yield from reach_of.operation(self._core.history)
+            return Error(
+                f"There is no record of job {self.id}: {why_unknown(self.id)}. {reach.message} "
+                "A result stays only for as long as its job's keep= says, like keep='1h'."
+            )
+        label = f"{record.name} ({self.id})"
+        if record.state is not State.DONE:
+            deleted = " It was deleted from the dead letters." if record.extras.deleted else ""
+            return JobFailed(f"{self._failure(record.as_job())}{deleted}")
+        kind = JobFailed if record.extras.result_error else Error
+        return kind(f"{label} is done, but {why_no_result(record).removesuffix('.')}.")
 
     def _stored_id(self) -> Operation[str]:
         job = (yield from self._core.find(self.id)) if self._core.outbox else None
@@ -154,17 +173,16 @@ class Handle(Generic[R]):
             "Wait longer, or check what that decode= waits for."
         )
 
-    def _result(self, job: StoredJob | None) -> R:
-        if job is None:
-            raise Error(
-                f"There is no record of job {self.id}. A finished job's result stays only for "
-                "as long as its keep= says: set it, like @app.job(..., keep='1h')."
-            )
+    def _failure(self, job: StoredJob) -> str:
         meta, label = meta_of(job), f"{job.name} ({self.id})"
-        if job.state is State.CANCELLED:
-            raise JobFailed(f"{label} was cancelled: {meta.cancel.reason if meta.cancel else ''}")
         if job.state is State.DEAD:
-            raise JobFailed(f"{label} is dead: {meta.error}")
+            return f"{label} is dead: {meta.error}"
+        return f"{label} was cancelled: {meta.cancel.reason if meta.cancel else ''}"
+
+    def _result(self, job: StoredJob) -> R:
+        if job.state is not State.DONE:
+            raise JobFailed(self._failure(job))
+        meta, label = meta_of(job), f"{job.name} ({self.id})"
         if meta.result_error:
             raise JobFailed(f"{label} ran, but its result was not kept: {meta.result_error}")
         codec = self._core.definition(job.name).signature.result

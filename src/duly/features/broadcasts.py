@@ -31,4 +31,4 @@ def cancel_stranded(store: JobStore, stats: Stats) -> None:
                 for job in store.scan((name, state)):
                     meta = meta_of(job)
                     meta.cancel = _GONE
-                    store.apply([cancelled(job, meta)])
+                    store.apply(cancelled(job, meta, stats.now))

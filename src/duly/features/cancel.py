@@ -17,6 +17,7 @@ from duly.brokers.combined import CombinedStats
 from duly.brokers.handoff import hand_off_first
 from duly.brokers.registry import REDELIVERED_WITHIN, Brokers, announced_routes
 from duly.features import statistics
+from duly.features.history.reading import record_of
 from duly.model.errors import Error
 from duly.model.ids import is_broker_id, made_at, may_belong_to
 from duly.model.jobs import ENDED, Cancellation, Progress, State, storable
@@ -53,7 +54,7 @@ def cancel(
     if not is_broker_id(job_id):
         return (yield from cancel_stored.operation(job_id, reason, force))
     job = yield from job_records.find.operation(job_id)
-    if job and job.state in ENDED:
+    if job.state in ENDED if job else (yield from record_of.operation(job_id)):
         return False
     if job and job.version and not job.lane.startswith(OUTBOX_LANE):
         return (yield from cancel_stored.operation(job_id, reason, force))

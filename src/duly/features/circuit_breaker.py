@@ -157,7 +157,9 @@ class CircuitBreaker:
         job = next(iter(self._store.scan(lane, limit=1)), None)
         if job and meta_of(job).is_expired(job.enqueued, now):  # It would never run.
             page = [(each, meta_of(each)) for each in self._store.scan(lane, limit=_PAGE)]
-            over = [[cancelled(j, m.expired())] for j, m in page if m.is_expired(j.enqueued, now)]
+            over = [
+                cancelled(j, m.expired(), now) for j, m in page if m.is_expired(j.enqueued, now)
+            ]
             self.released |= any(self._store.apply_each(over))
         elif job:
             renewal = Put(BREAKER_OPEN + name, dump(breaker), _OPEN_KEPT, stored)

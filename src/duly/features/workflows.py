@@ -23,6 +23,7 @@ from duly.stores.protocol import PAGE, Store
 from duly.stores.records import dump, parse
 from duly.stores.requests import (
     ReadJobs,
+    ReadTime,
     Write,
     apply,
     read_record,
@@ -170,7 +171,8 @@ def cancel(flow_id: str, reason: str) -> Operation[bool]:
         if number:
             yield Pause()
         idle = [job for job in some if not job.owner]
-        moved = yield Write([[cancelled(job, replace(meta_of(job), cancel=why))] for job in idle])
+        now: float = yield ReadTime()
+        moved = yield Write([cancelled(it, replace(meta_of(it), cancel=why), now) for it in idle])
         done = {job.id for job, is_moved in zip(idle, moved, strict=True) if is_moved}
         rest = [job.id for job in some if job.id not in done]
         yield from together([cancel_stored.operation(job_id, reason, False) for job_id in rest])

@@ -5,6 +5,7 @@ All of it follows from the job's metadata, so a process without the app's code c
 
 import time
 
+from duly.model import history
 from duly.model.changes import Change, CountDown, Drop, Finalizer, Move, Put, Release
 from duly.model.jobs import Metadata, State, StoredJob
 from duly.model.keys import (
@@ -85,12 +86,12 @@ def wait_again(
     ]
 
 
-def cancelled(job: StoredJob, meta: Metadata) -> Move:
+def cancelled(job: StoredJob, meta: Metadata, now: float) -> list[Change]:
     keep = None if meta.step else CANCELLED_KEPT
     move = Move(job.id, job.version, State.CANCELLED, meta=meta.dump(), keep=keep)
     if freed := lanes_served(job, meta):
         move.finalizers = *finalizers_of(job.id, meta), *wake_ups(dict.fromkeys(freed), time.time())
-    return move
+    return [move, history.cancellation(job, meta, now)]
 
 
 def lanes_served(job: StoredJob, meta: Metadata) -> list[str]:

@@ -58,7 +58,7 @@ class Attempt(Struct, array_like=True):
     logs: list[LogLine]
 
 
-class PastFailure(Struct, array_like=True, omit_defaults=True):
+class PastFailure(Struct, array_like=True):
     """A `Failure` as a record has it. Its traceback is otherwise in its attempt's entry."""
 
     at: int
@@ -81,7 +81,7 @@ class Extras(Struct, omit_defaults=True, frozen=True):
     origin: Origin | None = None
     cut: bool = False  # Some of the arguments are missing.
     reason: str | None = None  # Why it was cancelled.
-    kept: str | None = None  # For how long its result was, in words.
+    kept: int | None = None  # For how long its result was.
     result_error: str | None = None
     deleted: int | None = None  # When it left the dead letters.
 
@@ -136,10 +136,10 @@ def milliseconds(moment: float) -> int:
     return int(moment * 1000 + 0.5)
 
 
-def done(job: StoredJob, meta: Metadata, now: float, kept: str | None = None) -> Append:
+def done(job: StoredJob, meta: Metadata, now: float, kept: float | None = None) -> Append:
     """The record of a job that has just run to its end, with `meta.attempts` counting that run."""
     if job.meta or kept or job.priority or meta.result_error or not is_whole(job.payload):
-        return _record(job, meta, "done", now, kept=kept)
+        return _record(job, meta, "done", now, kept=milliseconds(kept) if kept else None)
     # Nearly every job comes this way, so it builds nothing that it can do without.
     times = int(job.enqueued * 1000 + 0.5), int(job.at * 1000 + 0.5), int(now * 1000 + 0.5)
     fields = job.id, "done", job.name, job.queue, *times, job.owner, Raw(job.payload)
@@ -171,7 +171,7 @@ def _record(
     meta: Metadata,
     outcome: Literal["done", "cancelled", "dead"],
     ended: float,
-    kept: str | None = None,
+    kept: int | None = None,
     deleted: int | None = None,
 ) -> Append:
     arguments, is_cut, secrets = excerpt(job.payload, meta.headers, has_run=outcome == "done")

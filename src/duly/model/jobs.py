@@ -27,6 +27,7 @@ NOT_STORED = 0  # The version of a job that is still only a broker's message.
 LOG_CONTEXT = "log."  # Begins the name of each header that is a field of the log context.
 CANARY = "duly.canary"  # A drill's job, which every worker knows and which does nothing.
 STORED_NAMES = {"meta": "trail", "finalizers": "ending"}  # In columns, scripts and messages.
+_EXPIRED = "it expired before it could"
 _UNKNOWN = "(unknown)"  # Where an `_Extensible` keeps such fields in memory. Never stored.
 
 
@@ -73,6 +74,10 @@ class Cancellation(_Extensible):
     reason: str
     force: bool = False
 
+    @property
+    def is_expiry(self) -> bool:
+        return self.reason.startswith(_EXPIRED)
+
 
 class Step(_Extensible):
     """A job's place in a workflow. Steps and joins go by number."""
@@ -85,7 +90,7 @@ class Step(_Extensible):
     counted: bool = False  # It has ended once already, and was retried.
 
 
-class Origin(Struct, array_like=True, frozen=True, omit_defaults=True):
+class Origin(Struct, array_like=True, frozen=True):
     """What enqueued a job, if that was not simply the application."""
 
     kind: str  # "job", "schedule", "run now", "workflow", "command", "django", or another system.
@@ -138,9 +143,9 @@ class Metadata(_Extensible, rename={"permit_token": "ticket", "breaker_wait": "h
 
     def expired(self) -> "Metadata":
         if self.error:
-            reason = f"it expired before it could be retried, after {self.error}"
+            reason = f"{_EXPIRED} be retried, after {self.error}"
         else:
-            reason = f"it expired before it could {'run again' if self.started else 'start'}"
+            reason = f"{_EXPIRED} {'run again' if self.started else 'start'}"
         self.cancel = Cancellation(storable(reason, 1000))
         return self
 

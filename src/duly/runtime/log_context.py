@@ -5,11 +5,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from duly.model.errors import InvalidArguments
-from duly.model.jobs import storable
+from duly.model.jobs import LOG_CONTEXT, storable
 from duly.model.secrets import masked, secrets_in
 from duly.runtime.run import current_run
 
-_PREFIX = "log."
 _RESERVED = {"time", "level", "message", "logger", "job", "id", "queue", "attempt", "wait"}
 _RESERVED |= {"runtime", "retry_in", "reason", "error", "traceback"}
 _bound: ContextVar[dict[str, str] | None] = ContextVar("duly.log_context", default=None)
@@ -23,7 +22,7 @@ def log_context(**fields: object) -> Iterator[None]:
     run = current_run.get(None)
     secrets = secrets_in(run._payload, run.headers) if run else ()
     shown = masked({name: str(value) for name, value in fields.items()}, secrets)
-    headers = {_PREFIX + name: storable(text, 1000) for name, text in shown.items()}
+    headers = {LOG_CONTEXT + name: storable(text, 1000) for name, text in shown.items()}
     token = _bound.set(bound_headers() | headers)
     try:
         yield
@@ -35,7 +34,7 @@ def bound_headers() -> dict[str, str]:
     if (bound := _bound.get()) is not None:
         return bound
     run = current_run.get(None)
-    if not run or not (own := {k: v for k, v in run.headers.items() if k.startswith(_PREFIX)}):
+    if not run or not (own := {k: v for k, v in run.headers.items() if k.startswith(LOG_CONTEXT)}):
         return {}
     # The jobs that inherit these won't have the arguments that show what is secret.
     return dict(masked(own, secrets_in(run._payload, run.headers)))
@@ -50,4 +49,4 @@ def current_fields() -> dict[str, object]:
 
 
 def log_fields(headers: Mapping[str, str]) -> dict[str, str]:
-    return {k.removeprefix(_PREFIX): v for k, v in headers.items() if k.startswith(_PREFIX)}
+    return {k.removeprefix(LOG_CONTEXT): v for k, v in headers.items() if k.startswith(LOG_CONTEXT)}

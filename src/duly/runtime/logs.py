@@ -14,7 +14,7 @@ from typing import Any
 from duly.model.jobs import storable
 from duly.model.secrets import masked, scrub
 from duly.model.units import spell
-from duly.runtime import log_handlers, log_records
+from duly.runtime import log_capture, log_handlers, log_records
 from duly.runtime.log_formats import Json
 
 logger = log_handlers.logger
@@ -52,6 +52,7 @@ def log_many(message: str, lines: list[dict[str, Any]]) -> None:
 def set_up(level: int) -> None:
     """Call after importing the app. At NOTSET, the level is the `duly` logger's own, or INFO."""
     log_records.install()
+    log_capture.install()
     log_handlers.install(level)
 
 

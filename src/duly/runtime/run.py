@@ -2,11 +2,13 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from duly.model.errors import Error, InvalidArguments
+from duly.model.history import LogLine
 from duly.model.jobs import ENDED, Metadata, Progress, State, StoredJob, storable
 from duly.model.secrets import scrub, secrets_in
 
@@ -30,6 +32,7 @@ class RunControl:
     extended_deadline: Callable[[], float] | None = None
     stop = False
     saw_stop = False  # The job knows that it was told to stop, so it may have stopped short.
+    log_lines: "deque[LogLine] | None" = None  # The last few, not yet masked.
     progress: Progress | None = None
     awaited: Awaited | None = None
     on_change: Callable[[], None] | None = None  # Of those last two.

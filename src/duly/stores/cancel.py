@@ -5,7 +5,7 @@ from duly.model.finalizers import cancelled
 from duly.model.jobs import ENDED, Cancellation, State, meta_of, storable
 from duly.model.keys import PROGRESS
 from duly.runtime.operations import Operation
-from duly.stores.requests import apply, read_job, store_operation
+from duly.stores.requests import ReadTime, apply, read_job, store_operation
 
 
 @store_operation
@@ -20,6 +20,7 @@ def cancel_stored(job_id: str, reason: str, force: bool) -> Operation[bool]:
         if job.state is State.RUNNING and (yield from apply([request], repeatable=True)):
             return True
         # With its version unchanged, the request can only have failed for want of a live owner.
-        if (yield from apply([cancelled(job, meta), Drop(PROGRESS + job.id)])):
+        now: float = yield ReadTime()
+        if (yield from apply([*cancelled(job, meta, now), Drop(PROGRESS + job.id)])):
             return True
     return False

@@ -22,6 +22,7 @@ from duly.model.keys import TIMER
 from duly.model.routes import split
 from duly.model.units import LONGEST
 from duly.model.wake_ups import time_of
+from duly.runtime import log_capture
 from duly.stores.job_source import StoreJobSource
 from duly.stores.protocol import ClaimRequest, Lease
 from duly.stores.records import dump
@@ -43,6 +44,8 @@ class InlineWorker:
     def __init__(self, core: Core, clock: StillClock) -> None:
         self.core = core
         self.store = ScratchStore(clock)
+        self.store.keeps_history = core.history is not None
+        log_capture.install()
         self._clock = clock
         breaker = CircuitBreaker(self.store, print)  # It is told of no outcomes, so it never opens.
         self._cycle = Cycle(core, StoreJobSource(self.store, OWNER), OWNER, breaker)

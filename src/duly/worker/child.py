@@ -103,7 +103,8 @@ def _load(app: str, channel: Channel) -> Core:
     except Error as error:
         _fail(channel, str(error), _store_so_far())
     took = time.monotonic() - started
-    channel.send(Loaded(core.url, core.namespace, core.catalog, took, release.folders_of(core)))
+    folders = release.folders_of(core)
+    channel.send(Loaded(core.url, core.namespace, core.catalog, took, folders, core.history))
     return core
 
 

@@ -25,6 +25,7 @@ class Loaded(_Message):
     catalog: Catalog
     import_time: float
     folders: list[str]  # Those that the app's code is in.
+    history: float | None  # How long it is kept.
     # Where its interpreter keeps its static data, as it does small numbers and the GIL.
     interpreter_data: int = msgspec.field(default_factory=lambda: id(0))
 

@@ -70,7 +70,7 @@ def test_a_pool_at_zero_wakes_for_a_delayed_job_and_for_a_dead_workers_job(proje
 
     project.start("run", "--tick", 0.3)
     orphan.result("60s")
-    project.wait_state(later, "unknown")
+    project.wait_state(later, "done")
 
 
 @pytest.mark.slow

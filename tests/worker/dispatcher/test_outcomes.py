@@ -13,17 +13,17 @@ from duly.features import statistics
 from tests.support.waiting import wait_until
 
 
-def test_a_finished_job_leaves_no_record_unless_it_is_kept(project):
+def test_a_finished_job_leaves_no_result_unless_it_is_kept(project):
     gone, kept = project.shop.quick.enqueue(), project.shop.add.enqueue(40, 2)
     project.worker()
     assert kept.result("30s") == asyncio.run(kept.aresult()) == 42
     assert project.app.get(kept.id).result() == 42
     with pytest.raises(duly.Error, match="keep="):
         gone.result("30s")
-    assert (gone.state(), project.app.get(gone.id)) == ("unknown", None)
+    assert (gone.state(), project.store.job(gone.id)) == ("done", None)
 
 
-def test_a_kept_job_becomes_unknown_when_its_time_is_up(project):
+def test_a_kept_job_leaves_the_store_when_its_time_is_up(project):
     shop = project.deploy("""
         @app.job(within="5s", keep=0.3)
         def brief():
@@ -32,9 +32,8 @@ def test_a_kept_job_becomes_unknown_when_its_time_is_up(project):
     job = shop.brief.enqueue()
     project.worker()
     project.wait_for("end")
-    project.wait_state(job, "unknown")
-    assert project.app.get(job.id) is None
     wait_until(lambda: not project.store.stats().queues, "maintenance to purge it")
+    assert (job.state(), project.store.job(job.id)) == ("done", None)
 
 
 def test_values_keep_their_types_through_a_delay_and_a_retry(project):

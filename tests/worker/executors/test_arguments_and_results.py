@@ -71,7 +71,7 @@ def test_a_job_that_is_out_of_time_once_it_is_decoded_is_not_called(local, prefi
     job = shop.take.enqueue(shop.Order())
     local.open_gate("worker")
     local.worker()
-    wait_until(lambda: job.state() in ("dead", "unknown"), "it to end")
+    wait_until(lambda: job.state() in ("dead", "done"), "it to end")
     assert local.keys("start") == []
     assert "timed out" in local.meta(job).error
 

@@ -16,7 +16,7 @@ from duly.model.codec import SerializationError
 from duly.model.definition import Definition
 from duly.model.errors import InvalidJob
 from duly.model.ids import new_id
-from duly.model.jobs import ENDED, Metadata
+from duly.model.jobs import ENDED, Metadata, Origin
 from duly.model.keys import CRON_TICKS, SCHEDULE, SCHEDULE_DISABLED, SCHEDULES_VERSION
 from duly.stores.protocol import RecordStore, Store
 from duly.stores.records import dump, parse
@@ -84,7 +84,7 @@ class CronScheduler:
         self._store.require_durable()
         while True:
             ticks, stored = read_ticks(self._store, schedule)
-            changes = self._job(schedule, ticks, now := self._store.now())
+            changes = self._job(schedule, ticks, now := self._store.now(), "run now")
             if self._store.apply([*_saved(schedule, ticks, stored, now), *changes]):
                 return ticks.job
 
@@ -140,7 +140,7 @@ class CronScheduler:
         changes: list[Change] = []
         job = self._jobs.get(schedule.job)
         for tick in due[-1:] if job and job.unique else due:
-            changes += self._job(schedule, ticks, tick)
+            changes += self._job(schedule, ticks, tick, "schedule")
         # A tick that waited for a stalled replica would make every other schedule miss its own.
         changes = [replace(it, awaited=False) if type(it) is Insert else it for it in changes]
         if ticks != before:
@@ -151,15 +151,16 @@ class CronScheduler:
         upcoming = next_run(schedule, max(now, ticks.seen + offset + 0.001))
         return min(upcoming, now + _POLL / 4) if ticks.owed else upcoming
 
-    def _job(self, schedule: Schedule, ticks: Ticks, tick: float) -> Sequence[Change]:
+    def _job(self, schedule: Schedule, ticks: Ticks, tick: float, cause: str) -> Sequence[Change]:
         ticks.ran, ticks.job = tick, new_id()
-        options = schedule.options
+        options, origin = schedule.options, Origin(cause, schedule.name)
         try:
-            entry = make_entry(ticks.job, self._jobs[schedule.job], schedule.payload, options)
+            job = self._jobs[schedule.job]
+            entry = make_entry(ticks.job, job, schedule.payload, options, Metadata(origin=origin))
         except (KeyError, SerializationError, InvalidJob):
             # Store it as it is. A worker will park it, where `status` shows it.
             call = schedule.queue, schedule.job, schedule.payload
-            meta = Metadata(expires=options.expires).dump()
+            meta = Metadata(expires=options.expires, origin=origin).dump()
             return [Insert(ticks.job, *call, priority=options.priority, meta=meta)]
         holder, moves = equal_job(self._store, entry, self._jobs)
         if holder:

@@ -70,6 +70,7 @@ def parse(message: Message, *, low_first: bool) -> ForeignCall:
             {key: _untagged(value, name) for key, value in kwargs.items()},
             id=str(headers.id or ""),
             id_name="task_id",
+            system="celery",
             headers=as_headers("celery", others, _SKIPPED),
             enqueued=properties.timestamp if isinstance(properties.timestamp, int | float) else 0,
             due=_timestamp(headers.eta) or 0,

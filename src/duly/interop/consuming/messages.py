@@ -26,6 +26,7 @@ class ForeignCall(Struct):
     args: list[Any]
     kwargs: dict[str, Any] = {}
     or_positional: bool = False  # The keywords may go as one last argument instead, as in Ruby.
+    system: str = ""  # The old one, in lower case.
     id: str = ""  # In the old system.
     id_name: str = ""  # What that system calls it.
     headers: dict[str, str] = {}

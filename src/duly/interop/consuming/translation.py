@@ -16,7 +16,7 @@ from duly.model.codec import MAX_BYTES, SerializationError
 from duly.model.definition import Definition, Options
 from duly.model.errors import InvalidJob
 from duly.model.ids import new_id
-from duly.model.jobs import Metadata, storable
+from duly.model.jobs import Metadata, Origin, storable
 from duly.model.secrets import scrub, secrets_in
 from duly.model.units import LONGEST
 from duly.runtime import logs
@@ -124,7 +124,8 @@ def _entry(encoder: _ArgumentEncoder, call: ForeignCall, now: float) -> Entry:
     elif expires:  # The job's own must not run out while the message waits for its time.
         expires += max(call.due - start, 0)
     options = Options(at=call.due, priority=max(-10, min(call.priority, 10)), expires=expires)
-    meta = Metadata(headers=call.headers | _id_headers(call))
+    origin = Origin(call.system, storable(call.name, 200), storable(call.id, 200))
+    meta = Metadata(headers=call.headers | _id_headers(call), origin=origin)
     entry = make_entry(new_id(), encoder.job, encoder.encode(call), options, meta)
     entry.insert.enqueued = enqueued
     return entry

@@ -18,7 +18,7 @@ from duly.stores import resolve
 from duly.stores.memory import MemoryStore
 from duly.stores.protocol import Store
 
-_KEYS = ("url", "database", "namespace", "max_connections")
+_KEYS = ("url", "database", "namespace", "max_connections", "history")
 
 
 def options() -> dict[str, Any]:
@@ -45,6 +45,7 @@ def make_app() -> App:
     app = App(chosen or own or "sqlite:///unusable", **given)
     core = app._core
     real, in_memory = core.open_store, MemoryStore()
+    in_memory.keeps_history = core.history is not None
 
     def current_store() -> Store:
         if under_test():  # Asked at each use, since tests begin after the import.

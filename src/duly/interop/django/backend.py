@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from duly.client import declare
 from duly.client.extensions import Middleware, Outgoing
 from duly.client.job import Enqueuer, Job
+from duly.client.origins import enqueued_by
 from duly.interop.django import app
 from duly.interop.django.results import HEADER, TaskInfo, result_of, stored_result
 from duly.interop.django.task_runner import function_for, plain_json
@@ -28,7 +29,7 @@ from duly.interop.django.tasks_api import (
 )
 from duly.model.definition import Options
 from duly.model.errors import InvalidJob
-from duly.model.jobs import Metadata, State, storable
+from duly.model.jobs import Metadata, Origin, State, storable
 from duly.model.retry import Retry
 from duly.runtime.operations import Operation
 from duly.stores.records import dump
@@ -128,7 +129,8 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
         info = TaskInfo(time.time(), len(args), plain_json(using), task.run_after)
         token = _info.set(info)
         try:
-            yield job.with_options(at=at, priority=priority), info
+            with enqueued_by(Origin("django")):
+                yield job.with_options(at=at, priority=priority), info
         finally:
             _info.reset(token)
 

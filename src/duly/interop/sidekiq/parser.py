@@ -52,7 +52,7 @@ def parse(message: Message) -> ForeignCall:
             "Its last argument is encrypted. Send such jobs to a queue that Sidekiq serves.",
             call.name,
         )
-    call.id, call.id_name = str(job.jid or ""), "jid"
+    call.system, call.id, call.id_name = "sidekiq", str(job.jid or ""), "jid"
     fields |= {name: _attributes(it) for name, it in fields.items() if name.startswith("cattr")}
     if fields.get("retry") is True:  # The default, which says nothing.
         del fields["retry"]

@@ -4,7 +4,7 @@ import re
 from binascii import a2b_base64
 from contextlib import suppress
 
-from duly.model.secrets.names import HINT
+from duly.model.secrets.names import HINT, is_secret
 
 # All that `text.find` looks for first, then tags, escapes that could spell a name, and new lines.
 _SUSPECT = re.compile(
@@ -13,6 +13,7 @@ _SUSPECT = re.compile(
     r'|"\$|\\u|\n|\r'
 )
 _BASE_64 = re.compile(r'"([A-Za-z0-9+/]{8,}+={0,2})\\*+"')
+_NAME = re.compile(r'(?<=[{,])"(\w{1,60}+)":')
 _ONLY_NUMBERS = re.compile(rb'\{ *(?:"[a-z_]++":(?:[-.,\[\]]|true|false|null)*+)*+\}')
 _MOST_SHAPES = 1000
 # Most arguments are only ids. With their digits left out, a job's are the same every time.
@@ -35,8 +36,13 @@ def may_hold_secret(data: bytes) -> bool:
 
 
 def _is_suspect(text: str) -> bool:
-    if _SUSPECT.search(text.lower()) or ("@" in text and "/" in text):
+    if "@" in text and "/" in text:
         return True
+    if _SUSPECT.search(text.lower()):
+        # Many names only look like a secret's, as "shipping" and "author" do.
+        rest = _NAME.sub(lambda name: name[0] if is_secret(name[1]) else '"":', text)
+        if _SUSPECT.search(rest.lower()):
+            return True
     for encoded in _BASE_64.findall(text):
         if len(encoded) % 4 == 0:
             with suppress(ValueError):

@@ -14,8 +14,8 @@ class JobView(Struct):
 
 
 def _job(core: Core, params: Params) -> JobView:
-    job = details(core, jobs.get_job(core, params["id"]), limit=20_000)
-    job.history.reverse()  # The page leads with the latest failure.
+    job = details(core, jobs.get_job_or_record(core, params["id"]), limit=20_000)
+    job.history.reverse()  # This API leads with the latest failure.
     return JobView(core.store.now(), job)
 
 

@@ -29,7 +29,7 @@ def classify(breaker: CircuitBreaker, task: Task, now: float) -> Outcome:
         meta.lane = ""
     if meta.cancel:
         outcome = Outcome(
-            "cancelled", job, attempt, [cancelled(job, meta)], note=meta.cancel.reason
+            "cancelled", job, attempt, cancelled(job, meta, now), note=meta.cancel.reason
         )
     elif task.decode_error:
         outcome = _undecoded(task, task.decode_error, now)

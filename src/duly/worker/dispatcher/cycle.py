@@ -22,6 +22,7 @@ from duly.runtime import logs
 from duly.stores.job_source import JobSource, Reply
 from duly.stores.protocol import ClaimRequest, OnWait
 from duly.stores.records import dump
+from duly.worker.dispatcher import history
 from duly.worker.dispatcher.buffer import OutcomeBuffer
 from duly.worker.dispatcher.classify import classify
 from duly.worker.dispatcher.outcome import Kind, Outcome
@@ -57,6 +58,7 @@ class Cycle:
         self._owner = owner
         self._breaker = breaker
         self._stop = stop
+        self._with_history = history.drop_entries if core.history is None else history.add_entries
         self._free_since = -math.inf  # Every claim from then on has left a slot empty.
         self._idle = 0.0  # How long that had lasted, at the last claim.
 
@@ -114,12 +116,14 @@ class Cycle:
         outcome = classify(self._breaker, task, now)
         if task.progress_written_at is not None:
             outcome.changes.append(Drop(PROGRESS + task.job.id))
+        self._with_history(outcome, now)
         self.buffer.add(outcome.changes, outcome)
         if held:
             self.handover.stopped(task.job, held, outcome.kind in ENDED, task.idle, now)
 
     def _settle(self, outcome: Outcome, now: float) -> None:
         """For a job that has no task here."""
+        self._with_history(outcome, now)
         self.buffer.add(outcome.changes, outcome)
         self.handover.stopped(outcome.job, meta_of(outcome.job), outcome.kind in ENDED, 0, now)
 
@@ -131,6 +135,11 @@ class Cycle:
             if progress and task.stopped != "lost" and (is_stale or progress != task.progress):
                 task.progress, task.progress_written_at = progress, now
                 self.buffer.add([Put(PROGRESS + task.job.id, dump(progress), _PROGRESS_KEPT)])
+
+    def write_overdue_logs(self, now: float) -> None:
+        for task in self.tasks.values() if self._core.history else ():
+            if entry := history.overdue_log(task, now):
+                self.buffer.add([entry])
 
     def compare(self, versions: Mapping[str, int]) -> None:
         """Takes the versions of the jobs that the store says are this owner's."""

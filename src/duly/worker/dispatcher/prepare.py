@@ -42,7 +42,8 @@ def _prepare(
         raised = Raised.of(error := timeout_of(definition), definition, job, meta)
         return retry_or_dead(breaker, job, meta, definition, raised, error, now, worker)
     if meta.expires is not None and meta.is_expired(job.enqueued, job.at):
-        return Outcome("cancelled", job, attempt, [cancelled(job, meta.expired())], note="expired")
+        expiry = cancelled(job, meta.expired(), now)
+        return Outcome("cancelled", job, attempt, expiry, note="expired")
     if meta.attempts and (lane := breaker.lane_for(definition.name, meta)):
         return Outcome("held", job, attempt, wait_again(job, meta, now, 0, lane))
     return new_task(core, job, meta, definition)

@@ -1,5 +1,6 @@
 """One run of a job, with the steps in which the app's own types are built and encoded."""
 
+from collections.abc import Sequence
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,6 +12,7 @@ from duly.features.limits.lanes import Lane, keyed_by
 from duly.model.codec import MAX_BYTES, SerializationError, tags
 from duly.model.definition import Definition
 from duly.model.errors import Corrupt, InvalidJob, Timeout
+from duly.model.history import LogLine
 from duly.model.jobs import Metadata, Progress, StoredJob
 from duly.model.retry import Snooze
 from duly.model.secrets import secrets_in
@@ -57,6 +59,8 @@ class Task:
     encode_error: BaseException | None = None
     error: BaseException | None = None
     crash: str | None = None  # How its process slot died.
+    log_lines: Sequence[LogLine] = ()  # Of a run that failed in a process slot.
+    is_log_saved = False
     stopped: StopReason | None = None
     forced_at = 0.0  # When it was told to stop or be killed.
     pid = 0  # Of its process slot, while it is in one.

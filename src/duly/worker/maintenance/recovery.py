@@ -13,7 +13,8 @@ from functools import partial
 from typing import Any
 
 from duly.features.isolation import CRASHES_TO_DIE, CRASHES_TO_RUN_ALONE, QUARANTINED
-from duly.model.changes import Drop, Group, Move, Revoke
+from duly.model import history
+from duly.model.changes import Change, Drop, Group, Move, Revoke
 from duly.model.errors import Unavailable
 from duly.model.finalizers import cancelled, wait_again
 from duly.model.jobs import RESTART, VANISHED, Failure, State, StoredJob, meta_of
@@ -24,6 +25,7 @@ from duly.stores.protocol import Store
 from duly.worker.maintenance.lost_runs import LastSeen, LostRuns
 
 _RETRY = 0.25
+_TIMED_OUT = "Timeout: The job timed out, and its process was killed."
 
 
 class Recovery:
@@ -132,19 +134,19 @@ def hand_back(
     restart: str | None = None,
 ) -> Group:
     """The job keeps its due time, which puts it at the front of its queue."""
-    meta, changed = meta_of(job), None
+    meta, changed, failure = meta_of(job), None, None
     if meta.cancel:
-        return [cancelled(job, meta), Drop(PROGRESS + job.id)]
+        return [*cancelled(job, meta, now), Drop(PROGRESS + job.id)]
     if meta.expires is not None:
         meta.started = True
         changed = meta.dump()
     if timed_out:
         meta.timed_out_on = job.owner
+        failure = Failure(now, "timeout", _TIMED_OUT, meta.attempts + 1, job.owner)
         changed = meta.dump()
     elif restart:
-        meta.add_failure(
-            Failure(now, RESTART, f"Restarted: {restart}", meta.attempts + 1, job.owner)
-        )
+        failure = Failure(now, RESTART, f"Restarted: {restart}", meta.attempts + 1, job.owner)
+        meta.add_failure(failure)
         changed = meta.dump()
     # A quarantined job in a shared process was not running, only waiting for its own process.
     elif crash and (meta.crashes < CRASHES_TO_RUN_ALONE or job.owner.endswith(QUARANTINED)):
@@ -157,8 +159,12 @@ def hand_back(
             or meta.vanished >= CRASHES_TO_DIE
         ):
             meta.crashes += 1
-        meta.add_failure(Failure(now, "crash", f"Crashed: {crash}", meta.attempts + 1, job.owner))
+        failure = Failure(now, "crash", f"Crashed: {crash}", meta.attempts + 1, job.owner)
+        meta.add_failure(failure)
         changed = meta.dump()
+    rest: list[Change] = [Drop(PROGRESS + job.id)]
+    if failure:
+        rest.append(history.attempt(job, failure))
     if meta.permits:
-        return [*wait_again(job, meta, now), Drop(PROGRESS + job.id)]
-    return [Move(job.id, job.version, State.READY, meta=changed), Drop(PROGRESS + job.id)]
+        return [*wait_again(job, meta, now), *rest]
+    return [Move(job.id, job.version, State.READY, meta=changed), *rest]

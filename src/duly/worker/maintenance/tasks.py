@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 from duly.brokers.registry import stray_overrides
 from duly.features import broadcasts, statistics, workflows
+from duly.features.history.trimming import trim
 from duly.features.removed_queues import remember_targets, unserved
+from duly.model.history import DEFAULT_KEPT
 from duly.model.jobs import State
 from duly.model.queues import Catalog, Queue
 from duly.model.statistics import Minute, minute_of
@@ -50,6 +52,7 @@ class Maintenance:
         catalog: Catalog,
         served: list[str],
         on_inherited: Callable[[list[Queue]], None],
+        history: float | None = DEFAULT_KEPT,
     ) -> None:
         self._store = store
         self._catalog = catalog
@@ -75,6 +78,7 @@ class Maintenance:
             _task("server health", HealthWarnings(backends).check),
             _task("workflows", self._close_workflows),
             _task("purge", lambda: 0 if store.purge() else None),
+            _task("history", lambda: 0 if trim(store, history) else None),
         ]
 
     def start(self) -> None:

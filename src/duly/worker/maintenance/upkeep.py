@@ -2,6 +2,7 @@
 
 from duly.client.core import Core
 from duly.features import held_flows, workflows
+from duly.features.history.trimming import trim
 from duly.features.parking import Unparker
 from duly.model.jobs import State
 from duly.model.routes import split
@@ -20,6 +21,7 @@ class Upkeep:
         """The scheduler is None in a process that runs one already."""
         self.may_enqueue = True
         self._store = core.store
+        self._history = core.history
         self._scheduler = scheduler
         self._unparker = Unparker(core.store, core.definitions)
         self._tour = held_flows.Tour(core.store)
@@ -63,4 +65,5 @@ class Upkeep:
         if self._has_workers:
             return None
         self._closed_up_to = workflows.close_ended(self._store, self._closed_up_to)
-        return 0 if self._store.purge() or self._closed_up_to else None
+        has_more = trim(self._store, self._history)
+        return 0 if self._store.purge() or self._closed_up_to or has_more else None

@@ -28,6 +28,7 @@ class Connection:
     ) -> None:
         self.url, catalog = app.url, app.catalog
         self.store = store = open_store(app.url, app.namespace)
+        store.keeps_history = app.history is not None
         undeclared = any(name not in catalog.queues for name, _ in request.queues)
         removed = removed_queues(store, catalog, store.stats()) if undeclared else []
         self.plan = plan = make_plan(catalog, request, removed)
@@ -38,7 +39,9 @@ class Connection:
         metrics = CombinedStats(store, brokers, served) if plan.has_brokers else store
         self._broker_upkeep = BrokerUpkeep(store, brokers, served)
         backends = AllBackends(store, brokers, served)
-        self._maintenance = Maintenance(store, metrics, backends, catalog, served, inherit)
+        self._maintenance = Maintenance(
+            store, metrics, backends, catalog, served, inherit, app.history
+        )
         self.isolated_jobs = IsolatedJobs(store, isolate)
 
     def renew(self, leases: Sequence[Lease]) -> HeartbeatResult:

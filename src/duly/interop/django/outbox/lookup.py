@@ -41,6 +41,9 @@ class Lookup(Outbox):
             return _as_stored(loaded, job_id)
         return job_records.find(self._core.store, delivery.original_of(self._core, job_id))
 
+    def original(self, job_id: str) -> str:
+        return delivery.original_of(self._core, job_id)
+
     def relay(self, job_id: str) -> None:
         if not under_test():
             _with_databases(lambda: self._relay_now(job_id))

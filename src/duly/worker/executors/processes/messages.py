@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from duly.model.history import LogLine
 from duly.model.jobs import Progress, StoredJob
 from duly.runtime.run import Awaited
 from duly.worker.executors.task import Raised
@@ -65,6 +66,7 @@ class Ran(_Message):
     plain_result: str | None = None
     encode_error: str | None = None
     raised: Raised | None = None
+    log_lines: list[LogLine] = []
     pickled: bytes = b""  # The result or the exception, if a hook needs it.
 
 

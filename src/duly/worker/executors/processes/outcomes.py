@@ -7,7 +7,7 @@ from typing import Any
 from duly.model.codec import SerializationError
 from duly.model.errors import Corrupt, JobFailed
 from duly.model.jobs import storable
-from duly.runtime import logs
+from duly.runtime import log_capture, logs
 from duly.worker.executors.processes.messages import Ran
 from duly.worker.executors.task import Task
 
@@ -23,6 +23,8 @@ def pack(task: Task, hooks: Collection[str]) -> Ran:
         ran.decode_error = ("corrupt" if isinstance(error, Corrupt) else "mismatch", text)
     if task.encode_error:
         ran.encode_error = storable(str(task.encode_error), _LONGEST)
+    if task.has_failed or task.unrun_reason or task.encode_error:
+        ran.log_lines = log_capture.lines_of(task.run)
     if task.has_failed:
         ran.raised = task.raised
         if "retry" in hooks or "dead" in hooks:
@@ -36,6 +38,7 @@ def unpack(ran: Ran, task: Task) -> None:
     task.started, task.finished, task.control.saw_stop = ran.started, ran.finished, ran.saw_stop
     task.limit_lane, task.unrun_reason = ran.limit_lane, ran.unrun_reason
     task.encoded_result, task.plain_result = ran.encoded_result, ran.plain_result
+    task.log_lines = ran.log_lines
     if ran.decode_error:
         kind, text = ran.decode_error
         task.decode_error = Corrupt(text) if kind == "corrupt" else SerializationError(text)

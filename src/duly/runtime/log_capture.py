@@ -1,0 +1,58 @@
+"""Keeping a run's last log lines, which go into history if it fails."""
+
+import logging
+from collections import deque
+from functools import cache
+
+from duly.model.history import LOG_LINES, LogLine, milliseconds
+from duly.model.jobs import storable
+from duly.model.secrets import scrub, secrets_in
+from duly.runtime.run import Run, current_run
+
+_LONGEST_LINE = 1000
+
+
+@cache
+def install() -> None:
+    """A handler would miss the loggers that don't propagate, and change where the others print."""
+    call_handlers = logging.Logger.callHandlers
+
+    def call_and_keep(self: logging.Logger, record: logging.LogRecord) -> None:
+        try:
+            call_handlers(self, record)
+        finally:  # After the handlers, since the app's own filters may take something out.
+            if record.name != "duly" and (run := current_run.get(None)):
+                _keep(run, record)
+
+    logging.Logger.callHandlers = call_and_keep  # type: ignore[method-assign]
+
+
+def lines_of(run: Run) -> list[LogLine]:
+    """Masked, and oldest first."""
+    kept = list(run._control.log_lines or ())
+    return [LogLine(it.at, it.level, it.logger, _safe(run, it.message)) for it in kept]
+
+
+def _keep(run: Run, record: logging.LogRecord) -> None:
+    control, text = run._control, _text_of(record)
+    if len(text) > _LONGEST_LINE:  # The others are masked only if the run fails.
+        text = _safe(run, text)
+    if control.log_lines is None:
+        control.log_lines = deque(maxlen=LOG_LINES)
+    level, logger = storable(str(record.levelname), 20), storable(str(record.name), 100)
+    control.log_lines.append(LogLine(milliseconds(record.created), level, logger, text))
+
+
+def _text_of(record: logging.LogRecord) -> str:
+    try:
+        text = record.getMessage()
+        if record.exc_info and (error := record.exc_info[1]):
+            return f"{text} ({type(error).__name__}: {error})"
+    except Exception as error:  # The app's own __str__ failed, which must not fail its job.
+        return f"(This line could not be formatted: {type(error).__name__}.)"
+    last_line = (record.exc_text or "").rstrip().rpartition("\n")[2]
+    return f"{text} ({last_line})" if last_line else text
+
+
+def _safe(run: Run, text: str) -> str:
+    return storable(scrub(text, secrets_in(run._payload, run.headers)), _LONGEST_LINE)
