@@ -13,6 +13,7 @@ from benchmarks import (
     enqueue,
     footprint,
     growth,
+    history,
     idle,
     keys,
     pages,
@@ -27,6 +28,7 @@ PARTS = {
     part.__name__.rpartition(".")[2]: part
     for part in (
         drain,
+        history,
         workloads,
         slots,
         brokers,
