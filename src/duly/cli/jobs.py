@@ -92,7 +92,7 @@ def _cells(job: JobSummary, has_blocked: bool) -> dict[str, object]:
     return cells | {"last error": first_line(job.error)}
 
 
-group.command(epilog="duly jobs show 01k2f3g4h5j6k7m8n9p0qr")(job_details.show)
+show = group.command(epilog="duly jobs show 01k2f3g4h5j6k7m8n9p0qr")(job_details.show)
 
 
 @group.command(epilog="duly jobs cancel 01k2f3g4h5j6k7m8n9p0qr --reason 'order withdrawn'")

@@ -158,7 +158,7 @@ def test_a_test_of_jobs_sees_the_same_history(history, state):
             logging.getLogger("shop").warning("sending %s with %s", ride, token)
             raise OSError
 
-    with Jobs(app) as jobs:
+    with Jobs() as jobs:
         sent, failed = send.enqueue(1), send.enqueue(2, "hunter2xyz")
         with pytest.raises(OSError):  # noqa: PT011
             jobs.drain()
