@@ -142,7 +142,7 @@ def test_a_job_says_what_enqueued_it(desk):
     early = desk.app.get(cron.run_now(desk.core, nightly.name).id)
     typed = desk.app.get(Commands(desk.app).json("enqueue", "job")["id"])
     flow_id = flow.start().id
-    desk.run(after=DAY - desk.clock() % DAY)
+    desk.run(), desk.run(after=DAY - desk.clock() % DAY)
     ticked = desk.app.get(cron.list_schedules(desk.core).schedules[0].last_id)
     found = [shown(desk, it) for it in (parent, child, step, early, typed, ticked)]
     assert [it.origin and [*it.origin.values()] for it in found] == [

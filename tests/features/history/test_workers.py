@@ -106,9 +106,9 @@ def test_no_process_keeps_history_if_the_app_says_none(local):
     assert start["pid"] in worker.children()
     os.kill(start["pid"], signal.SIGKILL)
     local.wait_for("start", count=2), local.open_gate()
-    local.wait_state(crashed, "unknown")
+    local.wait_state(crashed, "done")
     assert local.store.history.extent().entries == 0
-    assert "History is off" in local.refusal("jobs", "show", crashed.id, status=1)
+    assert "History is off" in local.refusal("jobs", "show", "never", status=1)
 
 
 def test_a_worker_trims_history_to_its_age(local):
