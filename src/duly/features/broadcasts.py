@@ -1,6 +1,6 @@
 """A broadcast is a job for each process that is up, which nobody else may run."""
 
-from duly.model.finalizers import cancelled
+from duly.model.finalizers import cancel_and_record
 from duly.model.jobs import Cancellation, State, meta_of
 from duly.model.routes import PROCESS, process_address, routed, split
 from duly.runtime.operations import Operation
@@ -31,4 +31,4 @@ def cancel_stranded(store: JobStore, stats: Stats) -> None:
                 for job in store.scan((name, state)):
                     meta = meta_of(job)
                     meta.cancel = _GONE
-                    store.apply(cancelled(job, meta, stats.now))
+                    store.apply(cancel_and_record(job, meta, stats.now))

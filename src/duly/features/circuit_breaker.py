@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from duly.model.changes import Change, Drop, Put
-from duly.model.finalizers import cancelled, wait_again
+from duly.model.finalizers import cancel_and_record, wait_again
 from duly.model.ids import new_id
 from duly.model.jobs import Metadata, StoredJob, meta_of
 from duly.model.keys import BREAKER, BREAKER_COUNTS, BREAKER_LANE, BREAKER_OPEN
@@ -158,7 +158,9 @@ class CircuitBreaker:
         if job and meta_of(job).is_expired(job.enqueued, now):  # It would never run.
             page = [(each, meta_of(each)) for each in self._store.scan(lane, limit=_PAGE)]
             over = [
-                cancelled(j, m.expired(), now) for j, m in page if m.is_expired(j.enqueued, now)
+                cancel_and_record(j, m.expired(), now)
+                for j, m in page
+                if m.is_expired(j.enqueued, now)
             ]
             self.released |= any(self._store.apply_each(over))
         elif job:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from duly.model.batches import batches
 from duly.model.changes import Change, Drop, Move, Put
 from duly.model.errors import InvalidArguments
-from duly.model.finalizers import cancelled, join_key
+from duly.model.finalizers import cancel_and_record, join_key
 from duly.model.ids import new_id
 from duly.model.jobs import ENDED, Cancellation, State, Step, StoredJob, meta_of, storable
 from duly.model.keys import JOIN, WORKFLOW, WORKFLOW_CHANGED
@@ -172,7 +172,9 @@ def cancel(flow_id: str, reason: str) -> Operation[bool]:
             yield Pause()
         idle = [job for job in some if not job.owner]
         now: float = yield ReadTime()
-        moved = yield Write([cancelled(it, replace(meta_of(it), cancel=why), now) for it in idle])
+        moved = yield Write(
+            [cancel_and_record(it, replace(meta_of(it), cancel=why), now) for it in idle]
+        )
         done = {job.id for job, is_moved in zip(idle, moved, strict=True) if is_moved}
         rest = [job.id for job in some if job.id not in done]
         yield from together([cancel_stored.operation(job_id, reason, False) for job_id in rest])

@@ -86,12 +86,16 @@ def wait_again(
     ]
 
 
-def cancelled(job: StoredJob, meta: Metadata, now: float) -> list[Change]:
+def cancel_and_record(job: StoredJob, meta: Metadata, now: float) -> list[Change]:
+    return [cancelled(job, meta), history.cancellation(job, meta, now)]
+
+
+def cancelled(job: StoredJob, meta: Metadata) -> Move:
     keep = None if meta.step else CANCELLED_KEPT
     move = Move(job.id, job.version, State.CANCELLED, meta=meta.dump(), keep=keep)
     if freed := lanes_served(job, meta):
         move.finalizers = *finalizers_of(job.id, meta), *wake_ups(dict.fromkeys(freed), time.time())
-    return [move, history.cancellation(job, meta, now)]
+    return move
 
 
 def lanes_served(job: StoredJob, meta: Metadata) -> list[str]:

@@ -1,7 +1,7 @@
 """Cancelling a job that is in the store."""
 
 from duly.model.changes import Drop, Move
-from duly.model.finalizers import cancelled
+from duly.model.finalizers import cancel_and_record
 from duly.model.jobs import ENDED, Cancellation, State, meta_of, storable
 from duly.model.keys import PROGRESS
 from duly.runtime.operations import Operation
@@ -21,6 +21,6 @@ def cancel_stored(job_id: str, reason: str, force: bool) -> Operation[bool]:
             return True
         # With its version unchanged, the request can only have failed for want of a live owner.
         now: float = yield ReadTime()
-        if (yield from apply([*cancelled(job, meta, now), Drop(PROGRESS + job.id)])):
+        if (yield from apply([*cancel_and_record(job, meta, now), Drop(PROGRESS + job.id)])):
             return True
     return False

@@ -5,7 +5,7 @@ from duly.features.limits.lanes import RELEASED_AT_ONCE, keyed_by
 from duly.features.parking import lane_of, parked_too_long
 from duly.model.changes import Move, Release, Remove
 from duly.model.errors import Corrupt, JobFailed
-from duly.model.finalizers import arrive, cancelled, wait_again
+from duly.model.finalizers import arrive, cancel_and_record, wait_again
 from duly.model.jobs import Failure, State, storable
 from duly.model.secrets import scrub, secrets_in
 from duly.worker.dispatcher import retries
@@ -29,7 +29,7 @@ def classify(breaker: CircuitBreaker, task: Task, now: float) -> Outcome:
         meta.lane = ""
     if meta.cancel:
         outcome = Outcome(
-            "cancelled", job, attempt, cancelled(job, meta, now), note=meta.cancel.reason
+            "cancelled", job, attempt, cancel_and_record(job, meta, now), note=meta.cancel.reason
         )
     elif task.decode_error:
         outcome = _undecoded(task, task.decode_error, now)

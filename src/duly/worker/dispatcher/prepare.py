@@ -6,7 +6,7 @@ from duly.features.isolation import CRASHES_TO_DIE
 from duly.features.parking import lane_of
 from duly.model.changes import Move
 from duly.model.errors import Corrupt
-from duly.model.finalizers import cancelled, wait_again
+from duly.model.finalizers import cancel_and_record, wait_again
 from duly.model.jobs import CANARY, Metadata, State, StoredJob, meta_of, parse_meta
 from duly.model.signature import members_of
 from duly.worker.dispatcher.outcome import Outcome
@@ -42,7 +42,7 @@ def _prepare(
         raised = Raised.of(error := timeout_of(definition), definition, job, meta)
         return retry_or_dead(breaker, job, meta, definition, raised, error, now, worker)
     if meta.expires is not None and meta.is_expired(job.enqueued, job.at):
-        expiry = cancelled(job, meta.expired(), now)
+        expiry = cancel_and_record(job, meta.expired(), now)
         return Outcome("cancelled", job, attempt, expiry, note="expired")
     if meta.attempts and (lane := breaker.lane_for(definition.name, meta)):
         return Outcome("held", job, attempt, wait_again(job, meta, now, 0, lane))

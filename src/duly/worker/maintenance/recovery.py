@@ -16,7 +16,7 @@ from duly.features.isolation import CRASHES_TO_DIE, CRASHES_TO_RUN_ALONE, QUARAN
 from duly.model import history
 from duly.model.changes import Change, Drop, Group, Move, Revoke
 from duly.model.errors import Unavailable
-from duly.model.finalizers import cancelled, wait_again
+from duly.model.finalizers import cancel_and_record, wait_again
 from duly.model.jobs import RESTART, VANISHED, Failure, State, StoredJob, meta_of
 from duly.model.keys import PROGRESS
 from duly.runtime.logs import log
@@ -136,7 +136,7 @@ def hand_back(
     """The job keeps its due time, which puts it at the front of its queue."""
     meta, changed, failure = meta_of(job), None, None
     if meta.cancel:
-        return [*cancelled(job, meta, now), Drop(PROGRESS + job.id)]
+        return [*cancel_and_record(job, meta, now), Drop(PROGRESS + job.id)]
     if meta.expires is not None:
         meta.started = True
         changed = meta.dump()
