@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import go, press
+from tests.support.browser import assert_fits, go, press
 from tests.support.waiting import wait_until
 
 SECTIONS = [
@@ -62,14 +62,11 @@ def test_every_page_shows_markup_as_text_and_fits_a_phone(local, page):
     done, running = marked.enqueue(MARKUP), marked.enqueue(MARKUP, waits=True)
     flow.start(), local.worker(), done.result("30s")
     wait_until(lambda: flow.held_by() and running.progress(), "the jobs to settle")
-    page.set_viewport_size({"width": 375, "height": 700})
 
     def check():
-        # A click returns before the next page has its style sheet, and an unstyled table is wide.
-        page.wait_for_load_state("load")
         expect(page.locator("main")).to_contain_text(MARKUP)
         assert page.locator("main img, main script").count() == 0
-        assert page.evaluate("document.documentElement.scrollWidth") <= 375
+        assert_fits(page)
 
     for section in SECTIONS:
         go(page, section), check()

@@ -71,7 +71,10 @@ def test_a_store_that_hangs_or_dies_is_offline_and_the_page_recovers(
     server.stop()
     press(page, "Pause", "The store is down, so nothing was changed.")
     expect_offline(page)
-    server.start(), expect_live(page)
+    opened_meanwhile = page.context.browser.new_page(storage_state=page.context.storage_state())
+    opened_meanwhile.goto(page.url)
+    expect(opened_meanwhile.locator("#live")).to_have_text("Offline")
+    server.start(), expect_live(page), expect_live(opened_meanwhile)
     assert not project.queue().paused
     press(page, "Pause", "Paused")
     complaints[:] = [it for it in complaints if "503" not in str(it)]
@@ -90,6 +93,9 @@ def test_the_age_counts_on_while_the_page_is_paused_or_held_or_hidden(local, bro
         expect(page.locator("#age")).to_have_text(re.compile(r"^[4-7] s ago"))
         release()
         expect(page.locator("#age")).to_have_text(re.compile(r"^[0-2] s ago"))
+    page.locator("#live").click(), go(page, "Workers"), local.shop.quick.enqueue()
+    page.go_back()
+    expect(page.get_by_role("region", name=FAST)).to_contain_text("1 ready")
 
 
 def test_hovering_freezes_nothing_and_a_row_that_moves_takes_no_press(local, browse):
@@ -118,7 +124,7 @@ def test_a_refresh_keeps_choices_folds_scroll_and_focus(local, browse):
     page = browse(local, viewport={"width": 1000, "height": 500})
     expect(page.locator("#alert-count")).to_have_text("12 open alerts")
     expect(page.locator("#alert-count")).to_be_in_viewport()
-    page.get_by_text("9 more").click()
+    page.get_by_text("7 more").click()
     button = page.get_by_role("button", name=f"Pause {BULK}")
     button.focus()
     local.shop.quick.enqueue()

@@ -6,6 +6,8 @@ import duly
 from duly.model.changes import Put
 from duly.model.keys import PAUSED
 from duly.observe.alerts.monitor import Monitor
+from duly.runtime import timing
+from duly.stores.protocol import ServerMetrics
 from tests.support.commands import Commands
 
 pytestmark = pytest.mark.parametrize("make_store", ["memory", "sqlite"], indirect=True)
@@ -70,6 +72,18 @@ def test_the_alert_of_a_queue_that_is_gone_is_not_open(desk, alerts):
     old.job(within="1s").enqueue(), desk.clock.advance(2), watch(old)
     desk.job(), old.drain()
     assert alerts() == alerts("unwatched_alerts") == {}
+
+
+def test_a_store_that_is_nearly_full_is_among_the_open_alerts(desk, alerts, monkeypatch):
+    server = ServerMetrics(95, 100)
+    monkeypatch.setattr(desk.store, "server_metrics", lambda: server)
+    monkeypatch.setattr(timing, "ALERT_CALM", 0)
+    monitor = Monitor(desk.core)
+    desk.job(), monitor.check_store(), monitor.check_store()
+    server = ServerMetrics(98, 100)
+    assert "uses 98%" in alerts()["memory"]
+    server = ServerMetrics(10, 100)
+    assert alerts() == {}
 
 
 def test_pausing_and_resuming_say_when_there_was_nothing_to_do(desk, visitor):

@@ -15,6 +15,7 @@ from duly.model.keys import ALERT_LAST_DEAD, ALERT_PROBE
 from duly.observe.alerts import conditions
 from duly.observe.alerts.incidents import open_alerts
 from duly.stores.protocol import Stats
+from duly.stores.records import parse
 
 
 class CurrentAlerts(Struct):
@@ -24,10 +25,12 @@ class CurrentAlerts(Struct):
 
 
 def current_alerts(core: Core, stats: Stats | None = None) -> CurrentAlerts:
-    stored = open_alerts(core.store)
+    probe = core.store.record(ALERT_PROBE)
+    about_store = parse(ALERT_PROBE, probe or None, list[Alert]) or []
+    stored = open_alerts(core.store) + about_store
     found = _still_true(core, stats or core.metrics.stats(), stored) if stored else []
     found.sort(key=lambda alert: (alert.severity != "critical", alert.since))
-    if core.store.record(ALERT_PROBE) is None:
+    if probe is None:
         return CurrentAlerts([], found, watched=False)
     return CurrentAlerts(found, [], watched=True)
 
@@ -35,15 +38,13 @@ def current_alerts(core: Core, stats: Stats | None = None) -> CurrentAlerts:
 def _still_true(core: Core, stats: Stats, stored: list[Alert]) -> list[Alert]:
     store, blockages, queues = core.store, Blockages(core), {alert.queue for alert in stored}
     seen = store.all_records(ALERT_LAST_DEAD)
-    summaries: dict[tuple[str, str | None], str] = {}
+    active = list(conditions.of_server(store.server_metrics())) if None in queues else []
     for it in queue_overviews(core, stats):
         if it.queue.name in queues:
-            active = [
-                *conditions.of_queue(store, it, stats.now),
-                *conditions.of_dead(store, it, stats.now, seen)[0],
-                *conditions.of_blocked(it, blockages),
-            ]
-            summaries |= {(each.kind, each.queue): each.masked_summary for each in active}
+            active += conditions.of_queue(store, it, stats.now)
+            active += conditions.of_dead(store, it, stats.now, seen)[0]
+            active += conditions.of_blocked(it, blockages)
+    summaries = {(each.kind, each.queue): each.masked_summary for each in active}
     # A late queue keeps its at_risk incident, but is no longer "about to be late".
     late = {alert.queue for alert in stored if ("late", alert.queue) in summaries}
     return [

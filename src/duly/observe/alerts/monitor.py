@@ -23,11 +23,12 @@ from duly.observe.alerts import conditions, delivery
 from duly.observe.alerts.conditions import NEVER, Condition
 from duly.observe.alerts.hooks import alert_hooks
 from duly.observe.alerts.identity import Identity
-from duly.observe.alerts.incidents import Incidents
+from duly.observe.alerts.incidents import Incidents, open_alerts
 from duly.runtime import timing
 from duly.runtime.periodic import PeriodicTask, Step
 from duly.stores.memory import MemoryStore
 from duly.stores.protocol import Store
+from duly.stores.records import dump
 from duly.worker.maintenance.tasks import Gauges
 
 _Watched = Literal["never", "with an id", "without an id"]
@@ -91,9 +92,10 @@ class Monitor:
             # One that answers but takes no writes can record no job, and no other alert.
             if time.monotonic() >= self._write_at:
                 self._identify()
-                # While this record lasts, readers take it that some process is watching.
+                # The record also tells readers that a process is watching, and what only it knows.
                 interval = timing.ALERT_CALM / 2
-                store.apply([Put(ALERT_PROBE, "", interval + timing.LEASE)])
+                unshared = dump(open_alerts(self._memory))
+                store.apply([Put(ALERT_PROBE, unshared, interval + timing.LEASE)])
                 self._write_at = time.monotonic() + interval
         except Error as error:
             summary = f"The store can't be used. {error}"

@@ -74,7 +74,9 @@ function markField(form, { field, error }) {
     const isWrong = place.dataset.field === field;
     place.textContent = isWrong ? error : "";
     input.ariaInvalid = isWrong ? "true" : null;
-    if (isWrong) input.focus();
+    if (!isWrong) continue;
+    input.focus();
+    place.scrollIntoView({ block: "nearest" });
   }
 }
 

@@ -19,11 +19,13 @@ export function purposeOf(control) {
 export const isOffered = (purpose) => buttons().some((button) => purposeOf(button) === purpose);
 
 // Runs `change`, and then briefly disables each button that stands where another one stood.
-export function whileRowsMove(change) {
+// After the reader's own action, a new button in the same row is no surprise.
+export function whileRowsMove(change, isAsked) {
   const before = visibleButtons();
   change();
-  for (const { button, purpose, box } of visibleButtons()) {
-    if (before.some((old) => old.purpose !== purpose && overlap(old.box, box))) {
+  for (const { button, purpose, row, box } of visibleButtons()) {
+    const isOther = (old) => old.purpose !== purpose && !(isAsked && old.row === row);
+    if (before.some((old) => isOther(old) && overlap(old.box, box))) {
       button.setAttribute("aria-disabled", "true");
       setTimeout(() => button.removeAttribute("aria-disabled"), REACTION_TIME);
     }
@@ -48,9 +50,9 @@ function takeAim({ clientX: x, clientY: y, target, pointerType }) {
 
 function checkPress(event) {
   const button = event.target.closest?.(BUTTONS);
-  const meant = event.detail ? aim : null; // A key has no aim.
+  const meant = aim;
   aim = null;
-  if (!button) return;
+  if (!button || !event.detail) return; // A key presses what has the focus, wherever that has moved.
   if (event.detail > 1) return event.preventDefault(); // The first click may have removed a row.
   if (button.hasAttribute("aria-disabled") || (meant && meant !== purposeOf(button))) {
     event.preventDefault();
@@ -62,7 +64,12 @@ const buttons = () => [...document.querySelectorAll(BUTTONS)];
 
 function visibleButtons() {
   return buttons()
-    .map((button) => ({ button, purpose: purposeOf(button), box: button.getBoundingClientRect() }))
+    .map((button) => ({
+      button,
+      purpose: purposeOf(button),
+      row: button.closest("[data-key]"),
+      box: button.getBoundingClientRect(),
+    }))
     .filter(({ box }) => box.width && box.bottom > 0 && box.top < innerHeight);
 }
 

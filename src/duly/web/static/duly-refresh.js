@@ -57,9 +57,7 @@ function apply(page, isAsked) {
   const focused = main.contains(document.activeElement) ? document.activeElement : null;
   const purpose = focused && purposeOf(focused);
   const row = focused?.closest("[data-key]");
-  const change = () => patchChildren(main, fresh);
-  if (isAsked) change();
-  else whileRowsMove(change);
+  whileRowsMove(() => patchChildren(main, fresh), isAsked);
   if (focused) restoreFocus(focused, purpose, isAsked && row);
   main.toggleAttribute("data-live", "live" in fresh.dataset);
   Object.assign(main.dataset, fresh.dataset);
@@ -84,6 +82,7 @@ function showState() {
     trouble?.state ??
     (!isLive() ? "Snapshot" : !isOn ? "Paused" : isSelecting() ? "Held still" : isBehind ? "Stale" : "Live");
   const hasData = !Number.isNaN(seconds);
+  toggle.hidden = !(hasData || trouble);
   toggle.dataset.state = state;
   toggle.disabled = !isLive();
   toggle.setAttribute("aria-pressed", isOn);
@@ -111,7 +110,6 @@ function spell(seconds) {
 }
 
 export async function keepFresh() {
-  toggle.hidden = false;
   toggle.onclick = () => {
     isOn = !isOn;
     sessionStorage.setItem("duly-live", isOn ? "on" : "off");
