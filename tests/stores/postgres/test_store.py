@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 import duly
-from duly.model.changes import Insert, Move, Put, Remove
+from duly.model.changes import Admit, Insert, Move, Put, Remove
 from duly.model.jobs import State
+from duly.model.terms import Term
 from duly.stores import open_store
 from duly.stores.backoff import Backoff
 from duly.stores.postgres import notifier
@@ -147,6 +148,33 @@ def test_a_lock_that_is_soon_let_go_is_waited_out_and_one_that_stays_is_named(
         assert ("pg_locks" in str(error), error.uncertain) == (True, False)
         threading.Timer(0.7, holder.rollback).start()  # After one attempt has timed out.
         assert store.apply([Put("key", "")])
+
+
+def test_an_optional_admission_is_refused_behind_a_job_that_is_not_due(store):
+    store.apply(
+        [Insert("a", "q", "job", lane="lane"), Insert("b", "q", "job", lane="lane", delay=60)]
+    )
+    admits = [[Admit("lane", (f"permit-{n}",), optional=True)] for n in range(3)]
+    assert store.apply_each(admits) == [True, False, False]
+
+
+def test_terms_are_found_beside_any_bytes_and_in_large_payloads(store):
+    payloads = {
+        "accent": "é123 Straße".encode(),
+        "escape": b"\\303\\251 4123",
+        "large": b"x" * 2**20 + b"\xff123 STRA\xc3\x9fE",
+        "zero": b"\x00123",
+    }
+    store.apply([Insert(job_id, "q", "job", payload) for job_id, payload in payloads.items()])
+
+    def passed_by_the_server(term):
+        jobs = store._read(lambda db: list(db.find_matching([*payloads], [term])))
+        return sorted(job.id for job in jobs)
+
+    assert passed_by_the_server(Term("123", whole=True)) == ["accent", "large", "zero"]
+    assert passed_by_the_server(Term("straße", whole=True)) == ["accent", "large"]
+    assert passed_by_the_server(Term("é")) == ["accent"]
+    assert passed_by_the_server(Term("3\\251")) == ["escape"]
 
 
 def churn(store):

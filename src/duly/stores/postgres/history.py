@@ -14,7 +14,6 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -27,9 +26,11 @@ from duly.model.ids import made_at
 from duly.model.terms import Term
 from duly.stores.clock import to_milliseconds
 from duly.stores.history import Extent, History, HistoryStep
-from duly.stores.postgres.terms import has_all, in_text
+from duly.stores.postgres.terms import containing
+from duly.stores.protocol import STEP_BYTES, fitting
 from duly.stores.records import dump
 from duly.stores.sql.transaction import MOST_IDS
+from duly.stores.tables.terms import matching_lines
 from duly.stores.tables.transaction import END_OF_TIME
 
 Placed = tuple[int, Append]  # With the position of its group.
@@ -38,8 +39,10 @@ _STEM, _MOMENT, _MILLISECOND = slice(-2), slice(8), slice(9)
 _YEAR = 365 * 86400
 _ROW_BYTES = 1900  # PostgreSQL would compress a larger row, and fit fewer than four in a page.
 _TRIMMED_ROWS = 5000
-_STEP_BYTES = 2**23  # A step of a search tests about this much,
-_STEP_ROWS = 500  # and returns what it found in at most this many rows.
+_STEP_ROWS = (
+    500  # A step of a search ends after this many rows that match, are large or are sampled.
+)
+_SAMPLED = 64  # About one row is sampled for every so many entries.
 
 # OFFSET 0 keeps the planner from merging a query with the one around it.
 _READ = """SELECT written, number, lines
@@ -47,18 +50,13 @@ _READ = """SELECT written, number, lines
         SELECT written, number, lines FROM $history WHERE key = asked.key COLLATE "C"
             AND EXISTS (SELECT FROM unnest(parts) AS part WHERE strpos(lines, part) > 0)
         OFFSET 0) AS found"""
-# Once the step has tested enough, every row is returned, so that the limit ends the scan.
-_SEARCH = f"""SELECT written, number, found, looked, is_last FROM (
-    SELECT written, number, found, sum(entries) OVER so_far AS looked,
-        sum(size) OVER so_far AS spent, lead(number) OVER so_far IS NULL AS is_last
-    FROM (
-        SELECT written, number, entries, size, CASE WHEN {{in_row}} THEN (
-            SELECT string_agg(line, chr(10)) FROM unnest(string_to_array(lines, chr(10))) AS line
-            WHERE {{in_line}}) END AS found
-        FROM $history WHERE written >= ? AND (written, number) < (?, ?)
-        ORDER BY written DESC, number DESC OFFSET 0) AS tested
-    WINDOW so_far AS (ROWS UNBOUNDED PRECEDING)
-) AS summed WHERE found IS NOT NULL OR spent >= {_STEP_BYTES} OR is_last LIMIT {_STEP_ROWS}"""
+_IN_RANGE = "FROM $history WHERE written >= ? AND (written, number) < (?, ?)"
+# The sample bounds a step that finds nothing, and says how far it came. To count every row instead
+# would add a third to its time.
+_IS_SAMPLED = f"number % {_SAMPLED} < entries"
+_SEARCH = f"""SELECT written, number, {_IS_SAMPLED}, CASE WHEN {{test}} THEN lines END
+    {_IN_RANGE} AND ({_IS_SAMPLED} OR size > {2 * _ROW_BYTES} OR {{test}})
+    ORDER BY written DESC, number DESC LIMIT {_STEP_ROWS}"""
 _EXTENT = """SELECT coalesce(max(dropped) + 1, min(oldest)),
     coalesce(sum(entries), 0)::bigint, coalesce(sum(size), 0)::bigint FROM $history_counts"""
 
@@ -71,8 +69,6 @@ _decode_entry = msgspec.json.Decoder(_Entry).decode
 
 
 class PostgresHistory(History):
-    limit = 2**30
-
     def __init__(self, rows: Callable[..., Sequence[Any]], call: Callable[..., bytes]) -> None:
         self._rows = rows
         self._call = call
@@ -92,15 +88,18 @@ class PostgresHistory(History):
     ) -> HistoryStep:
         start = END_OF_TIME if until is None else to_milliseconds(until), END_OF_TIME
         start = min(start, _place(after)) if after else start
-        in_row = has_all([Term(term.text) for term in terms], partial(in_text, "lines"))
-        in_line = has_all(terms, partial(in_text, "line"))
-        sql = _SEARCH.format(in_row=in_row.sql, in_line=in_line.sql)
-        rows = self._rows(sql, *in_row.values, *in_line.values, to_milliseconds(since), *start)
-        if not rows:
-            return HistoryStep([], 0, None)
-        entries = [it for row in rows if row[2] for it in reversed(row[2].encode().split(b"\n"))]
-        written, number, _, looked, is_last = rows[-1]
-        return HistoryStep(entries, looked, None if is_last else f"{written}-{number}")
+        bounds = to_milliseconds(since), *start
+        test, values = containing(["lines"], terms)
+        rows = self._rows(_SEARCH.format(test=test), *values, *bounds, *values)
+        found = [(lines or "").encode() for *_, lines in rows]
+        found = found[: fitting(map(len, found), STEP_BYTES)]
+        entries = matching_lines(b"\n".join(filter(None, reversed(found))), terms)[::-1]
+        if len(found) == len(rows) < _STEP_ROWS:
+            [(looked,)] = self._rows(f"SELECT sum(entries) {_IN_RANGE}", *bounds)
+            return HistoryStep(entries, looked or 0, None)
+        written, number, *_ = rows[len(found) - 1]
+        looked = _SAMPLED * sum(is_sampled for _, _, is_sampled, _ in rows[: len(found)])
+        return HistoryStep(entries, looked, f"{written}-{number}")
 
     def extent(self) -> Extent:
         [(since, entries, size)] = self._rows(_EXTENT)
@@ -165,5 +164,7 @@ def _look_ups(ids: Sequence[str]) -> list[dict[str, object]]:
 
 def _place(after: str) -> tuple[int, int]:
     if not (found := re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})", after)):
-        raise InvalidArguments(f"{after!r} is not a place in the history. Start the search again.")
+        raise InvalidArguments(
+            f"{after[:40]!r} is not a place in this store's history. Start the search again."
+        )
     return int(found[1]), int(found[2])

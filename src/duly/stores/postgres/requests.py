@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from duly.model.changes import Admit, Append, Change, Finalizer, Group, Insert, Remove
+from duly.model.changes import Admit, Append, Change, Finalizer, Group, Insert
 from duly.model.jobs import STORED_NAMES
 from duly.stores.clock import to_milliseconds
 from duly.stores.postgres.history import history_rows
@@ -106,17 +106,6 @@ class RequestEncoder:
         start, self._end = self._end, self._end + len(payload)
         self._payloads.append(payload)
         return start
-
-
-def leading_removals(outcomes: Sequence[Group]) -> dict[str, int]:
-    """The versions of the first outcomes, as long as each only removes a job and adds an entry."""
-    leading: dict[str, int] = {}
-    for group in outcomes:
-        is_alone = len(group) == 1 or (len(group) == 2 and type(group[1]) is Append)
-        if not is_alone or type(change := group[0]) is not Remove or change.id in leading:
-            break
-        leading[change.id] = change.version
-    return leading
 
 
 def single_job(groups: Sequence[Group]) -> tuple[object, ...] | None:

@@ -12,8 +12,7 @@ from msgspec import Struct
 
 from duly.model.changes import Insert
 from duly.model.errors import LeaseLost
-from duly.model.jobs import State, StoredJob
-from duly.model.terms import Term
+from duly.model.jobs import StoredJob
 from duly.runtime.sending import about_to_send
 from duly.stores.backoff import WriteNumbers
 from duly.stores.clock import Clock, Sleep, to_milliseconds
@@ -25,24 +24,22 @@ from duly.stores.postgres.connection import PostgresConnection, Request
 from duly.stores.postgres.history import PostgresHistory
 from duly.stores.postgres.notifier import Listener, Notifier
 from duly.stores.postgres.options import read_url
-from duly.stores.postgres.requests import RequestEncoder, leading_removals, single_job
-from duly.stores.postgres.search import search_step
+from duly.stores.postgres.requests import RequestEncoder, single_job
 from duly.stores.postgres.transaction import COMMIT, Read, begin_write, render
 from duly.stores.postgres.transactional import IDENTITY, PostgresEnqueue
 from duly.stores.protocol import (
     ClaimRequest,
-    Cursor,
     ExchangeResult,
     Groups,
     Lease,
     OnWait,
-    SearchStep,
     ServerMetrics,
 )
 from duly.stores.records import dump
 from duly.stores.server import TIMEOUT, MissingTables, Server, unmigrated
 from duly.stores.sql.store import OwnDatabase, SqlStore
 from duly.stores.sql.transaction import Transaction, marks
+from duly.stores.sql.writer import plain_removals
 from duly.stores.urls import redact
 
 T = TypeVar("T")
@@ -63,6 +60,7 @@ _decode_reply = msgspec.json.Decoder(_Reply).decode
 class PostgresStore(SqlStore):
     DATABASE = "PostgreSQL"
     latest_revision = schema.LATEST_REVISION
+    _SEARCHED_AT_ONCE = 20_000
 
     def __init__(self, url: str, namespace: str, clock: Clock | None = None) -> None:
         name, connect = f"PostgreSQL at {redact(url)}", partial(PostgresConnection, read_url(url))
@@ -94,7 +92,7 @@ class PostgresStore(SqlStore):
         self, owner: str, turn: int, writes: Groups, wanted: ClaimRequest, meanwhile: OnWait = None
     ) -> ExchangeResult:
         self._listener.drain()
-        plain, encoder, started = leading_removals(writes), RequestEncoder(), time.monotonic()
+        plain, encoder, started = plain_removals(writes), RequestEncoder(), time.monotonic()
         request = {
             "leading": list(plain),
             "outcomes": encoder.groups(writes[len(plain) :]),
@@ -116,15 +114,6 @@ class PostgresStore(SqlStore):
             self._cursors.advance(jobs, answer.pages, time.monotonic() - started)
         next_due = answer.next_due and answer.next_due / 1000
         return ExchangeResult(answer.now / 1000, whole.refused, jobs, next_due)
-
-    def search(
-        self,
-        where: tuple[str, State] | str,
-        terms: Sequence[Term],
-        after: Cursor | None = None,
-        backwards: bool = False,
-    ) -> SearchStep:
-        return self._read(lambda db: search_step(db, where, terms, after, backwards))
 
     def purge(self, limit: int = 1000) -> int:
         return int(self._call("purge", limit, self._now()))

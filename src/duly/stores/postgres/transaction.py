@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
+from duly.model.terms import Term
 from duly.stores.caller_connection import numbered
 from duly.stores.postgres import schema
 from duly.stores.postgres.connection import PostgresConnection, Request
+from duly.stores.postgres.terms import Condition, containing
 from duly.stores.records import dump
 from duly.stores.sql.transaction import UNEXPIRED, Transaction
 
@@ -71,6 +73,9 @@ class Read(Transaction):
         self._is_open = not self._quick
         requests = [*begin, (render(sql, self._namespace), values), *[COMMIT] * self._quick]
         return self._connection.rows(self._connection.ask(requests)[len(begin)])
+
+    def containing(self, columns: Sequence[str], terms: Sequence[Term]) -> Condition:
+        return containing(columns, terms)
 
     def first_jobs(self, lanes: Sequence[str], limit: int) -> list[list[tuple[int, str]]]:
         sql = f"""SELECT place, at, id

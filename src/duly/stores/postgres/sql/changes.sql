@@ -225,7 +225,10 @@ BEGIN
     SELECT place, job.id, is_free,
       (is_free AND is_alone) IS NOT false AND job.at <= now AND job.id = coalesce(ranked.id, job.id)
         AS is_allowed,
-      job.id IS NULL AND optional AND is_alone IS NULL AS is_needless
+      -- Those ahead of it empty the lane only if all of its jobs are due.
+      job.id IS NULL AND optional AND is_alone IS NULL AND (ahead = 0 OR NOT EXISTS (
+        SELECT FROM $jobs WHERE lane <> '' AND lane = ranked.lane COLLATE "C" AND at > now OFFSET 0)
+      ) AS is_needless
     FROM ranked LEFT JOIN LATERAL (
       SELECT id, at FROM $jobs WHERE lane <> '' AND lane = ranked.lane COLLATE "C"
       ORDER BY at, id OFFSET ahead LIMIT 1) AS job ON true)
