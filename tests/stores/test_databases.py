@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 import duly
 from duly.cli import cli
-from duly.model.changes import CountDown, Insert, Put, Remove
+from duly.model.changes import Append, CountDown, Insert, Put, Remove
 from duly.model.jobs import State
 from duly.stores import open_store
 from duly.stores.protocol import ClaimRequest, Lease
@@ -272,9 +272,11 @@ def test_a_commit_whose_reply_is_lost_is_applied_once(proxy, namespace):
         store.apply([Put("count", "5"), Insert("a", "q", "job"), Insert("b", "q", "job")])
         store.heartbeat([Lease("worker", 60, new=True)])
         proxy.lose_reply_to(b"COMMIT")
-        assert store.apply([Insert("c", "q", "job"), CountDown("count")])
+        assert store.apply([Insert("c", "q", "job"), CountDown("count"), Append("x", b'["x",1]')])
         proxy.lose_reply_to(b"COMMIT")
-        claimed = store.exchange("worker", 1, [], ClaimRequest(2, [("q", 2)])).jobs
+        ended = [[Append("x", b'["x",2]')]]
+        claimed = store.exchange("worker", 1, ended, ClaimRequest(2, [("q", 2)])).jobs
+        assert store.history.read(["x"]) == {"x": [b'["x",1]', b'["x",2]']}
         assert (proxy.lost, store.record("count")) == (2, "4")
         assert (
             [job.id for job in claimed] == [job.id for job in store.jobs_of("worker")] == ["a", "b"]

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     invariant,
-    precondition,
     rule,
     run_state_machine_as_test,
 )
@@ -140,7 +139,7 @@ class SameAnswers(RuleBasedStateMachine):
         group = st.lists(
             change, max_size=3, unique_by=lambda c: getattr(c, "id", getattr(c, "key", ""))
         )
-        entries = st.lists(appends, max_size=2 if hasattr(self.store, "history") else 0)
+        entries = st.lists(appends, max_size=2)
         return draw(
             st.lists(st.builds(list.__add__, group, entries) | st.tuples(admits), max_size=3)
         )
@@ -215,7 +214,6 @@ class SameAnswers(RuleBasedStateMachine):
 
         self.both(call)
 
-    @precondition(lambda self: hasattr(self.store, "history"))
     @rule(terms=terms)
     def search_history(self, terms):
         def call(store):
@@ -243,8 +241,7 @@ class SameAnswers(RuleBasedStateMachine):
         self.both(lambda store: list(store.lanes("lane/").items()))
         self.both(lambda store: [store.jobs_of(owner) for owner in OWNERS])
         self.both(summary)
-        if hasattr(self.store, "history"):
-            self.both(lambda store: (store.history.read(IDS), store.history.extent().entries))
+        self.both(lambda store: (store.history.read(IDS), store.history.extent().entries))
 
 
 def summary(store):

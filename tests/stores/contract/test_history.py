@@ -19,8 +19,6 @@ HOUR = 3600
 
 @pytest.fixture
 def history(store):
-    if not hasattr(store, "history"):
-        pytest.skip("This store keeps no history.")
     return store.history
 
 

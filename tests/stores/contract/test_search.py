@@ -41,7 +41,9 @@ def test_a_whole_term_is_not_part_of_a_longer_number(store):
 
 
 @pytest.mark.parametrize("whole", [False, True])
-@pytest.mark.parametrize("text", ["50%", "a_b", "[x]", "a.*b", "(", "it's", r"\\n", "é", "$1", "?"])
+@pytest.mark.parametrize(
+    "text", ["50%", "a_b", "[x]", "a.*b", "(", "it's", r"\\n", "é", "$1", "?", "a!"]
+)
 def test_a_term_is_text_and_never_a_pattern(store, text, whole):
     add(store, "a", f'{{"v":"{text}"}}'.encode())
     add(store, "b", b'{"v":"500 axb x"}')
@@ -112,6 +114,10 @@ def test_short_steps_miss_no_job_among_those_that_came_due_or_share_a_time(store
     assert len(jobs) == 32
     wanted = [job.id for job in jobs if job.payload == b"[1]"]
     assert found(store, Term("[1]"), backwards=backwards) == wanted
+    steps = [store.search(READY, [Term("absent")], None, backwards)]
+    while steps[-1].next:
+        steps.append(store.search(READY, [Term("absent")], steps[-1].next, backwards))
+    assert sum(step.looked for step in steps) == 32
 
 
 def test_large_jobs_are_searched_in_steps_of_bounded_size(store):

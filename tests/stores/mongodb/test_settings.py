@@ -11,8 +11,9 @@ import pytest
 import trustme
 
 import duly
-from duly.model.changes import Insert, Move, Put
+from duly.model.changes import Append, Insert, Move, Put
 from duly.model.jobs import State
+from duly.model.terms import Term
 from duly.stores import open_store
 from duly.stores.durability import Durability
 from duly.stores.protocol import ClaimRequest, Lease
@@ -198,8 +199,13 @@ def test_a_server_that_forbids_table_scans_runs_every_query(server, namespace, c
             store.apply([Insert("a", "q", "job"), Insert("b", "q", "job", lane="l"), Put("k", "")])
             store.heartbeat([Lease("worker", 60, new=True)])
             (job,) = store.exchange("worker", 1, [], ClaimRequest(2, [("q", 2)])).jobs
-            assert store.apply([Move(job.id, job.version, State.DONE, keep=1)])
+            assert store.apply(
+                [Move(job.id, job.version, State.DONE, keep=1), Append("a", b'["a"]')]
+            )
             clock.advance(3600)
+            assert len(store.search("l", [Term("job")]).jobs) == 1
+            assert store.history.search([Term("a")]).entries == store.history.read(["a"])["a"]
+            assert (store.history.trim(clock()), store.history.extent().entries) == (False, 0)
             assert (store.purge(), store.wait(ClaimRequest(1, [("q", 1)]), 0)) == (1, False)
             assert store.stats().queues["q"].counts == {"blocked": 1}
             assert (list(store.lanes("")), store.records("")) == (["l"], {"k": ""})

@@ -21,12 +21,14 @@ import pytest
 from pymongo.errors import OperationFailure
 
 import duly
-from duly.model.changes import CountDown, Drop, Insert, Move, Put, Remove, Revoke
+from duly.model.changes import Append, CountDown, Drop, Insert, Move, Put, Remove, Revoke
 from duly.model.jobs import State
+from duly.model.terms import Term
 from duly.runtime import timing
 from duly.stores import open_store
 from duly.stores.backoff import WriteNumbers
-from duly.stores.mongodb import stalled_transactions
+from duly.stores.mongodb import stalled_transactions, terms
+from duly.stores.mongodb.reader import MongoReader
 from duly.stores.mongodb.store import MongoStore
 from duly.stores.protocol import ClaimRequest, Lease
 from tests.support.load import Load, refusal_in_time
@@ -210,11 +212,24 @@ def test_a_commit_whose_reply_is_lost_is_applied_once(proxy, store, namespace):
             wait_until(lambda: store.apply([Remove("b", 1)]), "the commit")
 
         proxy.lose_reply_to(b"commitTransaction", before_cutting=run_it)
-        assert far.apply([Insert("b", "q", "job"), CountDown("count")])
+        assert far.apply([Insert("b", "q", "job"), CountDown("count"), Append("x", b'["x",1]')])
         proxy.lose_reply_to(b"commitTransaction")
-        claimed = far.exchange("worker", 1, [], ClaimRequest(2, [("q", 2)])).jobs
+        ended = [[Append("x", b'["x",2]')]]
+        claimed = far.exchange("worker", 1, ended, ClaimRequest(2, [("q", 2)])).jobs
+    assert store.history.read(["x"]) == {"x": [b'["x",1]', b'["x",2]']}
     assert (proxy.lost, store.record("count"), store.job("b")) == (2, "4", None)
     assert [job.id for job in claimed] == [job.id for job in store.jobs_of("worker")] == ["a"]
+
+
+@pytest.mark.parametrize("can_convert", [True, False])
+def test_a_search_filters_in_the_server_if_that_can_read_payloads(store, monkeypatch, can_convert):
+    if not can_convert:  # A server before 8.0 refuses `format` as this one refuses any other name.
+        unknown = {"$convert": {"input": "$payload", "to": "string", "no_such_argument": 1}}
+        monkeypatch.setattr(terms, "_PAYLOAD", unknown)
+    store.apply([Insert(f"j{n}", "q", "job", b"[%d]" % n) for n in range(20)])
+    with patch.object(MongoReader, "job", autospec=True, side_effect=MongoReader.job) as loaded:
+        found = store.search(("q", State.READY), [Term("7", whole=True)]).jobs
+    assert ([job.id for job in found], loaded.call_count) == (["j7"], 1 if can_convert else 20)
 
 
 def test_a_commit_that_the_driver_gave_up_on_is_not_applied_again(server, store):

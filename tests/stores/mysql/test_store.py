@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 import duly
-from duly.model.changes import Insert, Put
+from duly.model.changes import Append, Insert, Put
 from duly.runtime import timing
 from duly.stores import open_store
 from tests.support.databases import MysqlServer
@@ -59,6 +59,22 @@ def test_the_documented_grants_are_enough_to_work(server, project_on, namespace)
     assert not project.cli("migrate").stderr
     project.worker()
     assert project.shop.add.enqueue(1, 2).result("30s") == 3
+    assert project.store.apply([Append("a", b'["a"]')])
+    project.store.history.trim(project.store.now() + 1)
+    assert project.store.history.read(["a"]) == {}
+
+
+def test_a_trim_and_a_writer_never_wait_for_each_other(server, project_on, namespace):
+    store = project_on(server.url).store
+    store.apply([Append("a", b'["a"]')])
+    with closing(server.connect()) as other, other.cursor() as cursor:
+        cursor.execute(f"SELECT * FROM duly_{namespace}_history_totals WHERE slot = 0 FOR UPDATE")
+        assert store.apply([Append("b", b'["b"]')])
+        assert (store.history.trim(store.now() + 1), store.history.extent().entries) == (False, 2)
+        other.rollback()
+        cursor.execute(f"INSERT INTO duly_{namespace}_history VALUES (1, '', 1, 1, '')")
+        store.history.trim(store.now() + 1)
+        assert store.history.extent().entries == 0
 
 
 def test_the_server_may_end_a_stalled_transaction_well_within_a_lease(server, project_on):

@@ -21,6 +21,7 @@ from duly.stores.protocol import Groups, ServerMetrics
 from duly.stores.sql.store import InterpretedSqlStore
 from duly.stores.sql.writer import Mode
 from duly.stores.sqlite import PREFIX, schema
+from duly.stores.sqlite.checkpoints import Checkpoints
 from duly.stores.sqlite.history import SqliteHistoryTable
 from duly.stores.sqlite.notifier import Notifier
 from duly.stores.sqlite.transaction import SqliteTransaction
@@ -62,6 +63,7 @@ class SqliteStore(InterpretedSqlStore):
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
         self._synced: bool | None = None
+        self._checkpoints = Checkpoints()
         if self._path != IN_MEMORY:  # That has no file to corrupt, and closing it would empty it.
             with _registry_lock:
                 _stores.add(self)
@@ -137,6 +139,7 @@ class SqliteStore(InterpretedSqlStore):
         if mode != "read" and self._synced != (synced := mode == "durable write"):
             connection.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
             self._synced = synced
+        started = time.monotonic()
         with connection:
             # A read that later turned into a write would fail instead of waiting.
             connection.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
@@ -146,6 +149,8 @@ class SqliteStore(InterpretedSqlStore):
             result = work(db)
             if db.appended:
                 SqliteHistoryTable(db).append(db.appended, db.now)
+        if mode == "read":
+            self._checkpoints.after_read(connection, time.monotonic() - started)
         return result, db.queues_to_notify
 
     def _connect(self) -> sqlite3.Connection:

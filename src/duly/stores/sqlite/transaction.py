@@ -48,17 +48,12 @@ class SqliteTransaction(SqlWriter):
         return job
 
     def containing(self, columns: Sequence[str], terms: Sequence[Term]) -> tuple[str, list[object]]:
-        text = " || ".join(f"{column} || ' '" for column in columns)
         tests, patterns = [], list[object]()
         for term in for_server(terms):
-            if term.whole and re.fullmatch(r"[-.0-9]+", term.text):
-                # Only its end is tested, since a pattern that starts with a class is slow.
-                tests.append(f"{text} GLOB ?")
-                patterns.append(f"*{term.text}[^0-9a-zA-Z]*")
-            else:
-                tests.append(f"{text} LIKE ? ESCAPE '!'")
-                patterns.append(like_pattern(term.text))
-        # Both stop at a NUL, which only a payload can hold.
+            test, own = _term_test(term)
+            tests.append(f"({' OR '.join(map(test.format, columns))})")
+            patterns += own * len(columns)
+        # LIKE stops at a NUL, which only a payload can hold.
         unreadable = " OR instr(payload, x'00')" if "payload" in columns else ""
         return f"({' AND '.join(tests) or 'TRUE'}{unreadable})", patterns
 
@@ -88,3 +83,14 @@ class SqliteTransaction(SqlWriter):
 
     def take(self, owner: str, queue: str, priority: int, tenant: str, limit: int) -> list[Any]:
         return self.rows(self._TAKE, owner, self.now, queue, priority, tenant, limit)
+
+
+def _term_test(term: Term) -> tuple[str, list[str]]:
+    """A condition on the column `{0}`, and its patterns."""
+    like = "CAST({0} AS TEXT) LIKE ? ESCAPE '!'"
+    if not term.whole:
+        return like, [like_pattern(term.text)]
+    text = re.sub(r"[*?[a-zA-Z]", lambda it: f"[{it[0].lower()}{it[0].upper()}]", term.text)
+    # The last test would be enough, but each is several times quicker than the next.
+    test = f"{like} AND {{0}} || ' ' GLOB ? AND ' ' || {{0}} || ' ' GLOB ?"
+    return test, [like_pattern(term.text), f"*{text}[^0-9a-zA-Z]*", f"*[^0-9]{text}[^0-9a-zA-Z]*"]

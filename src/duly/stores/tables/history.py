@@ -128,13 +128,9 @@ class TableHistory(History):
         self._read, self._write = read, write
 
     def read(self, ids: Sequence[str]) -> dict[str, list[bytes]]:
-        wanted, buckets = set(ids), sorted(set(map(bucket_of, ids)))
-        found: dict[str, list[bytes]] = {}
-        for body in self._read(lambda table: list(table.in_buckets(buckets))) if ids else ():
-            for entry in body.split(b"\n"):
-                if (job_id := _id_of(entry)) in wanted:
-                    found.setdefault(job_id, []).append(entry)
-        return found
+        if not (buckets := sorted(set(map(bucket_of, ids)))):
+            return {}
+        return entries_of(ids, self._read(lambda table: list(table.in_buckets(buckets))))
 
     def search(
         self, terms: Sequence[Term], since: float = 0, until: float | None = None, after: str = ""
@@ -205,6 +201,23 @@ def bucket_of(job_id: str) -> str:
     return job_id[-61:-1]  # At most 240 bytes, which any index takes.
 
 
+def entries_of(ids: Iterable[str], bodies: Iterable[bytes]) -> dict[str, list[bytes]]:
+    """Those jobs' entries, in the order of the bodies."""
+    wanted = set(ids)
+    found: dict[str, list[bytes]] = {}
+    for body in bodies:
+        for entry in body.split(b"\n"):
+            if (job_id := _id_of(entry)) in wanted:
+                found.setdefault(job_id, []).append(entry)
+    return found
+
+
+def bad_cursor(text: str) -> InvalidArguments:
+    return InvalidArguments(
+        f"{text[:40]!r} is not a place in this store's history. Start the search again."
+    )
+
+
 class _Entry(msgspec.Struct, array_like=True):
     id: str
 
@@ -226,7 +239,5 @@ def _first_key(moment: float) -> int:
 
 def _parse_cursor(text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 20):
-        raise InvalidArguments(
-            f"{text[:40]!r} is not a place in this store's history. Start the search again."
-        )
+        raise bad_cursor(text)
     return int(text)

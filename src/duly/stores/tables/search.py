@@ -28,7 +28,7 @@ def search_step(
     def up_to(end: Key | None, limit: int) -> list[PageQuery]:
         return page_queries(where, db.now, after, end, limit, backwards)
 
-    ends = [key for query in up_to(None, width) for key in db.keys(query, skip=width - 1)]
+    ends = {key: query for query in up_to(None, width) for key in db.keys(query, skip=width - 1)}
     end = (max if backwards else min)(ends, default=None)
     queries = (replace(query, terms=terms) for query in up_to(end, _MOST_CANDIDATES))
     candidates = [row for query in queries for row in db.page(query, sizes=True)]
@@ -36,8 +36,16 @@ def search_step(
     jobs, tested = _load(db, candidates, terms)
     if tested < len(candidates) or tested == _MOST_CANDIDATES:
         end = candidates[tested - 1][:2]
-    looked = sum(map(db.count_page, up_to(end, width)))
+    looked = _count(db, up_to(end, width), ends.get(end) if end else None)
     return SearchStep(jobs, looked, (end[0] / 1000, end[1]) if end else None)
+
+
+def _count(db: Reader, queries: Sequence[PageQuery], full: PageQuery | None) -> int:
+    """The scan that set the step's end is known to be `full`, so its parts are not counted."""
+    if full is None:
+        return sum(map(db.count_page, queries))
+    others = [q for q in queries if q.where != full.where or not full.first <= q.first <= full.last]
+    return full.limit + sum(map(db.count_page, others))
 
 
 def _load(
