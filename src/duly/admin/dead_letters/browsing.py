@@ -3,7 +3,6 @@
 What was shown is remembered in memory, since the store may be full just when some must be deleted.
 """
 
-import heapq
 import threading
 from functools import lru_cache
 from typing import TypeVar
@@ -24,7 +23,8 @@ from duly.stores.protocol import JobStore
 
 K = TypeVar("K")
 V = TypeVar("V")
-_GROUPS, _MESSAGES, _FEWEST_MESSAGES, _EXAMPLES = 50, 100, 5, 5  # On one page.
+_GROUPS, _MESSAGES, _EXAMPLES = 50, 100, 5  # On one page.
+_SHARED_MESSAGES, _FEWEST_MESSAGES = 40, 5  # Among a page's groups, and for each.
 _MOST_LISTS, _MOST_CONFIRMATIONS = 500, 20
 
 
@@ -91,7 +91,7 @@ def list_groups(core: Core, queue: str | None, key: str | None = None, skip: int
         else:
             shown = ranked[skip : skip + _GROUPS]
             end, length, rows = skip + _GROUPS, len(ranked), _summaries(shown)
-        latest = [heapq.nlargest(_EXAMPLES, group, by_death) for group in shown]
+        latest = [group.latest(_EXAMPLES) for group in shown]
     counts = {key: total}
     for row, letters in zip(rows, latest, strict=True):
         row.latest = [job for it in letters if (job := memory.preview(core.store, it))]
@@ -174,7 +174,7 @@ def _within(groups: Groups, scope: Scope) -> Groups:
 
 
 def _summaries(groups: list[Group]) -> list[GroupSummary]:
-    return [it.summary(max(_FEWEST_MESSAGES, _MESSAGES // len(groups))) for it in groups]
+    return [it.summary(max(_FEWEST_MESSAGES, _SHARED_MESSAGES // len(groups))) for it in groups]
 
 
 def _preview(store: JobStore, letter: Letter) -> JobPreview | None:

@@ -7,6 +7,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
+from operator import attrgetter
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -54,6 +55,10 @@ class Group:
 
     def __iter__(self) -> Iterator[Letter]:
         return chain.from_iterable(self.forms.values())
+
+    def latest(self, count: int) -> list[Letter]:
+        # They are nearly in order already, which is a sort's best case and a heap's worst.
+        return sorted(self, key=attrgetter("at"))[: -count - 1 : -1]
 
     def summary(self, most: int, skip: int = 0, unfolded: bool = False) -> GroupSummary:
         """With at most this many of its messages."""
