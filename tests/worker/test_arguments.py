@@ -16,7 +16,6 @@ import pytest
 import duly
 import duly.testing
 from duly.admin.job_details import preview
-from duly.admin.search import search
 from tests.support import release
 
 APP = """
@@ -149,7 +148,7 @@ def test_tagged_values_are_shown_plainly_and_their_secrets_are_masked(local):
     assert "hunter2" not in json.dumps(job) + worker.log.read_text()
     assert local.json("jobs", "show", done.id, "--show-secrets")["result"] == {"value": "hunter2"}
     for text, found in [("on=2027-01-31", [dead.id]), ("login.value=hunter2", [])]:
-        assert [it.id for it in search(local.app._core, text, "", "", "").jobs] == found
+        assert [it["id"] for it in local.json("jobs", "list", "--where", text)] == found
 
 
 @pytest.mark.parametrize(

@@ -8,17 +8,15 @@ from typing import Annotated
 import typer
 
 from duly.admin import jobs
-from duly.admin.blocked.reasons import Explainer
-from duly.admin.job_details import JobSummary, summary
 from duly.admin.moving.mover import move_jobs
-from duly.cli import job_details, output
-from duly.cli.common import AppFlag, IdArgument, JobFlag, JsonFlag, LimitFlag, QueueFlag, open_app
-from duly.cli.output import first_line, local_time, print_json, print_result, progress, report, say
+from duly.cli import job_details, search
+from duly.cli.common import AppFlag, IdArgument, JsonFlag, open_app
+from duly.cli.output import print_json, print_result, progress, report, say
 from duly.client.core import nobody_commits
 from duly.client.job import Job
 from duly.client.origins import enqueued_by
 from duly.model.errors import InvalidArguments
-from duly.model.jobs import VANISHED, Origin, State
+from duly.model.jobs import VANISHED, Origin
 from duly.stores import open_store, resolve
 from duly.stores.urls import redact
 from duly.worker.maintenance.recovery import recover
@@ -65,31 +63,7 @@ def _read_time(text: str) -> datetime:
     raise InvalidArguments(f"{text!r} is not a time: write it like 2027-01-31T09:00Z.")
 
 
-@group.command("list", epilog="duly jobs list --state scheduled --job tasks.welcome")
-def list_jobs(
-    state: Annotated[State | None, typer.Option(help="Only jobs in this state.")] = None,
-    queue: QueueFlag = None,
-    job: JobFlag = None,
-    limit: LimitFlag = None,
-    app: AppFlag = None,
-    json: JsonFlag = False,
-) -> None:
-    """List jobs by queue and state, oldest first."""
-    core = open_app(app)
-    reason = Explainer(core, is_thorough=True).reason
-    found = jobs.list_jobs(core, jobs.states_named(state), queue, job)
-    rows = output.first((summary(it, reason(it)) for it in found), output.row_limit(limit, json))
-    has_blocked = any(row.blocked_by for row in rows)
-    output.print_list(rows, json, "No jobs.", lambda row: _cells(row, has_blocked))
-
-
-def _cells(job: JobSummary, has_blocked: bool) -> dict[str, object]:
-    cells = {column: getattr(job, column) for column in ("id", "job", "queue", "state")}
-    cells["due"] = local_time(job.due)
-    if has_blocked:
-        reason = f"{job.blocked_by}: waits for {job.waiting_for}"
-        cells["blocked by"] = reason if job.blocked_by else ""
-    return cells | {"last error": first_line(job.error)}
+group.command("list", epilog="duly jobs list --where ride_id=123 --since 2h")(search.list_jobs)
 
 
 show = group.command(epilog="duly jobs show 01k2f3g4h5j6k7m8n9p0qr")(job_details.show)

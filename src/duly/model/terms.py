@@ -15,11 +15,14 @@ class Term(Struct, frozen=True, array_like=True):
 
     text: str
     whole: bool = False  # No digit comes just before it, and no ASCII letter or digit just after.
+    # One of these must occur too. They cost more to test, so a store tests them last, or never.
+    one_of: "tuple[Term, ...]" = ()
 
 
 def matcher(terms: Sequence[Term]) -> Callable[[bytes], bool]:
     """Whether stored text has all of the terms."""
-    patterns = [re.compile(_pattern(term), re.IGNORECASE) for term in terms]
+    choices = [b"|".join(map(_pattern, term.one_of)) for term in terms if term.one_of]
+    patterns = [re.compile(it, re.IGNORECASE) for it in (*map(_pattern, terms), *choices)]
     return lambda stored: all(pattern.search(stored) for pattern in patterns)
 
 
