@@ -18,6 +18,7 @@ from benchmarks import (
     keys,
     pages,
     recovery,
+    search,
     slots,
     snapshot,
     workloads,
@@ -44,6 +45,7 @@ PARTS = {
         keys,
         counting,
         pages,
+        search,
         snapshot,
     )
 }

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from types import SimpleNamespace
 
 import pytest
 
@@ -299,3 +300,14 @@ def test_jobs_on_a_broker_are_counted_until_they_can_be_found(brokered):
         return {it["id"] for it in commands.json("jobs", "list", "-w", "key=a", "--state", "done")}
 
     wait_until(lambda: done() == {handles[0].id, handles[1].id}, "their records")
+
+
+@in_memory
+@pytest.mark.parametrize(
+    ("count", "words"), [(2, "2 jobs in the outbox can't be"), (None, "nor be counted")]
+)
+def test_jobs_in_a_frameworks_outbox_are_counted(desk, count, words):
+    desk.core.outbox = SimpleNamespace(waiting=lambda: count)
+    page = api_of(desk.app).data("/jobs", q="ride_id=123")
+    assert page["unlisted"] == {"broker": 0, "outbox": count}
+    assert words in " ".join(page["notes"])

@@ -21,6 +21,7 @@ class Step(NamedTuple):
     start: str
     records: list[Record]
     looked: int
+    is_last: bool
 
 
 def steps(
@@ -37,8 +38,8 @@ def steps(
     start: str | None = after
     while start is not None:
         step = store.history.search(terms, since, until, start)
-        records = filter(None, map(parse_record, step.entries))
-        yield Step(start, [it for it in records if query.may_match(it)], step.looked)
+        records = [it for it in map(parse_record, step.entries) if it and query.may_match(it)]
+        yield Step(start, records, step.looked, step.next is None)
         start = step.next
 
 
@@ -73,9 +74,6 @@ def count(store: Store, queue: str) -> tuple[Counter[State], bool]:
     states: dict[str, State] = {}
     looked = cut = 0
     for step in steps(store, Query(states=(State.DONE, State.CANCELLED), queue=queue)):
-        if looked >= MOST_COUNTED:
-            return Counter(states.values()), True
-        looked += step.looked
         may_be_stored = []
         for record in step.records:
             if record.was_kept:
@@ -86,4 +84,6 @@ def count(store: Store, queue: str) -> tuple[Counter[State], bool]:
             states |= {it.id: it.state for it in not_stored(store, batch)}
             if (cut := cut + sum(it.extras.cut for it in batch)) > _MOST_CUT_COUNTED:
                 return Counter(states.values()), True
+        if (looked := looked + step.looked) >= MOST_COUNTED and not step.is_last:
+            return Counter(states.values()), True
     return Counter(states.values()), False

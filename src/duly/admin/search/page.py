@@ -107,7 +107,9 @@ class Pager:
                 return
 
     def coverage(self) -> Coverage:
-        return coverage(self._core, self.search, is_empty=not self.jobs)
+        return coverage(
+            self._core, self.search, is_empty=not (self.jobs or self.search.is_continued)
+        )
 
     def page(self, is_wanted: Callable[[], bool] = lambda: True) -> JobPage:
         """It stops early, with a page that is not whole, once that is no longer wanted."""

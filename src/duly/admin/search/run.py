@@ -34,7 +34,7 @@ class Search:
         self.is_by_id = False
         self.reads_history = core.history is not None and query.may_be_in_history
         self._core, self._store = core, core.store
-        self._start, self._is_continued = read_place(after), bool(after)
+        self._start, self.is_continued = read_place(after), bool(after)
         self._terms = query.terms()
         self._queues = [it for it in sorted(stats.queues) if query.queue in ("", it)]
         self._seen, self._early = set(self._start.shown), self._start.shown
@@ -52,7 +52,7 @@ class Search:
             self.ruled_out = None if self.query.matches(named, self.stats.now) else named
             yield [] if self.ruled_out else [Hit(named)]
             return
-        if self.query.is_narrow and not self._is_continued and self.stored > LONG:
+        if self.query.is_narrow and not self.is_continued and self.stored > LONG:
             yield from self._ahead()
         for state in ORDER:
             yield from self._in_order(state)
@@ -147,7 +147,7 @@ class Search:
             batch = [it for it in batch if self._is_new_match(it.as_job())]
             batch = finished.not_stored(self._store, batch)
             # Otherwise a later record would have matched too, and has been seen.
-            if self._is_continued or any(it.outcome == "dead" for it in batch):
+            if self.is_continued or any(it.outcome == "dead" for it in batch):
                 batch = finished.latest(self._store, batch)
             yield self._remember((it.as_job() for it in batch), part)
 
