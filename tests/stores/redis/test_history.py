@@ -11,6 +11,7 @@ from duly.model.changes import Append, Insert, Remove
 from duly.model.ids import new_ids
 from duly.model.terms import Term
 from duly.stores.protocol import ClaimRequest, Lease
+from duly.stores.redis.history import PACE
 from duly.stores.redis.store import RedisStore
 from tests.support.servers import PASSWORD
 
@@ -196,17 +197,17 @@ def test_a_full_server_drains_and_history_starts_again_once_there_is_room(store,
     assert search(store)[: len(promised)] == promised
 
 
-def test_trimming_gives_the_last_tenth_back_to_other_writers(store, server):
+def test_trimming_gives_the_last_fifth_back_to_other_writers(store, server):
     server.do("CONFIG", "SET", "maxmemory", 20 * MB)
     write(store, new_ids(10_000))
     before = store.history.extent()
-    for n in range((19 * MB - used(server)) // 8192):
+    for n in range((17 * MB - used(server)) // 8192):
         server.do("SET", f"theirs:{n}", "x" * 8000)
     while store.history.trim(0):
         pass
     after = store.history.extent()
     assert 0 < after.size < before.size - 0.8 * MB
-    assert used(server) == pytest.approx(18 * MB, rel=0.01)
+    assert used(server) == pytest.approx(16 * MB, rel=0.01)
 
 
 def test_a_trickle_of_entries_goes_on_time(store, clock):
@@ -231,7 +232,7 @@ def test_trimming_everything_leaves_only_how_far_back_it_reaches(store, server, 
 
 
 def test_a_search_goes_on_past_writes_and_skips_other_times(store, clock, monkeypatch):
-    monkeypatch.setattr("duly.stores.redis.history.STEP_MICROSECONDS", 0)
+    monkeypatch.setitem(PACE, "idle", 0)
     start, days = clock(), [new_ids(1000) for _ in range(3)]
     for ids in days:
         write(store, ids)

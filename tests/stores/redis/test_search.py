@@ -4,9 +4,11 @@ import random
 
 import pytest
 
-from duly.model.changes import Insert
+from duly.model.changes import Append, Insert
 from duly.model.jobs import State
-from duly.model.terms import Term
+from duly.model.terms import Term, matcher
+from duly.stores.protocol import ClaimRequest, Lease
+from duly.stores.redis.history import PACE
 from duly.stores.redis.store import RedisStore
 
 READY = "q", State.READY
@@ -30,7 +32,7 @@ def found(store, *terms, backwards=False):
 def test_steps_of_any_length_find_each_job_once_across_priorities_and_tenants(
     store, clock, monkeypatch, microseconds
 ):
-    monkeypatch.setattr("duly.stores.redis.store.STEP_MICROSECONDS", microseconds)
+    monkeypatch.setitem(PACE, "idle", microseconds)
     rng = random.Random(3)
     kinds = [{}, {}, {"priority": 1}, {"priority": -4}, {"tenant": "t"}, {"delay": 0.5}]
     for second in range(10):
@@ -63,3 +65,32 @@ def test_a_value_overwritten_with_garbage_is_searched_as_a_payload(store, shared
     shared_redis.client().hset(f"duly:{{{namespace}}}:jobs", "a", b"\xff needle")
     shared_redis.client().hdel(f"duly:{{{namespace}}}:jobs", "gone")
     assert found(store, Term("needle")) == found(store) == ["a"]
+
+
+def test_any_spelling_of_a_term_is_found_and_nothing_else(store):
+    rng = random.Random(4)
+
+    def word(length):
+        return "".join(rng.choices("aAbBC1 /", k=length))
+
+    texts = {f"{n:03}": word(24) for n in range(40)}
+    store.apply([Insert(it, "q", "j", text.encode()) for it, text in texts.items()])
+    entries = [f'["_","{text}"]'.encode() for text in texts.values()]
+    store.apply([Append("_", entry) for entry in entries])
+    pieces = [text[rng.randrange(24) :][: rng.randint(1, 20)] for text in texts.values()]
+    for text in [*map(str.swapcase, pieces), *(word(rng.randint(1, 6)) for _ in range(60))]:
+        terms = [Term(text, rng.random() < 0.3), Term(word(1))]
+        has_terms = matcher(terms)
+        assert found(store, *terms) == [it for it in texts if has_terms(texts[it].encode())]
+        assert store.history.search(terms).entries == [*filter(has_terms, reversed(entries))]
+
+
+def test_steps_are_short_only_while_jobs_are_being_claimed(store, clock, monkeypatch):
+    monkeypatch.setitem(PACE, "busy", 0)
+    monkeypatch.setitem(PACE, "idle", 10**7)
+    store.apply([Insert(f"{n}", "q", "j") for n in range(500)] + [Insert("a", "other", "j")])
+    store.heartbeat([Lease("owner", 600, new=True)])
+    store.exchange("owner", 1, [], ClaimRequest(1, [("other", 1)]))
+    assert store.search(READY, [Term("absent")]).looked == 1
+    clock.advance(1)
+    assert store.search(READY, [Term("absent")]).looked == 500

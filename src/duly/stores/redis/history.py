@@ -10,8 +10,9 @@ from duly.model.errors import InvalidArguments
 from duly.model.terms import Term
 from duly.stores.history import Extent, History, HistoryStep
 
-STEP_MICROSECONDS = 1000  # How long one step of a search may keep the server from other calls.
-_MAX_READ = 100  # Ids in one call, which then takes a few milliseconds.
+# The microseconds that a step of a search may take, while workers are claiming and while not.
+PACE = {"busy": 250, "idle": 5000}
+_MAX_READ = 25  # Ids in one call, which then takes a few milliseconds.
 
 
 class RedisHistory(History):
@@ -33,7 +34,7 @@ class RedisHistory(History):
     def search(
         self, terms: Sequence[Term], since: float = 0, until: float | None = None, after: str = ""
     ) -> HistoryStep:
-        request = {"since": math.floor(since * 1000), "budget": STEP_MICROSECONDS}
+        request = {"since": math.floor(since * 1000)}
         if until is not None and until < math.inf:
             request["until"] = math.ceil(until * 1000)
         if after:
@@ -42,7 +43,7 @@ class RedisHistory(History):
                     f"{after!r} is not a place in this store's history. Start the search again."
                 )
             request["below"] = int(after)
-        segments, looked, below = self._run(command="search", terms=terms, **request)
+        segments, looked, below = self._run(command="search", terms=terms, pace=PACE, **request)
         entries = [line for text in segments for line in reversed(_lines(text))]
         return HistoryStep(entries, looked, str(below) if below else None)
 

@@ -21,7 +21,7 @@ from duly.stores.durability import Durability
 from duly.stores.migrations import FIRST_REVISION, FORMAT_VERSION
 from duly.stores.protocol import ClaimRequest, ExchangeResult, Groups, HeartbeatResult, OnWait
 from duly.stores.redis import health
-from duly.stores.redis.history import STEP_MICROSECONDS, RedisHistory
+from duly.stores.redis.history import PACE, RedisHistory
 from duly.stores.redis.replication import Replication
 from duly.stores.redis.server import Server
 from duly.stores.redis.session import Check
@@ -130,7 +130,7 @@ class RedisStore(protocol.Store):
         backwards: bool = False,
     ) -> protocol.SearchStep:
         now, found, looked, end = self._run(
-            "search", terms=terms, budget=STEP_MICROSECONDS, **_range(where, after, backwards)
+            "search", terms=terms, pace=PACE, **_range(where, after, backwards)
         )
         jobs = sorted(_jobs(now, found), key=lambda job: (job.at, job.id), reverse=backwards)
         if not end:

@@ -63,8 +63,8 @@ local function history_limit(size)
     local machine = figure('total_system_memory') or 0
     limit = machine > 0 and machine / 10 or math.huge
   elseif most and used then
-    -- The last tenth stays free for writers that can't ask history for its room.
-    local free = 0.9 * most - used + (figure('mem_not_counted_for_evict') or 0)
+    -- The last fifth stays free for writers that can't ask history for its room.
+    local free = 0.8 * most - used + (figure('mem_not_counted_for_evict') or 0)
     limit = math.min(most / 10, size + free)
   end
   return math.max(math.floor(math.min(limit, request.history_limit)), SEGMENT)

@@ -22,6 +22,15 @@ local function lines_with(text, term, nth)
   return lines
 end
 
+local function matching_lines(text)
+  for _, term in ipairs(terms) do
+    if not may_have(text, term) then
+      return ''
+    end
+  end
+  return terms[1] and table.concat(lines_with(text, terms[1], 2)) or text
+end
+
 local function count_lines(text)
   local count, stop = 0, find(text, '\n', 1, true)
   while stop do
@@ -69,7 +78,7 @@ end
 -- Searches the segments below `request.below`, newest first. The open one has the number that it
 -- will be sealed under. Gives each one's lines, how many were tested, and where to go on, or 0.
 function commands.search()
-  local state, found, looked, stop_at = read_state(), {}, 0, stopwatch() + request.budget
+  local state, found, looked, stop_at = read_state(), {}, 0, microseconds() + step_microseconds()
   for segment = math.min(state.next, (request.below or math.huge) - 1), state.first, -1 do
     local text, oldest, newest, entries
     if segment < state.next then
@@ -82,11 +91,11 @@ function commands.search()
       break
     elseif entries > 0 and oldest <= (request['until'] or oldest) then
       text = text or call('HGET', volume_key(segment), segment) or ''
-      text = terms[1] and table.concat(lines_with(text, terms[1], 2)) or text
+      text = matching_lines(text)
       found[#found + 1] = text ~= '' and text or nil
       looked = looked + entries
     end
-    if segment > state.first and stopwatch() >= stop_at then
+    if segment > state.first and microseconds() >= stop_at then
       return { found, looked, segment }
     end
   end

@@ -1,26 +1,71 @@
 -- One step of a search of jobs. Gives those that matched, how many were tested, and the cursor up
 -- to which every sorted set was tested, unless they all were to their ends.
 
-local MOST_TESTED = 2000
-
--- Metadata is a string inside a job's array, so there a term is spelled with escapes.
-local plain, escaped = terms[1], nil
-if plain then
-  local text = string.sub(cjson.encode(plain.text), 2, -2)
-  escaped = text ~= plain.text and { text = text, whole = plain.whole }
-end
+local MOST_TESTED, MOST_READ = 4000, 64
+local SHORT = '^%[%d+,"ready","[^"]*","([^"\\]*)",%d+,%d+%]\n'
 
 local reply, looked, bound = {}, 0, false
 
--- The rest of the array, such as a version of 1, would give a hit in every job.
-local function keep_if_matching(id, raw)
-  local name, payload = string.match(raw, '^%[%d+,"ready","[^"]*","([^"\\]*)",%d+,%d+%]()\n')
-  if name and not has_terms(name .. string.sub(raw, payload), 1) then
-    return
+-- Metadata is a string inside a job's array, so there a term is spelled with escapes.
+local with_letters, without_letters = {}, {}
+for _, term in ipairs(terms) do
+  local escaped = string.sub(cjson.encode(term.text), 2, -2)
+  term.escaped = escaped ~= term.text and new_term(escaped, term.whole)
+  table.insert(term.has_letters and with_letters or without_letters, term)
+end
+
+-- A plain job's array has only its name to search: its version would match a search for 1. Jobs that
+-- were enqueued together have the same array, so the last answer is kept.
+local function job_has(text, term)
+  local cut = find(text, '\n', 1, true) or 0
+  if find_term(text, term, cut + 1) then
+    return true
   end
-  local job = unexpired(parse(id, raw))
-  if job and (name or has_terms(job.name .. '\n' .. job.trail .. '\n' .. job.payload, 1)) then
-    append_job(reply, job)
+  local array = string.sub(text, 1, cut)
+  if array ~= term.last_array then
+    local searched = string.match(array, SHORT) or array
+    term.last_array = array
+    term.last_answer = find_term(searched, term, 1) or term.escaped and find_term(searched, term.escaped, 1)
+  end
+  return term.last_answer
+end
+
+-- Returns the ids and values of those of the jobs that have a term.
+local function having(term, ids, raws)
+  local kept_ids, kept_raws, needle, is_lowered, is_escaped = {}, {}, term.text, term.has_letters, term.escaped
+  for n = 1, #ids do
+    local text = is_lowered and lower(raws[n]) or raws[n]
+    if text and (is_escaped or find(text, needle, 1, true)) and job_has(text, term) then
+      kept_ids[#kept_ids + 1], kept_raws[#kept_raws + 1] = ids[n], raws[n]
+    end
+  end
+  return kept_ids, kept_raws
+end
+
+-- The tests go from the cheapest to the dearest.
+local function keep_matches(ids, raws)
+  for _, term in ipairs(without_letters) do
+    ids, raws = having(term, ids, raws)
+  end
+  if with_letters[1] and ids[1] then
+    for n = 1, #ids do
+      raws[n] = raws[n] or '' -- Only eviction or damage leaves an id without its job.
+    end
+    local text = table.concat(raws)
+    for _, term in ipairs(with_letters) do
+      if not (may_have(text, term) or term.escaped and may_have(text, term.escaped)) then
+        return
+      end
+    end
+    for _, term in ipairs(with_letters) do
+      ids, raws = having(term, ids, raws)
+    end
+  end
+  for n, id in ipairs(ids) do
+    local job = unexpired(parse(id, raws[n]))
+    if job and has_terms(job.name .. '\n' .. job.trail .. '\n' .. job.payload, 1) then
+      append_job(reply, job)
+    end
   end
 end
 
@@ -28,18 +73,11 @@ end
 -- only a few at first, since they may be large.
 local function test(range, most, stop_at)
   local count = 0
-  while count < most and (count == 0 or stopwatch() < stop_at) do
-    local size = math.min(count + 1, 32, most - count)
+  while count < most and (count == 0 or microseconds() < stop_at) do
+    local size = math.min(4 * count + 1, MOST_READ, most - count)
     local low = request.backwards and range.high - count - size + 1 or range.low + count
     local ids = call('ZRANGE', range.key, digits(low), digits(low + size - 1))
-    local raws = call('HMGET', JOBS, unpack(ids))
-    for n = 1, size do
-      local raw = raws[n]
-      local text = raw and plain and plain.has_letters and lower(raw) or raw
-      if raw and (not plain or find_term(text, plain, 1) or escaped and find_term(text, escaped, 1)) then
-        keep_if_matching(ids[n], raw)
-      end
-    end
+    keep_matches(ids, call('HMGET', JOBS, unpack(ids)))
     count = count + size
   end
   return count
@@ -68,16 +106,16 @@ local function count_within_step(range)
 end
 
 -- Settling the end first spares testing jobs that the next step would have to test again.
-local all, busy = ranges(), {}
+local all, included, length = ranges(), {}, step_microseconds()
 for _, range in ipairs(all) do
   end_at(range, math.ceil(MOST_TESTED / #all))
 end
 for _, range in ipairs(all) do
-  busy[#busy + 1] = count_within_step(range) > 0 and range or nil
+  included[#included + 1] = count_within_step(range) > 0 and range or nil
 end
-for _, range in ipairs(busy) do
+for _, range in ipairs(included) do
   local wanted = count_within_step(range)
-  local count = test(range, wanted, stopwatch() + request.budget / #busy)
+  local count = test(range, wanted, microseconds() + length / #included)
   looked = looked + count
   if count < wanted then
     end_at(range, count)
