@@ -33,11 +33,11 @@ from duly.stores.sql.transaction import MOST_IDS
 from duly.stores.tables.terms import matching_lines
 from duly.stores.tables.transaction import END_OF_TIME
 
-Placed = tuple[int, Append]  # With the position of its group.
+_Line = tuple[int, str, bytes]  # The position of its group, its id, and the entry.
 
 _STEM, _MOMENT, _MILLISECOND = slice(-2), slice(8), slice(9)
 _YEAR = 365 * 86400
-_ROW_BYTES = 1900  # PostgreSQL would compress a larger row, and fit fewer than four in a page.
+_ROW_BYTES = 3950  # Two such rows fit in a page, and PostgreSQL would compress a larger one.
 _TRIMMED_ROWS = 5000
 _STEP_ROWS = (
     500  # A step of a search ends after this many rows that match, are large or are sampled.
@@ -110,40 +110,32 @@ class PostgresHistory(History):
         return self._call("trim_history", *values) == b"true"
 
 
-def history_rows(groups: Sequence[Group]) -> Iterator[tuple[str, list[int], bytes]]:
+def history_rows(groups: Sequence[Group]) -> Iterator[tuple[str, Sequence[int], bytes]]:
     """The rows for what these groups append: a key, the group of each line, and the lines."""
     for key, appends in _by_key(groups).items():
-        places: list[int] = []
-        entries: list[bytes] = []
-        size = 0
-        for place, append in appends:
-            size += len(append.entry) + 1
-            if size > _ROW_BYTES and entries:
-                yield key, places, b"\n".join(entries)
-                places, entries, size = [], [], len(append.entry) + 1
-            places.append(place)
-            entries.append(append.entry)
-        yield key, places, b"\n".join(entries)
+        places, _, entries = zip(*appends, strict=True)
+        most = _ROW_BYTES // (max(map(len, entries)) + 1) or 1
+        for start in range(0, len(entries), most):
+            yield key, places[start : start + most], b"\n".join(entries[start : start + most])
 
 
-def _by_key(groups: Sequence[Group]) -> dict[str, list[Placed]]:
-    by_stem: dict[str, list[Placed]] = defaultdict(list)
+def _by_key(groups: Sequence[Group]) -> dict[str, list[_Line]]:
+    by_stem: dict[str, list[_Line]] = defaultdict(list)
     for place, group in enumerate(groups):
         for change in group:
             if type(change) is Append:
-                by_stem[change.id[_STEM]].append((place, change))
-    alone: dict[str, list[str]] = defaultdict(list)
-    for appends in by_stem.values():
-        if len(appends) == 1:
-            job_id = appends[0][1].id
-            alone[job_id[_MOMENT]].append(job_id)
-    moments = {moment for moment, ids in alone.items() if _were_made_one_by_one(ids)}
-    by_key: dict[str, list[Placed]] = defaultdict(list)
-    for key, appends in by_stem.items():
-        if len(appends) == 1:
-            job_id = appends[0][1].id
-            key = job_id[_MOMENT] if job_id[_MOMENT] in moments else job_id
-        by_key[key] += appends
+                by_stem[change.id[_STEM]].append((place, change.id, change.entry))
+    by_key = {stem: lines for stem, lines in by_stem.items() if len(lines) > 1}
+    by_moment: dict[str, list[_Line]] = defaultdict(list)
+    for line, *others in by_stem.values():
+        if not others:
+            by_moment[line[1][_MOMENT]].append(line)
+    for moment, lines in by_moment.items():
+        if _were_made_one_by_one([job_id for _, job_id, _ in lines]):
+            by_key.setdefault(moment, []).extend(lines)
+        else:
+            for line in lines:
+                by_key.setdefault(line[1], []).append(line)
     return by_key
 
 

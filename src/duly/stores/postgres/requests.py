@@ -36,7 +36,7 @@ class HistoryRow(Struct, gc=False):
     key: str
     start: int
     size: int
-    places: list[int]
+    places: Sequence[int]
 
 
 class RequestEncoder:

@@ -1,36 +1,39 @@
 -- Adding to the history, and trimming it.
 
--- Takes out the entries of refused groups. What is left of a row has its lines with it.
-CREATE OR REPLACE FUNCTION $without_refused(batch jsonb, payloads bytea, refused integer[])
-RETURNS jsonb LANGUAGE plpgsql AS $$
-BEGIN
-  RETURN (
-    SELECT jsonb_agg(jsonb_build_object('key', key, 'places', kept.places, 'lines', kept.lines))
-    FROM jsonb_to_recordset(batch) AS sent (key text, start integer, size integer, places integer[]),
-      LATERAL (
-        SELECT array_agg(place) AS places, string_agg(line, chr(10)) AS lines
-        FROM unnest(sent.places, string_to_array(
-          convert_from(substring(payloads FROM start FOR size), 'UTF8'), chr(10))) AS entry (place, line)
-        WHERE place <> ALL (refused)) AS kept
-    WHERE kept.lines IS NOT NULL);
-END $$;
-
--- For each row, `batch` has where its lines are in the payloads, and the position of each one's group.
+-- For each row, `batch` has its key, where its lines are in the payloads, and the position of each
+-- line's group. Most writes have one row, which a plain INSERT adds sooner than a set would.
 CREATE OR REPLACE FUNCTION $append(batch jsonb, payloads bytea, refused integer[], now bigint)
 RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  sent jsonb;
+  lines text;
+  entries integer;
+  size integer;
+  all_entries integer := 0;
+  all_size bigint := 0;
 BEGIN
-  IF refused <> '{}' THEN
-    batch := $without_refused(batch, payloads, refused);
-  END IF;
-  -- The row's header, its other columns and its two index entries take about 150 bytes.
-  WITH added AS (
+  FOR n IN 0 .. jsonb_array_length(batch) - 1 LOOP
+    sent := batch->n;
+    lines := convert_from(
+      substring(payloads FROM (sent->'start')::integer FOR (sent->'size')::integer), 'UTF8');
+    entries := jsonb_array_length(sent->'places');
+    IF refused <> '{}' THEN
+      SELECT string_agg(line, chr(10)), count(*) INTO lines, entries
+      FROM unnest(string_to_array(lines, chr(10))) WITH ORDINALITY AS entry (line, number)
+      WHERE (sent->'places'->(number::integer - 1))::integer <> ALL (refused);
+      CONTINUE WHEN entries = 0;
+    END IF;
+    -- Its share of a page that is full of such rows, and its two index entries.
+    size := octet_length(lines) + 80;
+    size := CASE WHEN size > 4084 THEN size ELSE 8192 / (8168 / size) END + 70;
     INSERT INTO $history (written, entries, size, key, lines)
-    SELECT now, jsonb_array_length(places), coalesce(size, octet_length(lines)) + 150, key,
-      coalesce(lines, convert_from(substring(payloads FROM start FOR size), 'UTF8'))
-    FROM jsonb_to_recordset(batch) AS sent (
-      key text, start integer, size integer, places jsonb, lines text)
-    RETURNING entries, size)
-  INSERT INTO $history_counts SELECT sum(entries), sum(size), now FROM added HAVING count(*) > 0;
+    VALUES (now, entries, size, sent->>'key', lines);
+    all_entries := all_entries + entries;
+    all_size := all_size + size;
+  END LOOP;
+  IF all_entries > 0 THEN
+    INSERT INTO $history_counts VALUES (all_entries, all_size, now);
+  END IF;
 END $$;
 
 -- Says whether there is more to do. While one caller is at it, the others have nothing to do.

@@ -12,7 +12,9 @@ CREATE TABLE $history (
   PRIMARY KEY (written, number)
 ) WITH (
   autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 2000,
-  autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false
+  autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false,
+  -- Compressing would cost a write more than all the rest, so only a large entry is worth it.
+  toast_tuple_target = 4080
 );
 CREATE INDEX by_key ON $history (key);
 
