@@ -12,7 +12,7 @@ from duly.model.ids import new_ids
 from duly.model.jobs import State
 from duly.model.terms import Term
 from duly.stores.postgres import history
-from duly.stores.postgres.history import history_rows
+from duly.stores.postgres.history_rows import history_rows
 from duly.stores.postgres.store import PostgresStore
 from duly.stores.protocol import ClaimRequest, Lease
 
@@ -97,7 +97,7 @@ def test_jobs_that_end_together_share_rows_however_they_were_enqueued():
     assert len(keys(new_ids(200))) < 10
     ids = one_by_one(60)
     assert set(keys(ids)) <= {*ids, *(it[:8] for it in ids)}
-    assert len(keys(ids)) == len({it[:8] for it in ids})
+    assert len(set(keys(ids))) == len({it[:8] for it in ids})
 
 
 @pytest.mark.parametrize("kind", ["bulk", "foreign"])
@@ -116,7 +116,25 @@ def test_steps_return_each_match_once_wherever_they_stop(store, clock):
     assert [json.loads(it)[0] for it in everything(store)] == ids[::-1]
     terms = Term("rARE"), Term("7", whole=True)
     assert everything(store, *terms) == [entry(it, "Rare 7") for it in ids[::500][::-1]]
-    assert 0 < store.history.search([Term("absent")]).looked < 1500
+    assert store.history.search([Term("absent")]).next
+
+
+def test_a_step_that_finds_nothing_ends_and_says_about_how_far_it_came(store):
+    for _ in range(4):
+        store.apply([append(it, "x" * 140) for it in new_ids(10_000)])
+    step = store.history.search([Term("absent")])
+    rest = store.history.search([Term("absent")], after=step.next or "")
+    assert (step.entries, rest.entries, rest.next) == ([], [], None)
+    assert step.next
+    assert step.looked + rest.looked == pytest.approx(40_000, rel=0.1)
+
+
+def test_the_size_is_about_what_the_table_takes(store, server, namespace):
+    for count in (1, 16, 200):
+        for _ in range(60):
+            store.apply([append(it, "x" * 140) for it in new_ids(count)])
+    [(taken,)] = server.sql(f"SELECT pg_total_relation_size('duly_{namespace}.history')")
+    assert store.history.extent().size == pytest.approx(taken, rel=0.15)
 
 
 def test_trimming_by_size_and_age_keeps_the_extent_true(store, clock, monkeypatch):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import duly
-from duly.model.changes import Insert
+from duly.model.changes import Append, Insert
 from duly.model.jobs import State
 from duly.stores import open_store
 from duly.stores.postgres import schema
@@ -160,4 +160,20 @@ def test_grants_made_before_an_upgrade_are_enough_after_it(server, namespace, ol
             worker.migrate()
         old.migrate()
         worker.migrate()
-        assert worker.apply([Insert("new", "q", "job")])
+        assert worker.apply([Insert("new", "q", "job"), Append("old", b'["old"]')])
+        assert worker.history.read(["old"]) == {"old": [b'["old"]']}
+        worker.history.trim(worker.now() + 1)
+        assert worker.history.extent().entries == 0
+
+
+def test_history_can_be_trimmed_while_it_is_published_and_backed_up(server, namespace, old):
+    old.migrate()
+    tables = f"duly_{namespace}.history, duly_{namespace}.history_counts"
+    server.sql(f"CREATE PUBLICATION {namespace} FOR TABLE {tables}")
+    with server.connect() as backup:
+        backup.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        backup.execute(f"LOCK {tables} IN ACCESS SHARE MODE; SELECT 1")
+        for _ in range(2):
+            assert old.apply([Append("a", b'["a"]')])
+            old.history.trim(old.now() + 1)
+            assert (old.history.read(["a"]), old.history.extent().size) == ({}, 0)

@@ -7,7 +7,7 @@ from msgspec import Struct
 from duly.model.changes import Admit, Append, Change, Finalizer, Group, Insert
 from duly.model.jobs import STORED_NAMES
 from duly.stores.clock import to_milliseconds
-from duly.stores.postgres.history import history_rows
+from duly.stores.postgres.history_rows import history_rows
 
 
 class NewJob(Struct, omit_defaults=True, gc=False, rename=STORED_NAMES):

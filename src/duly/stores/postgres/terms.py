@@ -4,50 +4,71 @@ import re
 from collections.abc import Sequence
 
 from duly.model.terms import Term
-from duly.stores.sql.transaction import like_pattern
 from duly.stores.tables.terms import for_server
 
 Condition = tuple[str, list[object]]
 
-_BYTEA = "payload"
+_BYTEA = "payload"  # It need not be text in any encoding. Every other column is.
 
 
 def containing(columns: Sequence[str], terms: Sequence[Term]) -> Condition:
     """Holds if each term is in one of the columns."""
-    tests = [_joined("OR", [_has(it, term) for it in columns]) for term in for_server(terms)]
+    choices = [[term] for term in for_server(terms)]
+    for term in terms:
+        if term.one_of and len(one_of := for_server(term.one_of)) == len(term.one_of):
+            choices.append(one_of)
+    tests = [_joined("OR", [_has_text(column, one_of) for column in columns]) for one_of in choices]
+    # A regular expression costs many times as much, so it is tried only where all the text occurs.
+    tests += [
+        _joined("OR", [_has_exactly(column, one_of) for column in columns])
+        for one_of in reversed(choices)
+        if any(term.whole for term in one_of)
+    ]
     sql, values = _joined("AND", tests or [("TRUE", [])])
-    # As one expression its parts keep their order. The planner would put the dearest first.
-    return f"{sql} IS TRUE", values
+    return f"{sql} IS TRUE", values  # As one expression, so that the planner keeps its order.
 
 
-def _has(column: str, term: Term) -> Condition:
-    text, as_text, before = term.text, column, "^|[^0-9]"
+def _has_text(column: str, one_of: Sequence[Term]) -> Condition:
+    texts = [term.text for term in one_of]
+    if any(re.search("[A-Za-z]", text) for text in texts):
+        patterns = [_like(_as_stored(column, text)).lower().decode() for text in texts]
+        return _like_any(f"lower({_as_text(column)})", "text", patterns)
     if column == _BYTEA:
-        # It need not be text in any encoding, so both sides are escaped. The digits of an escape
-        # are no part of a number that follows it.
-        text, as_text = _escaped(text), f"encode({column}, 'escape')"
-        before += r"|\\[0-7]{3}"
-    as_text += ' COLLATE "C"'  # So only ASCII letters have case, whatever the database's locale.
-
-    occurs: Condition
-    if re.search("[A-Za-z]", text):
-        lowered = text.encode().lower().decode()
-        occurs = f"lower({as_text}) LIKE ? ESCAPE '!'", [like_pattern(lowered)]
-    elif column == _BYTEA:
-        occurs = f"{column} LIKE CAST(? AS bytea) ESCAPE '!'", [like_pattern(term.text).encode()]
-    else:
-        occurs = f"{as_text} LIKE ? ESCAPE '!'", [like_pattern(text)]
-    if not term.whole:
-        return occurs
-    # A regular expression costs many times as much, so it is tried only where the text occurs.
-    literal = re.sub(r"[ -/:-@\[-`{-~]", r"\\\g<0>", text)
-    return _joined("AND", [occurs, (f"{as_text} ~* ?", [f"(?:{before}){literal}(?:[^0-9a-z]|$)"])])
+        return _like_any(column, "bytea", [_like(text) for text in texts])
+    return _like_any(_as_text(column), "text", [_like(text).decode() for text in texts])
 
 
-def _escaped(text: str) -> str:
-    """As PostgreSQL's `encode(..., 'escape')` writes it."""
+def _has_exactly(column: str, one_of: Sequence[Term]) -> Condition:
+    # The digits of an escaped byte are no part of a number that follows it.
+    before = r"(?:^|[^0-9]|\\[0-7]{3})" if column == _BYTEA else "(?:^|[^0-9])"
+    patterns = []
+    for term in one_of:
+        literal = re.sub(r"[ -/:-@\[-`{-~]", r"\\\g<0>", _as_stored(column, term.text))
+        patterns.append(f"{before}{literal}(?:[^0-9a-z]|$)" if term.whole else literal)
+    matches: Condition = f"{_as_text(column)} ~* ?", ["|".join(patterns)]
+    return _joined("AND", [_has_text(column, one_of), matches])
+
+
+def _as_text(column: str) -> str:
+    # With this collation only ASCII letters have case, whatever the database's locale.
+    return (f"encode({column}, 'escape')" if column == _BYTEA else column) + ' COLLATE "C"'
+
+
+def _as_stored(column: str, text: str) -> str:
+    """As `_as_text` would show it."""
+    if column != _BYTEA:
+        return text
     doubled = text.replace("\\", "\\\\").encode()
     return "".join(chr(byte) if byte < 128 else f"\\{byte:o}" for byte in doubled)
+
+
+def _like(text: str) -> bytes:
+    return b"%" + re.sub(rb"[%_\\]", rb"\\\g<0>", text.encode()) + b"%"
+
+
+def _like_any(subject: str, kind: str, patterns: Sequence[object]) -> Condition:
+    marks = ", ".join([f"CAST(? AS {kind})"] * len(patterns))
+    return f"{subject} LIKE ANY (ARRAY[{marks}])", list(patterns)
 
 
 def _joined(operator: str, conditions: Sequence[Condition]) -> Condition:
