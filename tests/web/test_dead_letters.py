@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import duly
-from duly.admin.dead_letters import index
+from duly.admin.dead_letters import actions, index
 from duly.admin.dead_letters.actions import retry_dead
 from duly.admin.jobs import find
 from duly.features.history.reading import record_of
@@ -281,6 +281,24 @@ def test_a_list_of_one_queue_allows_no_change_to_another(desk, visitor):
     assert "/api/dead/confirm" in visitor.act("/dead/delete", 409, until=until)["error"]
     assert visitor.act("/dead/delete", until=until, queue=QUEUE)["count"] == 1
     assert errors_left(desk.store) == ["E: hidden"]
+
+
+def test_an_action_that_is_cut_off_says_how_far_it_got(local, visit, monkeypatch):
+    die(local.store, ["E: shown"] * 5)
+    visitor, store = visit(duly.dashboard(local.app)), local.app._core.store
+    until, answers = visitor.data("/dead")["until"], [store.read]
+
+    def read(ids):
+        if not answers:
+            raise duly.Unavailable("The store went away.")
+        return answers.pop()(ids)
+
+    monkeypatch.setattr(actions, "_JOBS", 2), monkeypatch.setattr(store, "read", read)
+    assert visitor.act("/dead/retry", 503, until=until)["error"] == (
+        "Cut off after 2 of 5 jobs had been retried. The other 3 were not touched. "
+        "The store went away."
+    )
+    assert len(errors_left(store)) == 3
 
 
 def test_a_confirmation_shows_no_secret_and_no_markup(local, visit):

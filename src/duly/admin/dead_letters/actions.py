@@ -15,7 +15,7 @@ from duly.client.core import Core
 from duly.model import history
 from duly.model.changes import Group, Move, Put, Remove
 from duly.model.errors import Error, Unavailable
-from duly.model.finalizers import cancelled, finalizers_of, retake_keys
+from duly.model.finalizers import cancel_and_record, finalizers_of, retake_keys
 from duly.model.jobs import Metadata, State, StoredJob, meta_of
 from duly.model.keys import PAUSED, WORKFLOW_CHANGED
 from duly.model.routes import split
@@ -136,8 +136,7 @@ def _retry(job: StoredJob, meta: Metadata) -> Group:
 
 def _expire(job: StoredJob, meta: Metadata, now: float) -> Group:
     meta.attempts = meta_of(job).attempts
-    move = cancelled(job, meta.expired())
-    return [move, history.cancellation(job, meta, now), *_tell_workflow(meta)]
+    return [*cancel_and_record(job, meta.expired(), now), *_tell_workflow(meta)]
 
 
 def _delete(job: StoredJob, now: float) -> Group:

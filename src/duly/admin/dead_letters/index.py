@@ -17,7 +17,7 @@ from duly.model.batches import batches
 from duly.model.jobs import State, StoredJob
 from duly.stores.protocol import STEP_BYTES, Cursor, JobStore, Store
 
-_JOBS, _POSITIONS = 250, 5000  # In one call, which holds up no claim for long.
+_JOBS, _POSITIONS = 100, 5000  # In one call, which holds up no claim for long.
 _JOBS_BY_ID = 20  # Fewer, since such a read has no limit on bytes.
 # Equal counts can hide a removal, if a letter was also stored out of order. So the ids are listed
 # every so many seconds anyway, and each time if one call can do it.
