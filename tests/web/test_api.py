@@ -112,8 +112,9 @@ def test_dead_letters_are_grouped_and_newer_ones_are_spared(desk, visitor):
     assert visitor.data("/dead/confirm", **seen)["count"] == 2
     assert "until=" in visitor.act("/dead/delete", 400)["error"]
     assert visitor.act("/dead/delete", **seen)["count"] == 2
-    states = [handle.state() for handle in (*missing, *declined, *newer)]
-    assert states == ["ready"] * 3 + ["unknown"] * 2 + ["dead"] * 2
+    left = desk.store.read([handle.id for handle in (*missing, *declined, *newer)])
+    expected = [(it.id, "ready") for it in missing] + [(it.id, "dead") for it in newer]
+    assert [(job.id, job.state) for job in left] == expected
 
 
 def test_run_now_keeps_a_jobs_limits(desk, visitor):
@@ -133,9 +134,11 @@ def test_one_job_can_be_cancelled_retried_or_deleted(desk, visitor):
     waiting = job.enqueue()
     visitor.act(f"/jobs/{waiting.id}/cancel", reason="a duplicate")
     visitor.act(f"/jobs/{retried.id}/retry"), visitor.act(f"/jobs/{deleted.id}/delete")
-    assert [it.state() for it in (waiting, retried, deleted)] == ["cancelled", "ready", "unknown"]
+    assert [it.state() for it in (waiting, retried, deleted)] == ["cancelled", "ready", "dead"]
+    assert not visitor.data(f"/jobs/{deleted.id}")["job"]["is_stored"]
     assert visitor.data(f"/jobs/{waiting.id}")["job"]["cancelled"] == "a duplicate"
-    visitor.act(f"/jobs/{waiting.id}/cancel", 409), visitor.act(f"/jobs/{deleted.id}/cancel", 404)
+    visitor.act(f"/jobs/{waiting.id}/cancel", 409), visitor.act(f"/jobs/{deleted.id}/cancel", 409)
+    visitor.act("/jobs/never/cancel", 404)
 
 
 def test_a_schedule_can_be_run_disabled_and_enabled(desk, visitor):

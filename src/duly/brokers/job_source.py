@@ -89,8 +89,9 @@ class BrokerJobSource(JobSource):
 
     def _acknowledge(self, group: Group, records: list[Append]) -> bool:
         """For an outcome that only removes its job, and perhaps adds its record."""
-        change, last = group[0], group[-1]
-        if type(change) is not Remove or len(group) != 1 + (type(last) is Append):
+        if not group or type(change := group[0]) is not Remove:
+            return False
+        if len(group) != 1 + (type(last := group[-1]) is Append):
             return False
         if change.version != NOT_STORED or not self._messages.acknowledge(change.id):
             return False
