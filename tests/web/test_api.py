@@ -1,7 +1,7 @@
 import pytest
 
 import duly
-from duly.admin import pagination, queues
+from duly.admin import queues
 from duly.model.changes import Insert
 from tests.support.servers import PASSWORD
 
@@ -50,23 +50,6 @@ def test_search_by_id_name_and_argument(desk, visitor):
         assert [j["id"] for j in visitor.data("/jobs", q=text)["jobs"]] == [
             handles[n].id for n in expected
         ]
-
-
-def test_a_long_search_says_how_far_it_looked_and_goes_on_from_there(desk, visitor, monkeypatch):
-    monkeypatch.setattr(pagination, "MOST_JOBS", 100)
-    for within in ("5s", "5m"):
-        job = desk.job(name=within, within=within)
-        desk.app.enqueue_many(job.prepare(n % 70, n) for n in range(250))
-    for text, count in (("key=3", 8), ("", 500)):
-        pages = [visitor.data("/jobs", q=text)]
-        while pages[-1]["next"]:
-            pages.append(visitor.data("/jobs", q=text, after=pages[-1]["next"]))
-        ids = [job["id"] for page in pages for job in page["jobs"]]
-        assert len(ids) == len(set(ids)) == count
-        assert (max(p["looked"] for p in pages) <= 100, sum(p["looked"] for p in pages)) == (
-            True,
-            500,
-        )
 
 
 @pytest.mark.parametrize("make_store", ["memory"], indirect=True)

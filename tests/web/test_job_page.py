@@ -70,7 +70,7 @@ def test_the_timeline_agrees_with_the_jobs_own_notes(local, browse):
         assert end["at"] - start["at"] - 0.06 <= seconds(ran) < end["at"] - start["at"] + 5
         assert start["at"] - 5 < began <= start["at"]
         assert on.startswith(worker)
-    steps.nth(1).get_by_text("Its last 1 log line").click()
+    steps.nth(1).get_by_text("End of its log, 1 line").click()
     expect(steps.nth(1).get_by_text("asking <b>the bank</b> about 123")).to_be_visible()
     assert_fits(page)
 
