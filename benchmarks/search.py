@@ -23,7 +23,8 @@ JOBS, DRAINED = int(os.environ.get("BENCH_STORED", 1_000_000)), 20_000
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", 3))
 APP, QUEUE, NAME = "benchmarks.contenders.with_duly:app", "backlog", "shop.send_receipt"
 WANTED = JOBS // 2  # One waiting and one finished job have this ride, each half-way along.
-SEARCHES = f"ride_id={WANTED}", str(WANTED), "connection refused", "seats=3 ride_id=3"
+# The last is the hardest, since a quarter of the jobs have a 3 under another name.
+SEARCHES = f"ride_id={WANTED}", "123", "connection refused", "ride_id=3"
 fetch = build_opener(ProxyHandler({})).open
 
 

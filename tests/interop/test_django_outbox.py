@@ -749,3 +749,12 @@ def test_one_process_of_many_polls_and_another_takes_over(shop_on, shared_postgr
     shared_postgres.sql(sql.replace("pid", "pg_terminate_backend(pid)"), namespace)
     shop.script("with unrelayed(): jobs.note_later.enqueue('reconnected')")
     wait_until(lambda: "reconnected" in shop.ledger(), "it to reconnect", 60)
+
+
+def test_a_search_says_how_many_jobs_wait_in_the_outbox(shop):
+    shop.script("""
+        with unrelayed():
+            app.enqueue_many(map(jobs.note.prepare, "ab"))
+    """)
+    said = shop.manage("duly", "jobs", "list", "--where", "a").stderr
+    assert "2 jobs in the outbox can't be listed" in said

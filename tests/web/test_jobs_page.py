@@ -110,7 +110,7 @@ def test_what_was_typed_stays_text(desk, visitor):
 def rides(local):
     """Ride n has a finished job, a waiting one if it is even, and a dead one if it ends in 3."""
     shop = local.shop
-    handles = local.app.enqueue_many(shop.quick.prepare(f"{n}") for n in range(100, 160))
+    handles = [*local.app.enqueue_many(shop.quick.prepare(f"{n}") for n in range(100, 160))]
     handles += [shop.fail.enqueue(f"{n}") for n in range(103, 160, 10)]
     worker = local.worker()
     wait_until(lambda: all(it.state() in ("done", "dead") for it in handles), "the jobs to end")

@@ -36,7 +36,7 @@ def coverage(core: Core, search: Search, is_empty: bool) -> Coverage:
             notes.append(f"{plural(count, 'job')} {where} can't be listed or searched yet.")
     notes.append(reach.message)
     if search.query.conditions and search.reads_history and reach.since and not search.is_by_id:
-        notes.append("It cuts a job's arguments to about 1 kB, and what was cut can't be found.")
+        notes.append("History cuts arguments to about 1 kB, and what was cut can't be found.")
     return Coverage(reach, unlisted, notes)
 
 
@@ -63,15 +63,16 @@ def _why_empty(search: Search, reach: Reach) -> list[str]:
         return [f"Job {job.id} is {job.state} on {job.queue}, and the other filters leave it out."]
     if not query.conditions:
         return []
-    notes = [f"No job has {' and '.join(map(str, query.conditions))}."]
+    wanted = " and ".join(map(str, query.conditions))
+    ended = "has ended" if reach.kept is None else "ended earlier than history reaches"
     if query.is_limited:
-        notes[0] = notes[0].replace("No job", "With these filters, no job", 1)
+        first = f"With these filters, no job has {wanted}. If none has without them, such a job"
     else:
-        ended = "has ended" if reach.kept is None else "ended earlier than history reaches"
-        notes.append(
-            f"Such a job was never enqueued, or it {ended}. An enqueue makes no job if its "
-            "transaction rolls back, or if it duplicates a unique job."
-        )
+        first = f"No job has {wanted}. Such a job"
+    notes = [
+        f"{first} was never enqueued, or it {ended}.",
+        "An enqueue makes no job if its transaction rolls back, or if it duplicates a unique job.",
+    ]
     for condition in query.conditions:
         if is_broker_id(condition.job_id) and condition.job_id.isalnum():
             notes.append("That id is of a job that was sent to a broker, where it may still be.")
