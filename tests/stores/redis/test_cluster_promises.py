@@ -3,6 +3,7 @@
 import pytest
 
 from duly.stores.redis.store import RedisStore
+from tests.stores.contract.test_history import *  # noqa: F403
 from tests.stores.contract.test_promises import *  # noqa: F403
 from tests.support.clock import MovableClock
 from tests.support.redis_shapes import Cluster, Rack
@@ -10,6 +11,7 @@ from tests.support.redis_shapes import Cluster, Rack
 pytestmark = pytest.mark.slow
 # It names the stores that it is for, and Redis is not one.
 del test_a_store_that_writes_in_steps_leaves_its_writes_to_a_remote_writer  # noqa: F821
+del test_history_goes_with_its_namespace_and_no_other  # noqa: F821  # There is only one here.
 
 
 @pytest.fixture(scope="module")

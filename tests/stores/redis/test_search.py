@@ -52,6 +52,7 @@ def test_steps_of_any_length_find_each_job_once_across_priorities_and_tenants(
 def test_a_term_is_found_in_metadata_that_is_stored_with_escapes(store, text):
     store.apply([Insert("a", "q", "j", meta=r'{"path":"/a/b","é":"\"x\""}'), Insert("b", "q", "j")])
     assert found(store, Term(text)) == found(store, Term("j"), Term(text)) == ["a"]
+    assert found(store, Term("j", one_of=(Term("absent"), Term(text)))) == ["a"]
 
 
 @pytest.mark.parametrize("text", ["0", "1", "ready", "q"])
@@ -79,7 +80,8 @@ def test_any_spelling_of_a_term_is_found_and_nothing_else(store):
     store.apply([Append("_", entry) for entry in entries])
     pieces = [text[rng.randrange(24) :][: rng.randint(1, 20)] for text in texts.values()]
     for text in [*map(str.swapcase, pieces), *(word(rng.randint(1, 6)) for _ in range(60))]:
-        terms = [Term(text, rng.random() < 0.3), Term(word(1))]
+        one_of = tuple(Term(word(2), rng.random() < 0.3) for _ in range(rng.choice([0, 3])))
+        terms = [Term(text, rng.random() < 0.3), Term(word(1), one_of=one_of)]
         has_terms = matcher(terms)
         assert found(store, *terms) == [it for it in texts if has_terms(texts[it].encode())]
         assert store.history.search(terms).entries == [*filter(has_terms, reversed(entries))]
@@ -94,3 +96,9 @@ def test_steps_are_short_only_while_jobs_are_being_claimed(store, clock, monkeyp
     assert store.search(READY, [Term("absent")]).looked == 1
     clock.advance(1)
     assert store.search(READY, [Term("absent")]).looked == 500
+
+
+@pytest.mark.parametrize("text", ["xx", "absent"])
+def test_a_step_reads_only_a_few_large_jobs(store, text):
+    store.apply([Insert(f"{n}", "q", "j", b"x" * 500_000) for n in range(20)])
+    assert store.search(READY, [Term(text)]).looked <= 5

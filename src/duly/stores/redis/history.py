@@ -10,7 +10,7 @@ from duly.model.errors import InvalidArguments
 from duly.model.terms import Term
 from duly.stores.history import Extent, History, HistoryStep
 
-# The microseconds that a step of a search may take, while workers are claiming and while not.
+# About how many microseconds a step of a search takes, while workers are claiming and while not.
 PACE = {"busy": 250, "idle": 5000}
 _MAX_READ = 25  # Ids in one call, which then takes a few milliseconds.
 

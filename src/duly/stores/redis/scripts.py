@@ -10,8 +10,8 @@ _PARTS = {
     "exchange": ("common", "changes", "history", "exchange"),
     "upkeep": ("common", "changes", "receipts", "upkeep"),
     "reads": ("common", "ranks", "reads"),
-    "search": ("common", "ranks", "terms", "pace", "search"),
-    "history": ("common", "history", "terms", "pace", "history_commands"),
+    "search": ("common", "ranks", "pace", "terms", "search"),
+    "history": ("common", "history", "pace", "terms", "history_commands"),
     "permissions": ("permissions",),
 }
 

@@ -2,8 +2,8 @@
 
 local commands = {}
 
--- The lines of a segment that have this term, and the search's terms from the nth on.
-local function lines_with(text, term, nth)
+-- The lines of a segment that have this term, and all of a search's.
+local function lines_with(text, term)
   local searched, lines, start = term.has_letters and lower(text) or text, {}, 1
   while start <= #text do
     local hit = find_term(searched, term, start)
@@ -16,19 +16,17 @@ local function lines_with(text, term, nth)
       stop = find(text, '\n', start, true)
     end
     local line = string.sub(text, start, stop)
-    lines[#lines + 1] = has_terms(line, nth) and line or nil
+    lines[#lines + 1] = has_terms(line) and line or nil
     start = stop + 1
   end
   return lines
 end
 
 local function matching_lines(text)
-  for _, term in ipairs(terms) do
-    if not may_have(text, term) then
-      return ''
-    end
+  if not passes(text, may_have) then
+    return ''
   end
-  return terms[1] and table.concat(lines_with(text, terms[1], 2)) or text
+  return terms[1] and table.concat(lines_with(text, terms[1])) or text
 end
 
 local function count_lines(text)
@@ -47,7 +45,7 @@ function commands.read()
     reply[n] = {}
   end
   local function collect(n, text)
-    for _, line in ipairs(lines_with(text, { text = starts[n] }, 1)) do
+    for _, line in ipairs(lines_with(text, { text = starts[n] })) do
       reply[n][#reply[n] + 1] = string.sub(line, 1, #starts[n]) == starts[n] and line or nil
     end
   end
@@ -78,7 +76,7 @@ end
 -- Searches the segments below `request.below`, newest first. The open one has the number that it
 -- will be sealed under. Gives each one's lines, how many were tested, and where to go on, or 0.
 function commands.search()
-  local state, found, looked, stop_at = read_state(), {}, 0, microseconds() + step_microseconds()
+  local state, found, looked, stop_at = read_state(), {}, 0, spent + step_microseconds()
   for segment = math.min(state.next, (request.below or math.huge) - 1), state.first, -1 do
     local text, oldest, newest, entries
     if segment < state.next then
@@ -91,11 +89,13 @@ function commands.search()
       break
     elseif entries > 0 and oldest <= (request['until'] or oldest) then
       text = text or call('HGET', volume_key(segment), segment) or ''
+      spent = spent + #text * COST.byte_read
       text = matching_lines(text)
       found[#found + 1] = text ~= '' and text or nil
-      looked = looked + entries
+      looked, spent = looked + entries, spent + #text * COST.byte_sent
     end
-    if segment > state.first and microseconds() >= stop_at then
+    spent = spent + COST.call
+    if segment > state.first and spent >= stop_at then
       return { found, looked, segment }
     end
   end

@@ -7,11 +7,22 @@ local SHORT = '^%[%d+,"ready","[^"]*","([^"\\]*)",%d+,%d+%]\n'
 local reply, looked, bound = {}, 0, false
 
 -- Metadata is a string inside a job's array, so there a term is spelled with escapes.
-local with_letters, without_letters = {}, {}
-for _, term in ipairs(terms) do
+local function add_escaped(term)
   local escaped = string.sub(cjson.encode(term.text), 2, -2)
   term.escaped = escaped ~= term.text and new_term(escaped, term.whole)
+  for _, other in ipairs(term.one_of) do
+    add_escaped(other)
+  end
+end
+
+local with_letters, without_letters = {}, {}
+for _, term in ipairs(terms) do
+  add_escaped(term)
   table.insert(term.has_letters and with_letters or without_letters, term)
+end
+
+local function jobs_may_have(text, term)
+  return may_have(text, term) or term.escaped and find(text, '\\', 1, true) and may_have(text, term.escaped)
 end
 
 -- A plain job's array has only its name to search: its version would match a search for 1. Jobs that
@@ -25,7 +36,7 @@ local function job_has(text, term)
   if array ~= term.last_array then
     local searched = string.match(array, SHORT) or array
     term.last_array = array
-    term.last_answer = find_term(searched, term, 1) or term.escaped and find_term(searched, term.escaped, 1)
+    term.last_answer = find_term(searched, term) or term.escaped and find_term(searched, term.escaped)
   end
   return term.last_answer
 end
@@ -35,7 +46,7 @@ local function having(term, ids, raws)
   local kept_ids, kept_raws, needle, is_lowered, is_escaped = {}, {}, term.text, term.has_letters, term.escaped
   for n = 1, #ids do
     local text = is_lowered and lower(raws[n]) or raws[n]
-    if text and (is_escaped or find(text, needle, 1, true)) and job_has(text, term) then
+    if (is_escaped or find(text, needle, 1, true)) and job_has(text, term) then
       kept_ids[#kept_ids + 1], kept_raws[#kept_raws + 1] = ids[n], raws[n]
     end
   end
@@ -48,37 +59,38 @@ local function keep_matches(ids, raws)
     ids, raws = having(term, ids, raws)
   end
   if with_letters[1] and ids[1] then
-    for n = 1, #ids do
-      raws[n] = raws[n] or '' -- Only eviction or damage leaves an id without its job.
-    end
-    local text = table.concat(raws)
-    for _, term in ipairs(with_letters) do
-      if not (may_have(text, term) or term.escaped and may_have(text, term.escaped)) then
-        return
-      end
+    if not passes(table.concat(raws), jobs_may_have) then
+      return
     end
     for _, term in ipairs(with_letters) do
       ids, raws = having(term, ids, raws)
     end
   end
   for n, id in ipairs(ids) do
-    local job = unexpired(parse(id, raws[n]))
-    if job and has_terms(job.name .. '\n' .. job.trail .. '\n' .. job.payload, 1) then
+    local job = unexpired(parse(id, raws[n] ~= '' and raws[n]))
+    if job and has_terms(job.name .. '\n' .. job.trail .. '\n' .. job.payload) then
       append_job(reply, job)
+      spent = spent + COST.match + #raws[n] * COST.byte_sent
     end
   end
 end
 
 -- Tests up to `most` of a range's jobs, from the cursor's end of it, and returns how many. It reads
 -- only a few at first, since they may be large.
-local function test(range, most, stop_at)
-  local count = 0
-  while count < most and (count == 0 or microseconds() < stop_at) do
-    local size = math.min(4 * count + 1, MOST_READ, most - count)
+local function test(range, most, microseconds)
+  local count, size, start = 0, math.min(1, most), spent
+  while size > 0 do
     local low = request.backwards and range.high - count - size + 1 or range.low + count
     local ids = call('ZRANGE', range.key, digits(low), digits(low + size - 1))
-    keep_matches(ids, call('HMGET', JOBS, unpack(ids)))
-    count = count + size
+    local raws, bytes = call('HMGET', JOBS, unpack(ids)), 0
+    for n = 1, size do
+      raws[n] = raws[n] or '' -- Only eviction or damage leaves an id without its job.
+      bytes = bytes + #raws[n]
+    end
+    keep_matches(ids, raws)
+    count, spent = count + size, spent + 2 * COST.call + size * COST.job + bytes * COST.byte_read
+    local affordable = math.floor(count * microseconds / (spent - start)) - count
+    size = math.min(math.max(4 * count, 8), MOST_READ, most - count, affordable)
   end
   return count
 end
@@ -115,7 +127,7 @@ for _, range in ipairs(all) do
 end
 for _, range in ipairs(included) do
   local wanted = count_within_step(range)
-  local count = test(range, wanted, microseconds() + length / #included)
+  local count = test(range, wanted, length / #included)
   looked = looked + count
   if count < wanted then
     end_at(range, count)

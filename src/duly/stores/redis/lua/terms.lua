@@ -1,22 +1,31 @@
 -- The test that a search makes, as in model/terms.py. Lua's patterns take thirty times as long as a
 -- plain search, and lowering a text's case fifteen times, so both are avoided.
 
-local find, byte, lower = string.find, string.byte, string.lower
+local find, byte = string.find, string.byte
 local LONGEST_ENDING = 16
 
-local function new_term(text, whole)
-  return { text = lower(text), whole = whole, has_letters = find(lower(text), '%l') }
+local function lower(text)
+  spent = spent + #text * COST.byte_lowered
+  return string.lower(text)
+end
+
+local function new_term(text, whole, one_of)
+  local term = { text = lower(text), whole = whole, has_letters = find(lower(text), '%l'), one_of = {} }
+  for n, other in ipairs(one_of or {}) do
+    term.one_of[n] = new_term(other[1], other[2])
+  end
+  return term
 end
 
 local terms = {}
 for _, term in ipairs(request.terms or {}) do
-  terms[#terms + 1] = term[1] ~= '' and new_term(term[1], term[2]) or nil
+  terms[#terms + 1] = term[1] ~= '' and new_term(unpack(term)) or nil
 end
 
 -- Where a term next occurs. If it has letters, the text must be in lower case.
 local function find_term(text, term, from)
   local needle = term.text
-  local first, last = find(text, needle, from, true)
+  local first, last = find(text, needle, from or 1, true)
   while first and term.whole do
     local before = byte(text, first - 1) or 0
     if before < 48 or before > 57 then
@@ -25,25 +34,39 @@ local function find_term(text, term, from)
         break
       end
     end
+    spent = spent + COST.near_miss
     first, last = find(text, needle, first + 1, true)
   end
   return first
 end
 
--- Whether the text has every term from the nth on.
-local function has_terms(text, nth)
-  local lowered
-  for n = nth, #terms do
-    lowered = lowered or terms[n].has_letters and lower(text)
-    if not find_term(lowered or text, terms[n], 1) then
+-- Whether `has(text, term)` holds for every term, and for one of those that each of them lists.
+local function passes(text, has)
+  for _, term in ipairs(terms) do
+    if not has(text, term) then
+      return false
+    end
+  end
+  for _, term in ipairs(terms) do
+    local is_met = not term.one_of[1]
+    for _, other in ipairs(term.one_of) do
+      is_met = is_met or has(text, other)
+    end
+    if not is_met then
       return false
     end
   end
   return true
 end
 
+local function has_terms(text)
+  spent = spent + COST.match
+  return not terms[1] or passes(lower(text), find_term)
+end
+
 -- Whether the text has this ending of a word, after any spelling of the rest of that word.
 local function has_spelling(text, word, ending)
+  spent = spent + COST.near_miss
   if not find(text, ending, 1, true) then
     return false
   elseif #ending == #word then
