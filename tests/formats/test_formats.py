@@ -23,7 +23,8 @@ def data_in(dump):
     """Its rows, keys or documents, without the statements that make their tables."""
     lines = [line for line in dump.splitlines() if line.startswith(("INSERT", "[", '{"insert"'))]
     assert len(lines) > 20
-    return lines
+    # MongoDB records its revision in the document that has its format.
+    return [line for line in lines if f'"duly_{NAMESPACE}.format"' not in line]
 
 
 @pytest.mark.parametrize("version", sorted(folder.name for folder in HERE.glob("version-*")))

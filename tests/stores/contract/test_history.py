@@ -205,6 +205,19 @@ def test_a_search_finds_the_entries_that_have_every_term(store, history):
     assert passed(history, Term("absent")) == passed(history, Term("ride"), Term("absent")) == []
 
 
+def test_a_term_may_ask_for_one_of_several_more(store, history):
+    values = {
+        "a": {"ride": 3},
+        "b": {"ride": 31, "n": 3},
+        "c": {"Ride": [3]},
+        "d": ["ride", 3, "$p"],
+    }
+    for job_id, value in values.items():
+        store.apply([append(job_id, value)])
+    choices = Term('ride":3', whole=True), Term('ride":['), Term('"$p"')
+    assert found(history, Term("3", whole=True), Term("ride", one_of=choices)) == [*"dca"]
+
+
 @pytest.mark.parametrize("whole", [False, True])
 def test_a_term_is_text_and_never_a_pattern(store, history, whole):
     texts = ["50%", "a_b", "[x]", "a.*b", "(", "it's", "É", "$1", "?", "!", "-1.5", "long" * 300]

@@ -86,6 +86,16 @@ def test_each_state_and_lane_is_searched_apart(store, clock):
     assert found(store, shop, where=("q", State.DONE)) == []
 
 
+def test_no_job_is_missed_that_has_one_of_a_terms_choices(store):
+    add(store, "a", b'{"ride":3}')
+    add(store, "b", b'{"RIDE":[3]}')
+    add(store, "c", b'["ride",3]', meta='{"note":"$p"}')
+    add(store, "d", b"[3]", meta='{"ride":3}')
+    add(store, "e", b'{"seats":3,"other":"$p"}')
+    choices = Term('ride":3', whole=True), Term('ride":['), Term('"$p"')
+    assert found(store, Term("3", whole=True), Term("ride", one_of=choices)) == [*"abcd"]
+
+
 def test_positions_are_those_of_a_scan(store, clock):
     for ids in ("cab", "z", "ed"):
         store.apply([Insert(job_id, "q", "shop.job") for job_id in ids])

@@ -6,9 +6,10 @@ from contextlib import closing
 import pytest
 
 import duly
-from duly.model.changes import Append, Insert, Put
+from duly.model.changes import Append, Insert, Put, Remove
 from duly.runtime import timing
 from duly.stores import open_store
+from duly.stores.protocol import ClaimRequest, Lease
 from tests.support.databases import MysqlServer
 from tests.support.load import refusal_in_time
 from tests.support.manual import statements_in
@@ -62,6 +63,19 @@ def test_the_documented_grants_are_enough_to_work(server, project_on, namespace)
     assert project.store.apply([Append("a", b'["a"]')])
     project.store.history.trim(project.store.now() + 1)
     assert project.store.history.read(["a"]) == {}
+
+
+def test_outcomes_do_not_wait_for_a_callers_enqueue_into_a_small_table(server, project_on):
+    project = project_on(server.url)
+    store = project.store
+    store.apply([Insert(job_id, "q", "job") for job_id in "abcdefgh"])
+    store.heartbeat([Lease("worker", 60, new=True)])
+    jobs = store.exchange("worker", 1, [], ClaimRequest(8, [("q", 8)])).jobs
+    with closing(server.connect()) as connection:
+        project.shop.quick.with_options(connection=connection).enqueue()
+        outcomes = [[Remove(job.id, job.version)] for job in jobs]
+        assert store.exchange("worker", 2, outcomes, ClaimRequest(0, [])).refused == []
+        assert store.jobs_of("worker") == []
 
 
 def test_a_trim_and_a_writer_never_wait_for_each_other(server, project_on, namespace):

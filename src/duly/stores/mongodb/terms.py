@@ -16,12 +16,14 @@ _UNSUPPORTED = {9, 168, 224}
 
 
 def patterns(terms: Sequence[Term]) -> list[str]:
-    return [
-        f"(?<![0-9])(?i:{re.escape(it.text)})(?![0-9a-zA-Z])"
-        if it.whole
-        else f"(?i){re.escape(it.text)}"
-        for it in for_server(terms)
-    ]
+    terms = for_server(terms)
+    choices = ["|".join(map(_pattern, term.one_of)) for term in terms if term.one_of]
+    return [*map(_pattern, terms), *choices]
+
+
+def _pattern(term: Term) -> str:
+    text = f"(?i:{re.escape(term.text)})"
+    return f"(?<![0-9]){text}(?![0-9a-zA-Z])" if term.whole else text
 
 
 def reads_payloads(connection: MongoConnection) -> bool:

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from duly.model.batches import batches
+from duly.stores.mysql.transaction import MysqlTransaction
 from duly.stores.sql.history import SqlHistoryTable
-from duly.stores.sql.transaction import MOST_IDS, marks
 
 _SLOTS = 128  # Of the totals, so that two writers seldom want the same.
 
 
 class MysqlHistoryTable(SqlHistoryTable):
+    _db: MysqlTransaction
+
     def lock_for_trim(self) -> bool:
         sql = f"SELECT 1 FROM $history_totals WHERE slot = 0 {self._db.SKIP_LOCKED}"
         return bool(self._db.row(sql))
@@ -23,7 +24,4 @@ class MysqlHistoryTable(SqlHistoryTable):
 
     def _delete_rows(self, keys: Sequence[int]) -> None:
         # By key, since a range would wait for rows that are not committed, and take them uncounted.
-        for some in batches(keys, MOST_IDS):
-            self._db.write(
-                f"DELETE $history FROM $history/by_id WHERE id IN ({marks(some)})", *some
-            )
+        self._db.delete("$history", keys)

@@ -147,10 +147,12 @@ class MysqlTransaction(SqlWriter):
     def containing(self, columns: Sequence[str], terms: Sequence[Term]) -> tuple[str, list[object]]:
         # Any bytes are valid Latin-1, and its collation ignores case.
         like = "CONVERT(CAST({} AS BINARY) USING latin1) LIKE CONVERT(? USING latin1) ESCAPE '!'"
-        in_any = f"({' OR '.join(map(like.format, columns))})"
-        patterns = [like_pattern(term.text).encode() for term in for_server(terms)]
-        test = " AND ".join([in_any] * len(patterns)) or "TRUE"
-        return f"({test})", [pattern for pattern in patterns for _ in columns]
+        terms = for_server(terms)
+        tests, patterns = [], list[object]()
+        for choice in (*([term] for term in terms), *(it.one_of for it in terms if it.one_of)):
+            tests.append(f"({' OR '.join(like.format(c) for _ in choice for c in columns)})")
+            patterns += [like_pattern(term.text).encode() for term in choice for _ in columns]
+        return f"({' AND '.join(tests) or 'TRUE'})", patterns
 
     def fold_counts(self, limit: int) -> int:
         sql = f"SELECT id, queue, state, jobs FROM $counts LIMIT ? {self.SKIP_LOCKED}"
@@ -162,8 +164,12 @@ class MysqlTransaction(SqlWriter):
 
     def delete(self, table: str, ids: Sequence[object]) -> None:
         for some in batches(ids, MOST_IDS):
-            # Only this form of DELETE takes an index hint.
-            sql = f"DELETE {table} FROM {table}/by_id WHERE id IN ({marks(some)})"
+            # Given `IN`, MariaDB scans a small table whatever the hint, and so waits for each row
+            # that another transaction has added.
+            listed = "SELECT ? AS doomed" + " UNION ALL SELECT ?" * (len(some) - 1)
+            sql = (
+                f"DELETE {table} FROM ({listed}) AS ids STRAIGHT_JOIN {table}/by_id ON id = doomed"
+            )
             self.write(sql, *some)
 
     def remove_plain(self, versions: dict[str, int], owner: str) -> set[str]:

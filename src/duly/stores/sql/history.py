@@ -38,7 +38,7 @@ class SqlHistoryTable(HistoryTable):
         return Window(*map(int, sums)) if sums[1] else None
 
     def matching(self, first: int, last: int, terms: Sequence[Term]) -> Iterable[bytes]:
-        # Whether a term is whole is quicker to tell afterwards, for all the bodies at once.
+        # The rest of each term is quicker to test afterwards, on all the bodies at once.
         test, values = self._db.containing(["body"], [Term(term.text) for term in terms])
         sql = f"SELECT body FROM $history WHERE id >= ? AND id <= ? AND {test} ORDER BY id"
         return self._db.column(sql, first, last, *values)

@@ -5,6 +5,7 @@ back leave no such moment, so the log would grow by all that is written meanwhil
 """
 
 import sqlite3
+import time
 from contextlib import suppress
 
 _LONG_READ = 0.001  # Seconds. Shorter ones, such as an idle worker's, leave gaps enough.
@@ -21,10 +22,13 @@ class Checkpoints:
             self._read_for += seconds
         if self._read_for < _READING_BETWEEN:
             return
-        self._read_for = 0
+        is_busy, started = False, time.monotonic()
         [(usual,)] = connection.execute("PRAGMA busy_timeout")
         connection.execute(f"PRAGMA busy_timeout = {_LONGEST_WAIT}")
         # This user may only be allowed to read. If the disk is at fault, the next write says so.
         with suppress(sqlite3.OperationalError):
-            connection.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
+            [(is_busy, _, _)] = connection.execute("PRAGMA wal_checkpoint(RESTART)")
         connection.execute(f"PRAGMA busy_timeout = {usual}")
+        # One that meets another checkpoint gives up at once, so it is tried again soon.
+        if not is_busy or time.monotonic() - started > _LONG_READ:
+            self._read_for = 0

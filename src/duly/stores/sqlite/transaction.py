@@ -1,6 +1,5 @@
 """The SQL peculiar to SQLite."""
 
-import re
 import sqlite3
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +8,9 @@ import msgspec
 
 from duly.model.jobs import StoredJob
 from duly.model.terms import Term
-from duly.stores.sql.transaction import like_pattern
 from duly.stores.sql.writer import SqlWriter
 from duly.stores.sqlite.schema import for_namespace
-from duly.stores.tables.terms import for_server
+from duly.stores.sqlite.terms import containing
 from duly.stores.tables.transaction import Span
 
 
@@ -48,14 +46,7 @@ class SqliteTransaction(SqlWriter):
         return job
 
     def containing(self, columns: Sequence[str], terms: Sequence[Term]) -> tuple[str, list[object]]:
-        tests, patterns = [], list[object]()
-        for term in for_server(terms):
-            test, own = _term_test(term)
-            tests.append(f"({' OR '.join(map(test.format, columns))})")
-            patterns += own * len(columns)
-        # LIKE stops at a NUL, which only a payload can hold.
-        unreadable = " OR instr(payload, x'00')" if "payload" in columns else ""
-        return f"({' AND '.join(tests) or 'TRUE'}{unreadable})", patterns
+        return containing(columns, terms)
 
     def dates(self, span: Span, ranks: Sequence[int]) -> list[int]:
         # With no round trips, a query for each rank is several times quicker than a window.
@@ -83,14 +74,3 @@ class SqliteTransaction(SqlWriter):
 
     def take(self, owner: str, queue: str, priority: int, tenant: str, limit: int) -> list[Any]:
         return self.rows(self._TAKE, owner, self.now, queue, priority, tenant, limit)
-
-
-def _term_test(term: Term) -> tuple[str, list[str]]:
-    """A condition on the column `{0}`, and its patterns."""
-    like = "CAST({0} AS TEXT) LIKE ? ESCAPE '!'"
-    if not term.whole:
-        return like, [like_pattern(term.text)]
-    text = re.sub(r"[*?[a-zA-Z]", lambda it: f"[{it[0].lower()}{it[0].upper()}]", term.text)
-    # The last test would be enough, but each is several times quicker than the next.
-    test = f"{like} AND {{0}} || ' ' GLOB ? AND ' ' || {{0}} || ' ' GLOB ?"
-    return test, [like_pattern(term.text), f"*{text}[^0-9a-zA-Z]*", f"*[^0-9]{text}[^0-9a-zA-Z]*"]
