@@ -72,3 +72,21 @@ def test_status_can_be_watched_until_it_is_stopped(local):
     wait_until(lambda: '"scheduled":1' in watcher.log.read_text(), "a later look")
     assert watcher.stop() == 0
     assert all("queues" in json.loads(line) for line in watcher.log.read_text().splitlines())
+
+
+def test_rows_sort_by_any_figure_and_those_without_it_come_last(desk, job):
+    flaky, late = desk.job(name="flaky"), desk.job(name="late", within="1m")
+    flaky.enqueue(), desk.run(after=1, error=duly.Abort())
+    job.enqueue(), job.enqueue(), desk.run(after=3)
+    late.enqueue(), desk.clock.advance(61)
+    commands = Commands(desk.app)
+    for sort, names in (
+        ("-failed", ["flaky", "job", "late"]),
+        ("-started", ["job", "flaky", "late"]),
+        ("wait.p99", ["flaky", "job", "late"]),
+        ("-wait.p99", ["job", "flaky", "late"]),
+        ("-job", ["late", "job", "flaky"]),
+    ):
+        assert [row["job"] for row in commands.json("stats", "--sort", sort)["jobs"]] == names
+    assert "failed" in commands.cli("stats").stdout
+    assert "run.p99" in commands.refusal("stats", "--sort", "speed")

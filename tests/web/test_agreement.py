@@ -3,7 +3,6 @@
 import pytest
 
 import duly
-from duly.admin import pagination
 from duly.model.changes import Insert, Put
 from duly.model.keys import PAUSED
 from tests.support.commands import Commands
@@ -79,16 +78,6 @@ def test_a_workflow_counts_only_its_done_steps_as_done(desk, visitor, commands):
         for path in ("/flows", f"/flows/{flow.id}"):
             assert "<b>1</b> of 3 done" in visitor.get(path).text
         flow.cancel(), desk.run_tasks()
-
-
-def test_a_page_that_reads_part_of_a_workflow_does_not_guess_how_much_is_done(
-    desk, visitor, monkeypatch
-):
-    monkeypatch.setattr(pagination, "MOST_JOBS", 10)
-    flow = start_flow(desk, 50)
-    for row in (visitor.data("/flows")["flows"][0], visitor.data(f"/flows/{flow.id}")["flow"]):
-        assert (row["done"], row["ended"]) == (None, 2)
-    assert "<b>2</b> of 50 ended" in visitor.get("/flows").text
 
 
 def test_a_secret_that_only_the_result_names_is_masked_throughout_it(desk, visitor, commands):

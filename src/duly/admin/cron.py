@@ -1,11 +1,18 @@
 """Listing, running and disabling cron schedules."""
 
+import math
+
 from msgspec import Struct
 
+from duly.admin.outcomes import trouble_of
 from duly.admin.results import Result
 from duly.client.core import Core
 from duly.features.cron import schedules
 from duly.features.cron.scheduler import CronScheduler, next_run, read_ticks
+from duly.features.history.reading import record_of
+from duly.model.jobs import State, StoredJob
+from duly.model.units import spell
+from duly.stores.protocol import Store
 
 
 class ScheduleStatus(Struct):
@@ -16,6 +23,8 @@ class ScheduleStatus(Struct):
     enabled: bool
     last: float | None
     last_id: str | None
+    last_state: State | None  # Unknown if its job has left no record.
+    last_error: str | None
     next: float | None
 
 
@@ -27,6 +36,7 @@ class SchedulePage(Struct):
 
 class Enqueued(Result):
     id: str
+    enqueued: bool  # False if an unfinished unique job stands for it.
 
 
 class ScheduleChanged(Result):
@@ -37,9 +47,10 @@ class ScheduleChanged(Result):
 def list_schedules(core: Core, after: str = "", limit: int | None = None) -> SchedulePage:
     store, now = core.store, core.store.now()
     found = [it for name, it in schedules.load(store, core.definitions).items() if name > after]
-    rows = []
-    for it in found[:limit]:
-        ticks = read_ticks(store, it)[0]
+    rows, every_ticks = [], [read_ticks(store, it)[0] for it in found[:limit]]
+    jobs = _jobs(store, [ticks.job for ticks in every_ticks if ticks.job])
+    for it, ticks in zip(found, every_ticks, strict=False):
+        job = jobs.get(ticks.job)
         row = ScheduleStatus(
             name=it.name,
             job=it.job,
@@ -48,6 +59,8 @@ def list_schedules(core: Core, after: str = "", limit: int | None = None) -> Sch
             enabled=it.enabled,
             last=ticks.ran,
             last_id=ticks.job or None,
+            last_state=job.state if job else State.UNKNOWN if ticks.job else None,
+            last_error=trouble_of(job) if job else None,
             next=next_run(it, now) if it.enabled else None,
         )
         rows.append(row)
@@ -56,12 +69,31 @@ def list_schedules(core: Core, after: str = "", limit: int | None = None) -> Sch
 
 def run_now(core: Core, name: str) -> Enqueued:
     schedule = schedules.named(core.store, core.definitions, name)
-    job_id = CronScheduler(core.store, core.definitions).run_now(schedule)
-    return Enqueued(f"Enqueued {schedule.job}.", job_id)
+    job_id, is_new = CronScheduler(core.store, core.definitions).run_now(schedule)
+    if is_new:
+        return Enqueued(f"Enqueued {schedule.job} as job {job_id}.", job_id, True)
+    state = f"is already {job.state}" if (job := core.store.job(job_id)) else "has just run"
+    message = f"No new job was made: {schedule.job} is unique, and its job {job_id} {state}."
+    return Enqueued(message, job_id, False)
 
 
 def set_enabled(core: Core, name: str, enabled: bool) -> ScheduleChanged:
     schedule = schedules.named(core.store, core.definitions, name)
     CronScheduler(core.store, core.definitions).set_enabled(schedule, enabled)
-    verb = "Enabled" if enabled else "Disabled"
-    return ScheduleChanged(f"{verb} {schedule.name}.", schedule.name, enabled)
+    name, now = schedule.name, core.store.now()
+    if schedule.enabled == enabled:
+        message = f"{name} was already {'enabled' if enabled else 'disabled'}, so nothing changed."
+    elif not enabled:
+        message = f"Disabled {name}. Its ticks are skipped, and a job that it has made still runs."
+    elif (wait := next_run(schedule, now) - now) < math.inf:
+        message = f"Enabled {name}. Its next run is in {spell(wait)}."
+    else:
+        message = f"Enabled {name}, but its line has no more ticks."
+    return ScheduleChanged(message, name, enabled)
+
+
+def _jobs(store: Store, ids: list[str]) -> dict[str, StoredJob]:
+    """History comes second, since a job leaves the store in the write that adds its record."""
+    jobs = {job.id: job for job in store.read(ids)} if ids else {}
+    ended = (record_of(store, job_id) for job_id in ids if job_id not in jobs)
+    return jobs | {record.id: record.as_job() for record in ended if record}

@@ -3,9 +3,11 @@
 import time
 from collections.abc import Iterable, Iterator
 
+from duly.model.errors import InvalidArguments
 from duly.model.jobs import ENDED, State, StoredJob
 from duly.stores.protocol import Cursor, JobStore
 
+BAD_CURSOR = "after= must be the `next` of an earlier answer."
 MOST_JOBS = 3000
 MOST_SECONDS = 0.12
 _MOST_BYTES = 6 * 2**20
@@ -39,6 +41,13 @@ class ScanLimit:
         while not self.reached and (job := next(jobs, None)):
             self.count([job])
             yield job
+
+
+def offset_in(after: str) -> int:
+    """For a list whose `next` is the number of rows before the next page."""
+    if after and not (after.isascii() and after.isdigit() and len(after) < 10):
+        raise InvalidArguments(BAD_CURSOR)
+    return int(after or 0)
 
 
 def scan(

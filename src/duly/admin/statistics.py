@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 from msgspec import Struct
 
@@ -16,6 +17,8 @@ from duly.model.statistics import Histogram, Minute, Tally
 from duly.stores.protocol import JobStore, Stats
 
 _SAMPLE, _SAMPLE_BYTES = 200, 2**20
+_COUNTS = "job", "started", "overdue", "on_time", "done", "failed", "retried", "dead"
+_TIMES = "wait", "run", "limit_wait"
 
 
 class Distribution(Struct):
@@ -96,6 +99,31 @@ def report(core: Core, span: float, by: Grain | None = None, only: str | None = 
             found.jobs += rows
             found.queues += [_figures(total, None, total.total(), waiting.total())] if rows else []
     return found
+
+
+def in_order(found: Report, sort: str) -> Report:
+    """By a field such as `failed` or `run.p99`, with a minus for the highest first."""
+    name, _, figure = sort.removeprefix("-").partition(".")
+    if not sort:
+        return found
+    if not (
+        name in _TIMES and figure in Distribution.__struct_fields__ if figure else name in _COUNTS
+    ):
+        raise InvalidArguments(
+            f"Statistics can't be sorted by {sort!r:.60}. Use one of {', '.join(_COUNTS)}, or a "
+            "time like wait.p50, run.p99 or limit_wait.max. A minus puts the highest first."
+        )
+
+    def value(row: Figures) -> Any:
+        field = getattr(row, name)
+        return getattr(field, figure) if figure and field else field
+
+    def ordered(rows: list[Figures]) -> list[Figures]:
+        known = [row for row in rows if value(row) is not None]
+        known.sort(key=value, reverse=sort.startswith("-"))
+        return known + [row for row in rows if value(row) is None]
+
+    return Report(ordered(found.queues), ordered(found.jobs))
 
 
 def _by_name(store: JobStore, queue: str, count: int) -> Counter[str]:

@@ -1,12 +1,14 @@
 """Commands for cron schedules."""
 
+from datetime import datetime
 from typing import Annotated
+from zoneinfo import ZoneInfo
 
 import typer
 
 from duly.admin import cron as schedules
 from duly.cli.common import AppFlag, JsonFlag, open_app
-from duly.cli.output import local_time, print_list, print_result, report
+from duly.cli.output import first_line, print_list, print_result, report, warn
 from duly.model.errors import InvalidArguments
 
 group = typer.Typer()
@@ -29,16 +31,27 @@ def list_schedules(app: AppFlag = None, json: JsonFlag = False) -> None:
 
 
 def _cells(it: schedules.ScheduleStatus) -> dict[str, object]:
-    last = local_time(it.last) if it.last else "never"
-    upcoming = local_time(it.next) if it.next else "disabled"
-    return {"name": it.name, "cron": it.cron, "tz": it.tz, "last": last, "next": upcoming}
+    def in_its_zone(at: float) -> str:
+        return f"{datetime.fromtimestamp(at, ZoneInfo(it.tz)):%Y-%m-%d %H:%M:%S %Z}"
+
+    outcome = " ".join(filter(None, [it.last_state, it.last_id, first_line(it.last_error, 60)]))
+    return {
+        "name": it.name,
+        "cron": it.cron,
+        "tz": it.tz,
+        "next": in_its_zone(it.next) if it.next else "disabled",
+        "last": in_its_zone(it.last) if it.last else "never",
+        "outcome": outcome,
+    }
 
 
 @group.command(epilog="duly cron run tasks.nightly_report")
 def run(name: NameArgument, app: AppFlag = None, json: JsonFlag = False) -> None:
     """Enqueue a schedule's job now, and print its id."""
-    job_id = schedules.run_now(open_app(app), name).id
-    report({"id": job_id}, job_id, json)
+    result = schedules.run_now(open_app(app), name)
+    if not result.enqueued:
+        warn(result.message)
+    report({"id": result.id, "enqueued": result.enqueued}, result.id, json)
 
 
 @group.command(epilog="duly cron disable tasks.nightly_report")

@@ -30,15 +30,16 @@ def stats(
     by: Annotated[By | None, typer.Option(help="A row for each.", case_sensitive=False)] = None,
     queue: QueueFlag = None,
     job: JobFlag = None,
+    sort: Annotated[str, typer.Option(help="Like run.p99, or -failed for the most first.")] = "",
     app: AppFlag = None,
     json: JsonFlag = False,
 ) -> None:
     """Show each job's starts, outcomes, and wait and run times."""
-    from duly.admin.statistics import report
+    from duly.admin.statistics import in_order, report
 
     span, core = positive_seconds(since, "since"), open_app(app)
     statistics.fold(core.store)  # There may be no worker left to do this.
-    found = report(core, span, by.value if by else None, queue)
+    found = in_order(report(core, span, by.value if by else None, queue), sort)
     if job is not None:
         found.queues, found.jobs = [], [row for row in found.jobs if row.job == job]
         if not found.jobs:
@@ -49,7 +50,7 @@ def stats(
         say(f"No jobs have started in the last {spell(span)}.")
     else:
         times = [f"{what} {figure}" for what in ("wait", "run") for figure in ("p50", "p95", "max")]
-        numeric = "started", "overdue", "on time", "done", "retried", "dead", *times
+        numeric = "started", "overdue", "on time", "done", "failed", "retried", "dead", *times
         rows = [[*([local_time(row.start)] if by else []), *_cells(row)] for row in found.jobs]
         if any(row.limit_wait for row in found.jobs):
             numeric += ("limit wait p95",)
@@ -64,8 +65,8 @@ def _cells(row: "Figures") -> list[object]:
         for each in (row.wait, row.run)
         for figure in ("p50", "p95", "max")
     ]
-    counts = row.started, row.overdue, percent(row.on_time), row.done, row.retried, row.dead
-    return [row.job, row.queue, *counts, *times]
+    outcomes = row.done, row.failed, row.retried, row.dead
+    return [row.job, row.queue, row.started, row.overdue, percent(row.on_time), *outcomes, *times]
 
 
 def doctor(app: AppFlag = None, json: JsonFlag = False) -> None:

@@ -56,7 +56,7 @@ class Blockages:
 
     def __init__(self, core: Core, is_thorough: bool = False) -> None:
         self._core = core
-        self._explainer = Explainer(core, is_thorough)
+        self._explainer = Explainer(core, is_thorough, names_keys=False)
 
     def of(self, queue: str, blocked: int) -> list[Blockage]:
         """Those that need a person come first, and then the largest."""

@@ -3,10 +3,11 @@
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from duly.admin.limits.key_values import values_in, written
+from duly.admin.limits.usage import Usage
 from duly.client.core import Core
 from duly.features import workflows
 from duly.features.held_flows import Holder, held_steps
-from duly.features.limits.lanes import DeclaredLimits
 from duly.model import keys
 from duly.model.codec import SerializationError
 from duly.model.controls import Limit
@@ -26,7 +27,6 @@ Kind = Literal[
     "moving",
     "other",
 ]
-_LARGEST_LIMIT_COUNTED = 1000
 
 
 class Reason(NamedTuple):
@@ -53,10 +53,11 @@ _BY_LANE = {
 class Explainer:
     """For one list or page. Past a bound on what it reads, its reasons are less specific."""
 
-    def __init__(self, core: Core, is_thorough: bool = False) -> None:
+    def __init__(self, core: Core, is_thorough: bool = False, names_keys: bool = True) -> None:
+        """Without `names_keys`, a limited job's reason also fits others that have other keys."""
         self._core = core
-        self._limits = DeclaredLimits(core.definitions, core.catalog)
-        self._lookups_left = 1000 if is_thorough else 30
+        self._names_keys = names_keys
+        self._lookups_left = 1000 if is_thorough else 60
         self._steps_left = 10 * workflows.MOST_STEPS if is_thorough else 1000
         self._by_lane: dict[str, Reason] = {}
         self._held: dict[str, dict[str, Holder]] = {}  # By flow.
@@ -77,6 +78,10 @@ class Explainer:
                     return Reason("delayed", f"its due time, and then {reason.waiting_for}")
                 return reason
         return _BY_LANE.get(prefix) or Reason("other", "a release from the lane that it is in")
+
+    @cached_property
+    def _usage(self) -> Usage:
+        return Usage(self._core.store, self._core.definitions)
 
     @cached_property
     def _now(self) -> float:
@@ -105,18 +110,16 @@ class Explainer:
     def _limited(self, job: StoredJob) -> Reason:
         if job.name not in self._core.definitions:
             return _unknown(job, "limit")
-        if not (needs := self._limits.needs(job.lane)):
+        usage, definition = self._usage, self._core.definitions[job.name]
+        if not (needed := usage.keys_of(job.lane)):
             return Reason("limit", "a release from limits that its code no longer has")
-        limits = list(needs.limits.values())
-        if len(set(limits)) > 1 and self._may_look_up():
-            full = [it for prefix, it in needs.limits.items() if self._is_full(prefix, it)]
-            limits = full or limits
-        return Reason("limit", f"a permit from {' and '.join(map(_spelt, dict.fromkeys(limits)))}")
-
-    def _is_full(self, prefix: str, limit: Limit) -> bool:
-        """One that is too large to count may be."""
-        most = min(limit.count, _LARGEST_LIMIT_COUNTED)
-        return len(self._core.store.records(prefix, limit=most)) == most
+        if len(needed) > 1 and self._may_look_up():
+            needed = usage.holding(job.lane) or needed
+        names = []
+        for limit in dict.fromkeys(usage.limits[key.limit].limit for key in needed):
+            values = self._names_keys and limit.key and values_in(job, definition, limit.key)
+            names.append(_spelt(limit) + (f" for {written(values)}" if values else ""))
+        return Reason("limit", f"a permit from {' and '.join(names)}")
 
     def _grouped(self, job: StoredJob) -> Reason:
         first = self._may_look_up() and self._core.store.record(keys.GROUP_HOLDER + job.lane)

@@ -80,13 +80,14 @@ class CronScheduler:
                 found.append((job.queue if job else schedule.queue, at))
         return found
 
-    def run_now(self, schedule: Schedule) -> str:
+    def run_now(self, schedule: Schedule) -> tuple[str, bool]:
+        """The job's id, and whether it is new. An unfinished unique job may stand for it."""
         self._store.require_durable()
         while True:
             ticks, stored = read_ticks(self._store, schedule)
             changes = self._job(schedule, ticks, now := self._store.now(), "run now")
             if self._store.apply([*_saved(schedule, ticks, stored, now), *changes]):
-                return ticks.job
+                return ticks.job, any(type(change) is Insert for change in changes)
 
     def set_enabled(self, schedule: Schedule, enabled: bool) -> None:
         keys = [SCHEDULE_DISABLED + name for name in schedule.names]

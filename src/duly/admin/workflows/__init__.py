@@ -1,0 +1,1 @@
+"""Listing, showing and cancelling workflows."""
