@@ -17,15 +17,23 @@ def containing(columns: Sequence[str], terms: Sequence[Term]) -> Condition:
     for term in terms:
         if term.one_of and len(one_of := for_server(term.one_of)) == len(term.one_of):
             choices.append(one_of)
-    tests = [_joined("OR", [_has_text(column, one_of) for column in columns]) for one_of in choices]
-    # A regular expression costs many times as much, so it is tried only where all the text occurs.
-    tests += [
-        _joined("OR", [_has_exactly(column, one_of) for column in columns])
-        for one_of in reversed(choices)
-        if any(term.whole for term in one_of)
-    ]
+    tests = [_joined("OR", [_has(column, one_of) for column in columns]) for one_of in choices]
     sql, values = _joined("AND", tests or [("TRUE", [])])
     return f"{sql} IS TRUE", values  # As one expression, so that the planner keeps its order.
+
+
+def _has(column: str, one_of: Sequence[Term]) -> Condition:
+    if not any(term.whole for term in one_of):
+        return _has_text(column, one_of)
+    # The digits of an escaped byte are no part of a number that follows it.
+    before = r"(?:^|[^0-9]|\\[0-7]{3})" if column == _BYTEA else "(?:^|[^0-9])"
+    patterns = []
+    for term in one_of:
+        literal = re.sub(r"[ -/:-@\[-`{-~]", r"\\\g<0>", _as_stored(column, term.text))
+        patterns.append(f"{before}{literal}(?:[^0-9a-z]|$)" if term.whole else literal)
+    # A regular expression costs many times as much, so it is tried only where the text occurs.
+    matches: Condition = f"{_as_text(column)} ~* ?", ["|".join(patterns)]
+    return _joined("AND", [_has_text(column, one_of), matches])
 
 
 def _has_text(column: str, one_of: Sequence[Term]) -> Condition:
@@ -36,17 +44,6 @@ def _has_text(column: str, one_of: Sequence[Term]) -> Condition:
     if column == _BYTEA:
         return _like_any(column, "bytea", [_like(text) for text in texts])
     return _like_any(_as_text(column), "text", [_like(text).decode() for text in texts])
-
-
-def _has_exactly(column: str, one_of: Sequence[Term]) -> Condition:
-    # The digits of an escaped byte are no part of a number that follows it.
-    before = r"(?:^|[^0-9]|\\[0-7]{3})" if column == _BYTEA else "(?:^|[^0-9])"
-    patterns = []
-    for term in one_of:
-        literal = re.sub(r"[ -/:-@\[-`{-~]", r"\\\g<0>", _as_stored(column, term.text))
-        patterns.append(f"{before}{literal}(?:[^0-9a-z]|$)" if term.whole else literal)
-    matches: Condition = f"{_as_text(column)} ~* ?", ["|".join(patterns)]
-    return _joined("AND", [_has_text(column, one_of), matches])
 
 
 def _as_text(column: str) -> str:

@@ -13,6 +13,8 @@ CREATE TABLE $history (
 ) WITH (
   autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 2000,
   autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false,
+  -- The first to read a new row must write its page again. That should be a vacuum, not a search.
+  autovacuum_vacuum_insert_scale_factor = 0.05,
   -- Compressing would cost a write more than all the rest, so only a large entry is worth it.
   toast_tuple_target = 4080
 );
