@@ -143,9 +143,9 @@ def test_schedules_and_workflows(local, page):
     flow.add(local.shop.gated.prepare("b", "never"), after=failing)
     flow.start(), local.wait_state(failing, "dead"), local.open_gate()
     go(page, "Workflows"), go(page, "checkout")
-    expect(page.locator(".graph a")).to_have_count(2)
+    expect(page.locator(".stages .node a")).to_have_count(2)
     press(page, "Retry", "Retried"), local.wait_for("start", "b")
     press(page, "Cancel", "Cancelled workflow")
     assert local.meta(flow.steps()[1]).cancel
-    page.locator(".graph a").first.click()
+    page.locator(".stages .node a").first.click()
     expect(page.get_by_role("heading", level=1)).to_contain_text("shop.fail")
