@@ -7,7 +7,7 @@ import time
 import pytest
 
 import duly
-from duly.model.changes import Insert, Remove
+from duly.model.changes import Insert, Move, Remove
 from duly.model.jobs import State
 from duly.stores import open_store
 from duly.stores.protocol import ClaimRequest, Lease
@@ -290,6 +290,26 @@ def test_a_value_overwritten_with_garbage_is_claimed_as_a_job_with_no_name(
     store.heartbeat([Lease("owner", 600, new=True)])
     [job] = store.exchange("owner", 1, [], ClaimRequest(1, [("q", 1)])).jobs
     assert (job.id, job.name, job.payload) == ("id", "", garbage)
+
+
+@pytest.mark.parametrize("garbage", [b"\xff\0 not a job", b'[1,"dead",{}]\n{}', b""])
+def test_a_scan_of_dead_letters_salvages_garbage_and_passes_what_has_gone(
+    shared_redis, namespace, clock, garbage
+):
+    store, jobs = RedisStore(shared_redis.url, namespace, clock), f"duly:{{{namespace}}}:jobs"
+    store.apply([Insert(it, "q", "job", b"{}") for it in "abcde"])
+    store.apply([Move(it, 1, State.DEAD, keep=5 if it == "b" else None) for it in "abcde"])
+    clock.advance(6)
+
+    def after(job_id, backwards=False):
+        cursor = store.job("a").at, job_id
+        return [(it.id, it.payload) for it in store.scan(("q", State.DEAD), cursor, 1, backwards)]
+
+    assert after("a") == after("d", backwards=True) == [("c", b"{}")]
+    shared_redis.client().hset(jobs, "c", garbage)
+    assert after("b") == [("c", garbage)]
+    shared_redis.client().hdel(jobs, "d")
+    assert after("c") == [("e", b"{}")]
 
 
 @pytest.mark.slow

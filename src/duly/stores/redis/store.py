@@ -2,7 +2,8 @@
 
 import operator
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, AnyStr
 
@@ -45,6 +46,11 @@ class _Header(Struct, array_like=True, gc=False):
     tenant: str = ""
     lane: str = ""
     meta: str = ""
+    expires: float = 0
+
+
+class _Unusable(Exception):
+    """A stored job is corrupt, or has expired."""
 
 
 _decode_header = msgspec.json.Decoder(_Header).decode
@@ -117,8 +123,14 @@ class RedisStore(protocol.Store):
         backwards: bool = False,
         load: int = 0,
     ) -> list[StoredJob]:
-        request = _range(where, after, backwards)
-        jobs = _jobs(*self._run("reads", command="scan", limit=limit, load=load, **request))
+        read = partial(
+            self._run, "reads", limit=limit, load=load, **_range(where, after, backwards)
+        )
+        if not isinstance(where, str) and where[1] is State.DEAD:
+            # These are read by the hundred thousand. The full scan deals with any odd one.
+            with suppress(_Unusable):
+                return _jobs(*read(command="scan_unparsed"), header_of=_checked_header)
+        jobs = _jobs(*read(command="scan"))
         page = sorted(jobs, key=lambda job: (job.at, job.id), reverse=backwards)[:limit]
         return page[: protocol.fitting((len(j.payload) + len(j.meta.encode()) for j in page), load)]
 
@@ -307,11 +319,28 @@ def _pairs(flat: list[AnyStr]) -> Iterator[tuple[AnyStr, AnyStr]]:
     return zip(flat[::2], flat[1::2], strict=True)
 
 
-def _jobs(now: int, flat: list[bytes]) -> list[StoredJob]:
+def _header(text: bytes, now: int) -> _Header:
+    return _decode_header(text.decode(errors="replace"))
+
+
+def _checked_header(text: bytes, now: int) -> _Header:
+    """For a dead job that no script has parsed."""
+    try:
+        header = _decode_header(text)
+    except (ValueError, RecursionError):
+        raise _Unusable from None
+    if header.state is not State.DEAD or 0 < header.expires <= now:
+        raise _Unusable
+    return header
+
+
+def _jobs(
+    now: int, flat: list[bytes], header_of: Callable[[bytes, int], _Header] = _header
+) -> list[StoredJob]:
     jobs = []
     for job_id, raw in _pairs(flat):
         text, _, payload = raw.partition(b"\n")
-        header = _decode_header(text.decode(errors="replace"))
+        header = header_of(text, now)
         due = header.enqueued + header.due_after
         jobs.append(
             StoredJob(

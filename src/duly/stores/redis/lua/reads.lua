@@ -48,6 +48,25 @@ function commands.scan()
   return { now, reply }
 end
 
+-- A scan of dead letters that leaves them to the caller to parse, which is most of the work.
+function commands.scan_unparsed()
+  local reply, bytes, range = {}, 0, ranges()[1]
+  if not range then
+    return { now, reply }
+  end
+  local size = math.min(request.limit, range.high - range.low + 1)
+  local first = request.backwards and call('ZCARD', range.key) - 1 - range.high or range.low
+  local command = request.backwards and 'ZREVRANGE' or 'ZRANGE'
+  for n, id in ipairs(size > 0 and call(command, range.key, first, first + size - 1) or {}) do
+    local raw = call('HGET', JOBS, id) or ''
+    reply[2 * n - 1], reply[2 * n], bytes = id, raw, bytes + #raw
+    if request.load > 0 and bytes >= request.load then
+      break
+    end
+  end
+  return { now, reply }
+end
+
 function commands.positions()
   local range = ranges()[1]
   local last = range and math.min(range.high, range.low + request.limit - 1)
