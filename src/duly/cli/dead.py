@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from duly.admin.dead_letters.actions import Action, Changed, change, change_by_id, unchanged
 from duly.admin.dead_letters.groups import Groups, GroupSummary, checked, is_message
-from duly.admin.dead_letters.letters import Letter
+from duly.admin.dead_letters.letters import Letter, error_of
 from duly.admin.job_details import JobSummary, summary
 from duly.admin.jobs import list_jobs
 from duly.cli import jobs, output
@@ -19,7 +19,7 @@ from duly.cli.common import AppFlag, JobFlag, JsonFlag, LimitFlag, QueueFlag, Ye
 from duly.cli.output import counted, first_line, progress, report, warn
 from duly.client.core import Core
 from duly.model.errors import InvalidArguments
-from duly.model.jobs import State, StoredJob, meta_of
+from duly.model.jobs import State, StoredJob
 from duly.model.units import plural
 from duly.runtime.log_formats import printable
 
@@ -56,7 +56,7 @@ class Filter(Struct):
         if self.error == "":  # As from a shell variable that is not set.
             raise InvalidArguments("An empty --error would match every job. Give some text.")
         found = list_jobs(core, [State.DEAD], self.queue, self.job)
-        return (it for it in found if not self.error or self.error in (meta_of(it).error or ""))
+        return (it for it in found if not self.error or self.error in error_of(it))
 
 
 @group.command("groups", epilog="duly dead groups --job tasks.welcome")

@@ -110,6 +110,7 @@ class Metadata(_Extensible, rename={"permit_token": "ticket", "breaker_wait": "h
     crashes: int = 0
     vanished: int = 0  # The times that its whole worker died.
     failures: list[Failure] = []
+    equal_lines: int = 0  # In its function, before the line that it died of. See tracebacks.py.
     headers: dict[str, str] = {}
     cancel: Cancellation | None = None
     parked_at: float | None = None

@@ -5,10 +5,14 @@ import json
 
 import pytest
 
+import duly
 from duly.admin.dead_letters.groups import Groups
+from duly.admin.jobs import find
+from duly.cli.dead import Filter
 from duly.model.jobs import Failure, Metadata, State, StoredJob
+from duly.model.tracebacks import Frame, equal_lines_before
 from duly.runtime.logs import describe
-from tests.support.dead_letters import PACKAGES, frame
+from tests.support.dead_letters import PACKAGES, die, frame
 
 
 def groups(*failures, name="shop.send"):
@@ -84,6 +88,12 @@ def test_an_exception_group_goes_by_its_first_member(depth):
     ]
 
 
+def test_a_command_finds_an_exception_group_by_the_message_that_it_shows(local):
+    ids = die(local.store, [raised(asyncio.run, fan_out(it, 0)) for it in (503, 404)])
+    found = Filter(None, None, "HTTP 503", None).jobs(local.app._core)
+    assert [job.id for job in found] == ids[:1]
+
+
 @pytest.mark.parametrize(
     ("job", "own", "library"),
     [
@@ -113,3 +123,31 @@ def test_failures_with_no_place_go_by_their_type():
         ("Unreadable", "", 2),
         ("", "", 1),
     ]
+
+
+def charge_then_send(fails_at):
+    if fails_at == "charge":
+        raise OSError("HTTP 503")
+    raise OSError("HTTP 503")
+
+
+def test_equal_lines_of_one_function_are_different_places(desk):
+    job = desk.job(retry=duly.Retry(attempts=1))
+    for step in ("charge", "send", "send"):
+        job.enqueue()
+        with pytest.raises(OSError, match="503") as caught:
+            charge_then_send(step)
+        desk.run(error=caught.value)
+    found = [it.summary(1) for it in Groups(find(desk.store, [State.DEAD])).largest_first()]
+    first = charge_then_send.__code__.co_firstlineno
+    assert [(it.place, it.count) for it in found] == [
+        (f"test_places.py:{first + 3} in charge_then_send", 2),
+        (f"test_places.py:{first + 2} in charge_then_send", 1),
+    ]
+
+
+def test_an_equal_line_keeps_its_place_when_other_code_changes(tmp_path):
+    own = "async def send():\n    check()\n    post()\n    check()\n"
+    for release, source in enumerate([own, f"def other():\n    check()\n\n{own}"]):
+        (path := tmp_path / f"{release}.py").write_text(source)
+        assert equal_lines_before(Frame("", "send", "check()", source.count("\n"), str(path))) == 1

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from msgspec import Struct, json
 
-from duly.admin.dead_letters.tracebacks import Frame, origin
 from duly.model.jobs import Failure, StoredJob, meta_of, storable
 from duly.model.secrets import scrub, secrets_in
 from duly.model.secrets.screening import may_hold_secret
+from duly.model.tracebacks import Frame, origin
 
 _LONGEST = 600  # Characters of a message. A longer one keeps its two ends.
 _TYPE = re.compile(r"[^\W\d][\w.]{0,199}(?=:|$)")
@@ -46,6 +46,7 @@ class Cause(NamedTuple):
     file: str = ""
     function: str = ""
     code: str = ""
+    equal_lines: int = 0  # Those before it in its function.
     line: int = 0  # Only if the traceback has no source.
 
 
@@ -53,20 +54,24 @@ def examine(job: StoredJob, reading: int) -> tuple[Letter, Cause, int]:
     """Also returns the number of the line that raised, or 0."""
     meta = meta_of(job)
     failure = meta.failures[-1] if meta.failures else _NO_FAILURE
-    # A time-out strikes wherever the job happens to be.
-    frame, member = origin("" if failure.kind == "timeout" else failure.traceback, job.name)
-    error = f"{failure.error}, first {member}" if member else failure.error
+    frame, error = _frame_and_error(failure, job.name)
     # Earlier releases stored errors with less masking.
     is_suspect = may_hold_secret(job.payload) or may_hold_secret(json.encode(meta.headers))
     secrets = secrets_in(job.payload, meta.headers) if is_suspect else ()
     error = _masked(error, secrets)
     named = _TYPE.match(error)
-    cause = _cause(job.name, _KINDS.get(failure.kind) or (named[0] if named else ""), frame)
+    error_type = _KINDS.get(failure.kind) or (named[0] if named else "")
+    cause = _cause(job.name, error_type, frame, meta.equal_lines)
     if secrets:
         cause = cause._replace(code=_masked(cause.code, secrets))
     pages = (len(job.payload) + len(job.meta)) >> 12
     letter = Letter(job.at, job.id, job.version, _shared(job.queue), pages, error, reading)
     return letter, cause, frame.line if frame else 0
+
+
+def error_of(job: StoredJob) -> str:
+    """Its message as a group lists it, but whole."""
+    return _frame_and_error((meta_of(job).failures or [_NO_FAILURE])[-1], job.name)[1]
 
 
 def fingerprint(letters: Iterable[Letter]) -> str:
@@ -79,12 +84,18 @@ def digest(text: str) -> str:
     return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).hexdigest()
 
 
+def _frame_and_error(failure: Failure, job: str) -> tuple[Frame | None, str]:
+    # A time-out strikes wherever the job happens to be.
+    frame, member = origin("" if failure.kind == "timeout" else failure.traceback, job)
+    return frame, f"{failure.error}, first {member}" if member else failure.error
+
+
 @lru_cache(1000)
-def _cause(job: str, error_type: str, frame: Frame | None) -> Cause:
+def _cause(job: str, error_type: str, frame: Frame | None, equal_lines: int) -> Cause:
     if frame is None:
         return Cause(job, error_type)
     file, function, code = (storable(scrub(it), 200) for it in frame[:3])
-    return Cause(job, error_type, file, function, code, 0 if code else frame.line)
+    return Cause(job, error_type, file, function, code, equal_lines, 0 if code else frame.line)
 
 
 @lru_cache(1000)

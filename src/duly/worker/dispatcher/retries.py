@@ -6,6 +6,7 @@ from duly.model.changes import Move
 from duly.model.definition import Definition
 from duly.model.finalizers import wait_again
 from duly.model.jobs import Failure, Metadata, State, StoredJob, storable
+from duly.model.tracebacks import equal_lines_before, origin
 from duly.worker.dispatcher.outcome import Outcome
 from duly.worker.executors.task import Raised
 
@@ -24,6 +25,8 @@ def retry_or_dead(
     meta.probe = False
     failure = Failure(now, raised.kind, raised.summary, meta.attempts, worker, raised.traceback)
     if (delay := raised.delay) is None:
+        frame, _ = origin(raised.traceback, job.name)
+        meta.equal_lines = equal_lines_before(frame) if frame else 0
         return dead(job, meta, failure, error)
     meta.add_failure(failure)
     later = wait_again(job, meta, now, delay, breaker.lane_for(definition.name, meta))

@@ -1,5 +1,6 @@
 """Finding, in a traceback's text, the line of the app's own code that an error came from."""
 
+import linecache
 import re
 from functools import lru_cache
 from typing import NamedTuple
@@ -25,6 +26,7 @@ class Frame(NamedTuple):
     function: str
     code: str
     line: int
+    path: str
 
 
 def origin(traceback: str, job: str) -> tuple[Frame | None, str]:
@@ -44,6 +46,14 @@ def origin(traceback: str, job: str) -> tuple[Frame | None, str]:
         if not boxed[2]:
             break
     return frame, member
+
+
+def equal_lines_before(frame: Frame) -> int:
+    """How many earlier lines of its function have its text. Only a worker has the source."""
+    lines = [it.strip() for it in linecache.getlines(frame.path)[: frame.line]]
+    headings = f"def {frame.function}(", f"async def {frame.function}("
+    start = max((n for n, text in enumerate(lines) if text.startswith(headings)), default=0)
+    return lines[start:-1].count(lines[-1]) if lines else 0
 
 
 def _last_of_chain(traceback: str) -> str:
@@ -76,7 +86,7 @@ def _innermost(stack: str, job: str) -> Frame | None:
     chosen = own[-1] if own else -1
     parts, (_, line, function, code) = paths[chosen].split("/"), frames[chosen].groups("")
     file = "/".join(parts[-2:]) if parts[-1] == "__init__.py" else parts[-1]
-    return Frame(file, function, code.strip(), int(line))
+    return Frame(file, function, code.strip(), int(line), frames[chosen][1])
 
 
 def _is_own(path: str, package: str) -> bool:
