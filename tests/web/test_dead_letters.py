@@ -6,17 +6,17 @@ import pty
 import re
 import subprocess
 import sys
+import threading
 
 import pytest
 
 import duly
-from duly.admin.dead_letters import actions, index
+from duly.admin.dead_letters import actions, browsing, index
 from duly.admin.dead_letters.actions import retry_dead
 from duly.admin.jobs import find
 from duly.features.history.reading import record_of
 from duly.model.changes import Insert, Move, Remove
 from duly.model.jobs import Failure, Metadata, State, meta_of
-from duly.web.views import dead_letters
 from tests.support.commands import Commands
 from tests.support.dead_letters import QUEUE, die, failure, http_failures
 from tests.support.servers import PASSWORD
@@ -105,6 +105,14 @@ def name(number):
                 "E: 502 Server Error: Down for url: https://a.example/1?p=1": 1,
             },
         ),
+        (
+            [f"KeyError: 'HTTP {(503, 503, 404)[n % 3]} for ride {n}'" for n in range(90)],
+            {"KeyError: 'HTTP 503 for ride …'": 60, "KeyError: 'HTTP 404 for ride …'": 30},
+        ),
+        (
+            [f'E: {{"why": "{("card lost", "too fast")[n % 2]}, order {n}"}}' for n in range(90)],
+            {'E: {"why": "card lost, order …"}': 45, 'E: {"why": "too fast, order …"}': 45},
+        ),
         (["E: 1", "F: 2", ""], {"E: 1": 1, "F: 2": 1, "": 1}),
     ],
 )
@@ -183,7 +191,10 @@ def test_a_refresh_reads_only_what_is_new_and_sees_every_change(desk, visitor, m
     assert refresh() == ({"E: old": 18, "E: new": 1, "E: again": 1, "E: late": 1}, late)
 
     # The count stays the same, and nothing is newer.
-    store.apply([Remove(late[0], 2)]), die(store, ["E: old"], ended=desk.clock() - 60)
+    store.apply([Remove(late[0], 2)])
+    slow = die(store, ["E: slow write"], ended=desk.clock() - 3)
+    assert refresh() == ({"E: old": 18, "E: new": 1, "E: again": 1, "E: slow write": 1}, slow)
+    store.apply([Remove(slow[0], 2)]), die(store, ["E: old"], ended=desk.clock() - 60)
     monkeypatch.setattr(index, "_COMPARE_EVERY", 0)
     assert refresh()[0] == {"E: old": 19, "E: new": 1, "E: again": 1}
     store.apply([Remove(job.id, job.version) for job in find(store, [State.DEAD])])
@@ -191,7 +202,7 @@ def test_a_refresh_reads_only_what_is_new_and_sees_every_change(desk, visitor, m
 
 
 def test_a_long_first_read_is_announced_and_then_answered_in_full(local, visit, monkeypatch):
-    monkeypatch.setattr(dead_letters, "_READ_AT_ONCE", 10)
+    monkeypatch.setattr(browsing, "READ_AT_ONCE", 10)
     die(local.store, http_failures(30))
     visitor = visit(duly.dashboard(local.app))
     notice, groups = visitor.get("/dead").text.split("<!--flush-->")
@@ -208,6 +219,19 @@ def test_a_long_first_read_is_announced_and_then_answered_in_full(local, visit, 
     assert visitor.get("/api/dead").status_code == 503
     page = visitor.get("/dead").text
     assert ("The store went away." in page, "No dead letters" in page) == (True, False)
+
+
+def test_the_overview_starts_a_long_read_unless_it_is_too_large(local, visit, monkeypatch):
+    monkeypatch.setattr(browsing, "READ_AT_ONCE", 10)
+    monkeypatch.setattr(browsing, "_MOST_READ_AHEAD", 40)
+    visitor = visit(duly.dashboard(local.app))
+    for unread in (0, 30):
+        die(local.store, http_failures(30))
+        visitor.get("/")
+        for thread in threading.enumerate():
+            if thread.name == "duly-dead-letters":
+                thread.join()
+        assert browsing.unread(local.app._core, None) == unread
 
 
 def test_every_group_is_on_some_page(local, visit):

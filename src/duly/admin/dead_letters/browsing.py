@@ -19,13 +19,16 @@ from duly.admin.jobs import get_job
 from duly.client.core import Core
 from duly.model.errors import Error
 from duly.model.jobs import State
-from duly.stores.protocol import JobStore
+from duly.runtime import logs
+from duly.stores.protocol import JobStore, Stats
 
 K = TypeVar("K")
 V = TypeVar("V")
 _GROUPS, _MESSAGES, _EXAMPLES = 50, 100, 5  # On one page.
 _SHARED_MESSAGES, _FEWEST_MESSAGES = 40, 5  # Among a page's groups, and for each.
 _MOST_LISTS, _MOST_CONFIRMATIONS = 500, 20
+READ_AT_ONCE = 5000  # These take a fraction of a second.
+_MOST_READ_AHEAD = 250_000  # More take too much memory for a page that nobody may open.
 
 
 class Scope(Struct, frozen=True):
@@ -104,7 +107,23 @@ def list_groups(core: Core, queue: str | None, key: str | None = None, skip: int
 
 
 def unread(core: Core, queue: str | None) -> int:
-    return _memory_of(core).index.unread(core.store, queue)
+    return _memory_of(core).index.unread(core.store.stats(), queue)
+
+
+def read_ahead(core: Core, stats: Stats) -> None:
+    """Starts a long read in the background, so that the first visit need not wait for it."""
+    index = _memory_of(core).index
+
+    def read() -> None:
+        try:
+            with index.current(core.store, None):
+                pass
+        except Error as error:  # A visit will try again, and show it.
+            logs.warning("The dead letters could not be read ahead", error=str(error))
+
+    dead = sum(it.count(State.DEAD) for it in stats.queues.values())
+    if dead <= _MOST_READ_AHEAD and not index.is_busy and index.unread(stats, None) > READ_AT_ONCE:
+        threading.Thread(target=read, name="duly-dead-letters", daemon=True).start()
 
 
 def confirm(core: Core, scope: Scope) -> Confirmation:

@@ -2,6 +2,7 @@
 
 Each is read once. After that, a refresh reads those that are newer, and compares its count with the
 store's. If they differ, it lists the store's ids to find what has gone, or was stored out of order.
+Equal counts could hide one of each, so the latest ids are always listed.
 """
 
 import threading
@@ -15,12 +16,12 @@ from duly.admin.dead_letters.groups import Groups
 from duly.admin.dead_letters.letters import Letter, by_death
 from duly.model.batches import batches
 from duly.model.jobs import State, StoredJob
-from duly.stores.protocol import STEP_BYTES, Cursor, JobStore, Store
+from duly.stores.protocol import STEP_BYTES, Cursor, JobStore, Stats, Store
 
-_JOBS, _POSITIONS = 100, 5000  # In one call, which holds up no claim for long.
+_JOBS, _POSITIONS = 250, 5000  # In one call, which holds up no claim for long.
 _JOBS_BY_ID = 20  # Fewer, since such a read has no limit on bytes.
-# Equal counts can hide a removal, if a letter was also stored out of order. So the ids are listed
-# every so many seconds anyway, and each time if one call can do it.
+_SLOWEST_WRITE = 5  # Seconds. A letter is dated when its write begins, and seen once that ends.
+# `duly jobs move` brings letters with older dates, so all ids are listed this often anyway.
 _COMPARE_EVERY = 30.0
 
 
@@ -36,8 +37,9 @@ class Index:
         self._lock = threading.Lock()
         self._groups = Groups()
         self._reading = 0
-        self._counts = Counter[str]()  # By queue, as are the next two.
+        self._counts = Counter[str]()  # By queue, as are the next three.
         self._newest: dict[str, Cursor] = {}
+        self._refreshed: dict[str, float] = {}  # By the store's clock.
         self._compared: dict[str, float] = {}
 
     @contextmanager
@@ -58,12 +60,16 @@ class Index:
             until = max([stats.now, *(round(at + 0.001, 3) for at, _ in self._newest.values())])
             yield Snapshot(groups, stats.now, until, self._reading)
 
-    def unread(self, store: Store, queue: str | None) -> int:
+    @property
+    def is_busy(self) -> bool:
+        return self._lock.locked()
+
+    def unread(self, stats: Stats, queue: str | None) -> int:
         """About how many the next refresh must read. It doesn't wait for one that is under way."""
         counts = self._counts
         return sum(
             max(it.count(State.DEAD) - counts[name], 0)
-            for name, it in store.stats().queues.items()
+            for name, it in stats.queues.items()
             if queue in (None, name)
         )
 
@@ -77,7 +83,7 @@ class Index:
     ) -> None:
         if was_empty := not self._counts[queue]:
             self._newest.pop(queue, None)
-            self._compared[queue] = time.monotonic()
+            self._compared[queue], self._refreshed[queue] = time.monotonic(), now
         for job in _scan(store, queue, self._newest.get(queue)):
             if job.at > now and self._counts[queue] >= count:
                 break  # Jobs may die faster than they are read.
@@ -85,19 +91,23 @@ class Index:
             self._newest[queue] = job.at, job.id
         is_due = time.monotonic() - self._compared[queue] > _COMPARE_EVERY
         is_wanted = not was_empty and (is_thorough or is_due or count < _POSITIONS)
+        if not (was_empty or is_wanted) and self._counts[queue] == count:
+            self._compare(store, queue, since=max(int(self._refreshed[queue]) - _SLOWEST_WRITE, 0))
         if is_wanted or self._counts[queue] != count:
             self._compare(store, queue)
+            self._compared[queue] = time.monotonic()
+        self._refreshed[queue] = now
 
-    def _compare(self, store: JobStore, queue: str) -> None:
+    def _compare(self, store: JobStore, queue: str, since: float = 0) -> None:
         unseen: dict[str, Letter] = {}
         gone: set[Letter] = set()
-        for letter in self._groups:
-            if letter.queue == queue and unseen.setdefault(letter.id, letter) is not letter:
+        for letter in (it for it in self._groups if it.at >= since and it.queue == queue):
+            if unseen.setdefault(letter.id, letter) is not letter:
                 # It was retried and died again.
                 earlier, unseen[letter.id] = sorted([letter, unseen[letter.id]], key=by_death)
                 gone.add(earlier)
         newest, missing = self._newest.get(queue, (0, "")), {}
-        for at, job_id in _positions(store, queue):
+        for at, job_id in _positions(store, queue, (since, "")):
             if (known := unseen.get(job_id)) and known.at == at:
                 del unseen[job_id]
             elif (at, job_id) <= newest:
@@ -107,7 +117,6 @@ class Index:
             for job in store.read(ids):
                 if (job.state, job.queue, job.at) == (State.DEAD, queue, missing[job.id]):
                     self._add(job)
-        self._compared[queue] = time.monotonic()
 
     def _add(self, job: StoredJob) -> None:
         self._groups.add(job, self._reading)
@@ -125,8 +134,7 @@ def _scan(store: JobStore, queue: str, after: Cursor | None) -> Iterator[StoredJ
         after = page[-1].at, page[-1].id
 
 
-def _positions(store: JobStore, queue: str) -> Iterator[Cursor]:
-    after = None
+def _positions(store: JobStore, queue: str, after: Cursor) -> Iterator[Cursor]:
     while page := store.positions(queue, State.DEAD, after, _POSITIONS):
         yield from page
         after = page[-1]

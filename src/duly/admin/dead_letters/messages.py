@@ -16,7 +16,10 @@ _ANY = "…"
 _FEW = 12  # A word with more values than this is taken for an id.
 _MOST_SPLITS = 60  # The messages that one form may be split into.
 _SMALL = 64  # Up to this many texts, a form keeps each apart.
-_WORD = re.compile(r"""('(?<!\w')[^']*'|"(?<!\w")[^"]*"|[^\s=,:;/?&()\[\]{}]+)""")
+# Quoted text is one word, unless it is a phrase with a number in it, as 'HTTP 503 for ride 7' is.
+_QUOTED = r"{q}(?<!\w{q})(?!(?=[^{q}\d]*+\d)[^{q}]*?(?:[^\W\d] | [^\W\d]))[^{q}]*+{q}"
+_BARE = r"""[^\s=,:;/?&()\[\]{}'"]+"""
+_WORD = re.compile("({}|{}|{})".format(_BARE, _QUOTED.format(q="'"), _QUOTED.format(q='"')))
 _ID_LIKE = re.compile(r"""[\d'"@]""")
 _STATUS = re.compile(r"[1-5](?<!\w[1-5])\d\d(?![\w-])")
 _BEFORE_STATUS = re.compile(

@@ -13,8 +13,6 @@ from duly.model.errors import Error, InvalidArguments
 from duly.web.streaming import Gradual
 from duly.web.views.common import Actions, Params, Views
 
-_READ_AT_ONCE = 5000  # These take a fraction of a second.
-
 
 class Reading(Gradual):
     """Groups that will take a while to count, so their page first says so."""
@@ -40,7 +38,7 @@ def _list(core: Core, params: Params) -> GroupList | Reading:
         raise InvalidArguments("after= must be the `next` of an earlier answer.")
     queue = params["queue"] or None
     read = partial(browsing.list_groups, core, queue, _key(params), int(after or 0))
-    if (unread := browsing.unread(core, queue)) > _READ_AT_ONCE:
+    if (unread := browsing.unread(core, queue)) > browsing.READ_AT_ONCE:
         return Reading(unread, read, partial(_or_error, read))
     return read()
 

@@ -4,6 +4,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from duly.admin import pools, queues
+from duly.admin.dead_letters import browsing
 from duly.admin.overview import QueueReport, list_reports, queue_details
 from duly.admin.results import InvalidField, Result
 from duly.admin.workers import list_workers
@@ -25,6 +26,8 @@ class Overview(Struct):
 
 def _overview(core: Core, params: Params) -> Overview:
     stats = core.metrics.stats()
+    if core.system.has_jobs:
+        browsing.read_ahead(core, stats)
     return Overview(stats.now, list_reports(core, stats), **asdict(current_alerts(core, stats)))
 
 
