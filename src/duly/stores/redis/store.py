@@ -128,8 +128,9 @@ class RedisStore(protocol.Store):
         )
         if not isinstance(where, str) and where[1] is State.DEAD:
             # These are read by the hundred thousand. The full scan deals with any odd one.
+            now, unparsed = read(command="scan_unparsed")
             with suppress(_Unusable):
-                return _jobs(*read(command="scan_unparsed"), header_of=_checked_header)
+                return _jobs(now, unparsed, _checked_header)
         jobs = _jobs(*read(command="scan"))
         page = sorted(jobs, key=lambda job: (job.at, job.id), reverse=backwards)[:limit]
         return page[: protocol.fitting((len(j.payload) + len(j.meta.encode()) for j in page), load)]
