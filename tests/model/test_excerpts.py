@@ -64,10 +64,12 @@ def test_a_secret_in_bytes_or_behind_an_escape_is_masked():
         {"ride": 123, "ids": [1, 2.5, -3], "is_new": True},
         {"email": "ann@shop.test", "shipping": "fast", "author": "Zoë"},
         {"id": str(uuid.UUID(int=0xA << 60))},
+        {"to": "ann@shop.test", "link": "https://shop.test/rides/7", "event": "signup"},
+        {"body": 'Note: the "key" is at the desk.\nYour password was changed, as you asked.'},
     ],
 )
 def test_ordinary_arguments_need_no_masking(arguments):
-    for _ in range(2):  # The second time, their shape may be known.
+    for _ in range(2):  # The second time, their strings may be known.
         assert not may_hold_secret(dump(arguments))
     assert masked(arguments, secrets_in(dump(arguments))) == arguments
     assert may_hold_secret(dump(arguments | {"pin": 1234}))

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from duly.model.secrets import is_secret, masked, scrub, secrets_in
+from duly.model.secrets.screening import may_hold_secret
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 
@@ -313,3 +314,26 @@ def test_a_megabyte_of_hostile_text_is_masked_to_its_end(unit):
     """Work that grew with the square of the size would take hours, and meet the time-out."""
     text = "token @ " + unit * (2**20 // len(unit)) + "\n password=Pw123"
     assert "Pw123" not in scrub(text, secrets_in(json.dumps({"text": text}).encode()))
+
+
+PLACES = [
+    *WRAPPERS,
+    lambda it: {str(it): "Pw777"},
+    lambda it: [it, "Pw777"],
+    lambda it: {"name": it, "value": "Pw777"},
+    lambda it: ["ends in \\", 'a " mark', it],
+    lambda it: base64.b64encode(str(it).encode()).decode(),
+    lambda it: json.dumps(it, indent=1),
+    lambda it: str(it).split(),
+]
+TEXTS = [it.replace("«", "").replace("»", "") for it in [*HIDDEN, *ORDINARY]]
+NAMES = [*SECRET_NAMES.split(), "the old admin password", "x" * 200 + " token"]
+
+
+@pytest.mark.parametrize("outer", PLACES)
+def test_the_quick_test_passes_nothing_that_masking_would_change(outer):
+    for inner in [str, *PLACES]:
+        for text in [*TEXTS, *NAMES]:
+            data = json.dumps(value := {"it": outer(inner(text))}).encode()
+            if not may_hold_secret(data):
+                assert masked(value, secrets_in(data)) == value

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -100,6 +99,7 @@ def _start_of(text: str, room: int, more: str = MORE) -> str:
 
 
 def _size(value: Any) -> int:
-    with suppress(RecursionError):
+    try:
         return len(_dump(value))
-    return 2 * _READ
+    except RecursionError:
+        return 2 * _READ

@@ -8,9 +8,9 @@ import json
 import os
 import re
 from binascii import a2b_base64
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import msgspec
@@ -20,6 +20,7 @@ from duly.model.secrets.names import hides, is_label, is_pair, is_secret, is_sec
 
 __all__ = [
     "MASK",
+    "find",
     "hides",
     "is_secret",
     "masked",
@@ -28,6 +29,7 @@ __all__ = [
     "secrets_in",
     "secrets_in_environment",
     "showable",
+    "text_in",
 ]
 
 MASK = "***"
@@ -46,12 +48,22 @@ _WHOLE_NUMBER = re.compile(r"(?:(?<!\d)(?<!\d\.)|(?<=%\w\w))\d{1,15}+(?!\.?\d)")
 _QUOTED = re.compile(r"""(?<![\w\\])b?\\*+["']([^"'\\]++)\\*+["'](?!:)""")
 
 
+def find(text: str) -> Iterator[tuple[int, int]]:
+    """Where the secrets are that the text itself gives away."""
+    return _finder()(text)
+
+
+@cache
+def _finder() -> Callable[[str], Iterator[tuple[int, int]]]:
+    from duly.model.secrets import text  # Its patterns would slow every `import duly`.
+
+    return text.find
+
+
 def scrub(text: str, secrets: Iterable[str] = ()) -> str:
     """Masks these secrets, and any others that the text itself gives away."""
-    from duly.model.secrets.text import find  # Its patterns would slow every `import duly`.
-
     secrets = tuple(secrets)
-    if (decoded := _text_in(text)) and scrub(decoded, secrets) != decoded:
+    if (decoded := text_in(text)) and scrub(decoded, secrets) != decoded:
         return MASK
     spans = [*find(text), *_quotations(text, secrets)]
     parts: list[str] = []
@@ -131,7 +143,7 @@ def _secrets_in(payload: bytes, headers: tuple[tuple[str, str], ...]) -> Sequenc
 
 
 def _secrets(values: list[Any], size: int) -> Iterator[str]:
-    from duly.model.secrets.text import find, userinfo
+    from duly.model.secrets.text import userinfo
 
     left = [(value, False) for value in values]
     # Each level of JSON inside a string is read again. Past this much, the rest counts as secret.
@@ -152,7 +164,7 @@ def _secrets(values: list[Any], size: int) -> Iterator[str]:
             budget -= len(value)
             if inside or budget < 0:
                 yield value
-            if budget >= 0 and (decoded := _text_in(value)):
+            if budget >= 0 and (decoded := text_in(value)):
                 left.append((decoded, inside))
             if budget >= 0 and (nested := _json_in(value)) is not None:
                 left.append((nested, inside))
@@ -171,7 +183,7 @@ def _json_in(text: str) -> Any:
     return None
 
 
-def _text_in(text: str) -> str | None:
+def text_in(text: str) -> str | None:
     """An argument of bytes is stored in base 64."""
     if len(text) % 4 == 0 and _BASE_64.fullmatch(text):
         with suppress(ValueError):

@@ -7,9 +7,10 @@ from duly.model.secrets import names, values
 from duly.model.secrets.values import CLOSING_QUOTE, QUOTE, Span, end_of, value_at
 
 _NAMED = re.compile(
-    rf"(?<![\w.-])(?P<name>[\w.-]++)(?P<quote>{QUOTE})?(?:\]|%5[Dd])?"
+    rf"(?<![\w.-])(?P<name>(?P<flag>-)[\w.-]*+|[\w.-]++)(?P<quote>{QUOTE})?(?:\]|%5[Dd])?"
     r"(?:[ \t]*+(?P<sign>=>|:=|=|:(?!//|:)|%3[Dd]|%22%3A)[ \t]*+"
-    rf"|(?(quote),\s*+(?=b?{QUOTE}|\d)|(?:(?P<tag>>)|(?<=\w)(?P<gap> ++)(?!-))))"
+    rf"|(?(quote),\s*+(?=b?{QUOTE}|\d)"
+    r"|(?:(?P<tag>>)|(?(flag)(?<=\w)(?P<gap> ++)(?!-)|(?!)))))"
 )
 _ODBC_BRACED = re.compile(r"\{(?:[^}\n]|\}\}){0,200}+\}(?=;|$)")
 _ODBC_SPACED = re.compile(r"""[^;=\n"',]{1,100}+(?=;(?:[\w ]{1,40}=|$))""")

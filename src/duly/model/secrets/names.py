@@ -96,7 +96,12 @@ def is_secret_flag(name: str) -> bool:
 def is_pair(name: str, value: object) -> bool:
     """Whether a list of these two gives a secret. ["password", "email"] only names two fields."""
     is_field = isinstance(value, str) and value in _FIELDS
-    return not is_field and len(name) <= 100 and name.count(" ") < 2 and hides(name, value)
+    return not is_field and could_be_name(name) and hides(name, value)
+
+
+def could_be_name(text: str) -> bool:
+    """Whether a value is short enough to name another."""
+    return len(text) <= 100 and text.count(" ") < 2
 
 
 def is_label(name: str) -> bool:

@@ -50,7 +50,8 @@ _ORACLE = re.compile(
 def find(text: str) -> Iterator[Span]:
     """In no order, and they may overlap."""
     lower = text.lower()
-    yield from userinfo(text)
+    if "@" in text and "/" in text:
+        yield from userinfo(text)
     if "password" in lower or "identified" in lower:
         yield from _in_sql(text)
     if HINT.search(lower) or "sig" in lower or "sess" in lower or "code=" in lower:
@@ -110,7 +111,8 @@ def _end_of_password(rest: str, user: re.Match[str], is_web: bool) -> int:
 
 def _outside_code(text: str, spans: Iterator[Span]) -> Iterator[Span]:
     """In a traceback's lines of source, `token=token` shows no secret. Only a literal can."""
-    edges = [edge for it in _SOURCE_LINES.finditer(text) for edge in it.span(2)]
+    frames = _SOURCE_LINES.finditer(text) if '  File "' in text else ()
+    edges = [edge for it in frames for edge in it.span(2)]
     for start, end in spans:
         if (place := bisect(edges, start)) % 2 and end <= edges[place]:
             line = text[max(start - 200, 0) : start].rpartition("\n")[2]
