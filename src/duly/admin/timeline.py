@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from duly.features.history.reading import JobHistory
 from duly.features.history.wording import enqueuer
-from duly.model.history import OVERDUE, Attempt, Record
+from duly.model.history import Attempt, Record
 from duly.model.jobs import ENDED, Failure, Metadata, State, StoredJob
 
 _OUTCOMES = {"timeout": "timed out", "crash": "crashed", "restart": "restarted"}
@@ -61,11 +61,8 @@ def timeline(job: StoredJob, meta: Metadata, past: JobHistory, now: float) -> li
 
 def _failed_attempts(failures: Sequence[Failure], entries: Sequence[Attempt]) -> list[Event]:
     """A job keeps only its last failures, and history only recent ones, so either may lack some."""
-    overdue = {(it.started, it.worker): it.logs for it in entries if it.kind == OVERDUE}
     runs = {(it.started, it.ended, it.worker, it.number): it for it in entries}
-    left, events = [it for it in runs.values() if it.kind != OVERDUE], []
-    for it in left:
-        it.logs = it.logs or overdue.get((it.started, it.worker), [])
+    left, events = [*runs.values()], []
     for failure in reversed(failures):
         if entry := next((it for it in reversed(left) if _is_of(it, failure)), None):
             left.remove(entry)

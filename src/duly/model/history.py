@@ -29,7 +29,6 @@ from duly.model.secrets import masked, scrub
 
 DEFAULT_KEPT = 86400.0
 LOG_LINES = 50
-OVERDUE = "overdue"  # The kind of attempt that only saves the log of a run which may be killed.
 _LONGEST_ERROR = 2000
 
 _encode = msgspec.json.Encoder().encode

@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 from duly.model.history import LOG_LINES, LogLine, milliseconds
@@ -29,18 +30,28 @@ def install() -> None:
 
 def lines_of(run: Run) -> list[LogLine]:
     """Masked, and oldest first."""
-    kept = list(run._control.log_lines or ())
-    return [LogLine(it.at, it.level, it.logger, _safe(run, it.message)) for it in kept]
+    return masked_lines(list(run._control.log_lines or ()), run._payload, run.headers)
+
+
+def masked_lines(
+    lines: Sequence[LogLine], payload: bytes, headers: Mapping[str, str]
+) -> list[LogLine]:
+    secrets = secrets_in(payload, headers) if lines else ()
+    return [LogLine(it.at, it.level, it.logger, _safe(it.message, secrets)) for it in lines]
 
 
 def _keep(run: Run, record: logging.LogRecord) -> None:
     control, text = run._control, _text_of(record)
-    if len(text) > _LONGEST_LINE:  # The others are masked only if the run fails.
-        text = _safe(run, text)
+    # A cut could split a secret. A line that needs none is masked only if the run fails.
+    if len(text) > _LONGEST_LINE or not text.isascii():
+        text = _safe(text, secrets_in(run._payload, run.headers))
     if control.log_lines is None:
         control.log_lines = deque(maxlen=LOG_LINES)
     level, logger = storable(str(record.levelname), 20), storable(str(record.name), 100)
-    control.log_lines.append(LogLine(milliseconds(record.created), level, logger, text))
+    control.log_lines.append(line := LogLine(milliseconds(record.created), level, logger, text))
+    number, control.lines_logged = control.lines_logged, control.lines_logged + 1
+    if control.share_log_line:
+        control.share_log_line(number, line)
 
 
 def _text_of(record: logging.LogRecord) -> str:
@@ -54,5 +65,5 @@ def _text_of(record: logging.LogRecord) -> str:
     return f"{text} ({last_line})" if last_line else text
 
 
-def _safe(run: Run, text: str) -> str:
-    return storable(scrub(text, secrets_in(run._payload, run.headers)), _LONGEST_LINE)
+def _safe(text: str, secrets: Sequence[str]) -> str:
+    return storable(scrub(text, secrets), _LONGEST_LINE)

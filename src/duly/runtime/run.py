@@ -33,6 +33,9 @@ class RunControl:
     stop = False
     saw_stop = False  # The job knows that it was told to stop, so it may have stopped short.
     log_lines: "deque[LogLine] | None" = None  # The last few, not yet masked.
+    lines_logged = 0
+    # Copies a line, with its number, to where it would outlive this process.
+    share_log_line: Callable[[int, LogLine], None] | None = None
     progress: Progress | None = None
     awaited: Awaited | None = None
     on_change: Callable[[], None] | None = None  # Of those last two.

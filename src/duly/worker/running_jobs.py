@@ -10,8 +10,10 @@ import os
 import struct
 import time
 from enum import IntEnum
-from operator import itemgetter
 from typing import NamedTuple
+
+from duly.model.history import LogLine
+from duly.worker import slot_logs
 
 # A job's step on the event loop counts as blocking the others for what it takes beyond this.
 LONG_STEP = 0.01
@@ -47,6 +49,7 @@ class Begun(NamedTuple):
     place: Place
     started: float
     seconds: float
+    log: list[LogLine]  # Not yet masked.
 
 
 class LoopStep(NamedTuple):
@@ -80,10 +83,11 @@ _NO_DEADLINE = bytes(8)
 class RunningJobs:
     def __init__(self, descriptor: int, slots: int) -> None:
         self.slots = slots
-        size = _offset(slots)
+        size = _offset(slots) + slots * slot_logs.SLOT_SIZE
         if not os.fstat(descriptor).st_size:
             os.ftruncate(descriptor, size)
         self._memory = mmap.mmap(descriptor, size)
+        self.logs = slot_logs.SlotLogs(self._memory, _offset(slots))
         self._loop_blocked = 0.0
 
     def set(
@@ -102,6 +106,11 @@ class RunningJobs:
 
     def clear(self, slot: int, ended: float) -> None:
         _END.pack_into(self._memory, _offset(slot) + _DEADLINE_AT, 0, ended)
+
+    def add_log_line(self, slot: int, started: float, number: int, line: LogLine) -> None:
+        # A thread or a fork that a job left behind may log when another job has the slot.
+        if _JOB.unpack_from(self._memory, _offset(slot))[-3] == started:
+            self.logs.add(slot, started, number, line)
 
     def set_stop(self, slot: int, must_stop: bool, forced_at: float = 0) -> None:
         _STOP.pack_into(self._memory, _offset(slot) + _STOP_AT, must_stop, forced_at)
@@ -147,10 +156,11 @@ class RunningJobs:
         rows = [_JOB.unpack_from(self._memory, _offset(slot)) for slot in range(self.slots)]
         now, found = time.monotonic(), {}
         # In order of their starts, since a job that was retried may be in two slots.
-        for name, job_id, version, place, *_, started, _, ended in sorted(rows, key=itemgetter(-3)):
+        for slot, row in sorted(enumerate(rows), key=lambda it: it[1][-3]):
+            name, job_id, version, place, *_, started, _, ended = row
             if job_id[0]:
-                seconds = (ended or now) - started
-                found[_text(job_id)] = Begun(_text(name), version, Place(place), started, seconds)
+                run = started, (ended or now) - started, self.logs.read(slot, started)
+                found[_text(job_id)] = Begun(_text(name), version, Place(place), *run)
         return found
 
     def name_at(self, slot: int) -> str:
@@ -175,7 +185,7 @@ class RunningJobs:
 
     def entries(self) -> list[RunningJob]:
         first, memory = _offset(0) + _DEADLINE_AT, self._memory
-        starts = range(first, len(memory), _SLOT.size)
+        starts = range(first, _offset(self.slots), _SLOT.size)
         filled = [n for n, at in enumerate(starts) if memory[at : at + 8] != _NO_DEADLINE]
         return [job for job in map(self.entry, filled) if job]
 

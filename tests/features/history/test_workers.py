@@ -63,22 +63,40 @@ def test_a_failed_attempt_keeps_its_last_50_lines_wherever_it_runs(local):
     assert "INFO shop.talk: plain step 58 with ***" in text
 
 
-def test_a_run_that_is_killed_for_its_time_out_keeps_its_lines(local):
-    shop = local.deploy("""
-        import logging
+KILLED = """
+    import logging
 
-        @app.job(within="5s", timeout=0.3, retry=duly.Retry(attempts=1))
-        def hang():
-            logging.getLogger("shop").warning("calling the bank")
-            time.sleep(60)
-    """)
-    handle = shop.hang.enqueue()
-    local.worker()
-    local.wait_state(handle, "dead")
-    [attempt] = attempts_of(local, handle)
-    assert (attempt["outcome"], "300 ms" in attempt["error"]) == ("timed out", True)
-    assert [line["message"] for line in attempt["logs"]] == ["calling the bank"]
-    assert attempt["runtime"] > 0.3
+    log = logging.getLogger("shop")
+
+    def talk(key, count, password, end):
+        for number in range(count):
+            log.warning("%s é %d with %s", key, number, password)
+        if end and not is_open(key):
+            (HERE / f"gate-{key}").touch()
+            if end == "crashed":
+                os.kill(os.getpid(), signal.SIGKILL)
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            ctypes.PyDLL(None).sleep(60)  # It holds the GIL.
+
+    options = {"within": "5s", "timeout": 0.5, "retry": duly.Retry(attempts=2, backoff=0.01)}
+    plain = app.job(name="plain", **options)(talk)
+    apart = app.job(name="apart", isolation="process", **options)(talk)
+"""
+
+
+@pytest.mark.parametrize("end", ["crashed", "timed out"])
+@pytest.mark.parametrize(("name", "count"), [("plain", 70), ("apart", 3)])
+def test_a_run_whose_process_is_killed_keeps_its_own_lines(local, name, count, end):
+    job = getattr(local.deploy(KILLED), name)
+    earlier = job.enqueue("earlier", 20, "", "")
+    local.worker("-c", "1")
+    local.wait_state(earlier, "done")
+    handle = job.enqueue("last", count, "hunter2xyz", end)
+    local.wait_state(handle, "done")
+    killed, _ = attempts_of(local, handle)
+    lines = [line["message"] for line in killed.get("logs", [])]
+    assert lines == [f"last é {number} with ***" for number in range(count)][-50:]
+    assert killed["outcome"] == end
 
 
 def test_a_job_is_never_unknown_on_its_way_to_done(project):

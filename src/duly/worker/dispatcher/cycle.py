@@ -136,11 +136,6 @@ class Cycle:
                 task.progress, task.progress_written_at = progress, now
                 self.buffer.add([Put(PROGRESS + task.job.id, dump(progress), _PROGRESS_KEPT)])
 
-    def write_overdue_logs(self, now: float) -> None:
-        for task in self.tasks.values() if self._core.history else ():
-            if entry := history.overdue_log(task, now):
-                self.buffer.add([entry])
-
     def compare(self, versions: Mapping[str, int]) -> None:
         """Takes the versions of the jobs that the store says are this owner's."""
         ours = {(it.job.id, it.job.version) for it in self.tasks.values()}

@@ -185,7 +185,6 @@ class Dispatcher:
         self._cycle.write_progress()
         self.reporter.catch_up()
         self._statistics.flush(self.reporter.targets, self._now())
-        self._cycle.write_overdue_logs(self._now())
         self._report_health(
             unhealthy=periodic.unhealthy(),
             waits_for=self._deadlocks.check(self._cycle.tasks.values()),

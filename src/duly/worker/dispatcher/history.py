@@ -2,10 +2,9 @@
 
 from duly.model import history
 from duly.model.changes import Append, Move
-from duly.model.jobs import Failure, Metadata
+from duly.model.jobs import Metadata
 from duly.runtime import log_capture
 from duly.worker.dispatcher.outcome import Outcome
-from duly.worker.executors.task import Task
 
 
 def add_entries(outcome: Outcome, now: float) -> None:
@@ -23,12 +22,3 @@ def add_entries(outcome: Outcome, now: float) -> None:
 def drop_entries(outcome: Outcome, now: float) -> None:
     if outcome.kind != "done":
         outcome.changes = [it for it in outcome.changes if type(it) is not Append]
-
-
-def overdue_log(task: Task, now: float) -> Append | None:
-    """A run that is past its time-out may be killed with this process, so its log goes ahead."""
-    if task.is_log_saved or not task.control.log_lines or task.control.time_left() >= 0:
-        return None
-    task.is_log_saved = True
-    overdue = Failure(now, history.OVERDUE, "", task.run.attempt, task.job.owner)
-    return history.attempt(task.job, overdue, log_capture.lines_of(task.run))

@@ -72,6 +72,7 @@ class Caller:
             return False
         control.deadline = deadline = now + (task.definition.timeout or math.inf)
         control.extended_deadline = partial(self._deadline, task.slot, deadline)
+        control.share_log_line = partial(self._table.add_log_line, task.slot, now)
         self._table.set(task.slot, task.run.job, job.id, job.version, *self._where, now, deadline)
         return True
 

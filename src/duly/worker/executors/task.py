@@ -60,7 +60,6 @@ class Task:
     error: BaseException | None = None
     crash: str | None = None  # How its process slot died.
     log_lines: Sequence[LogLine] = ()  # Of a run that failed in a process slot.
-    is_log_saved = False
     stopped: StopReason | None = None
     forced_at = 0.0  # When it was told to stop or be killed.
     pid = 0  # Of its process slot, while it is in one.

@@ -14,6 +14,7 @@ from duly.brokers.handoff import HANDED_OFF_VERSION
 from duly.features.isolation import CRASHES_TO_DIE, QUARANTINED, must_be_quarantined
 from duly.features.removed_queues import stored_target
 from duly.model.changes import Group, Move, Put
+from duly.model.history import LogLine
 from duly.model.jobs import NOT_STORED, StoredJob, meta_of, read_meta
 from duly.model.keys import STATISTICS_UNFLUSHED
 from duly.model.routes import split
@@ -73,6 +74,11 @@ class LostRuns:
         else:
             run.kind = kind
         return [entry_for([run], self._target_of)]
+
+    def log_of(self, job: StoredJob) -> list[LogLine]:
+        """Only the supervisor of the process that ran it has its lines."""
+        begun = self._seen.begun.get(job.id) if self._seen else None
+        return begun.log if begun and _is_run_of(job, begun) else []
 
     def _run_of(self, job: StoredJob, now: float) -> Run | None:
         """None if the job was claimed and never began."""

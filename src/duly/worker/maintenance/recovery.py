@@ -8,7 +8,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from duly.model.errors import Unavailable
 from duly.model.finalizers import cancel_and_record, wait_again
 from duly.model.jobs import RESTART, VANISHED, Failure, State, StoredJob, meta_of
 from duly.model.keys import PROGRESS
+from duly.runtime.log_capture import masked_lines
 from duly.runtime.logs import log
 from duly.runtime.periodic import PeriodicTask
 from duly.stores.protocol import Store
@@ -107,7 +108,7 @@ def recover(
         now, groups = store.now(), []
         for job in jobs:
             cause_of_end = crash, job.id in timed_out, restarted.get(job.id)
-            group = hand_back(job, now, *cause_of_end)
+            group = hand_back(job, now, *cause_of_end, runs.log_of(job))
             groups.append([*group, *runs.entries(job, group, _kind(job, *cause_of_end), now)])
         for job, applied in zip(jobs, store.apply_each(groups), strict=True):
             if applied:
@@ -132,6 +133,7 @@ def hand_back(
     crash: str | None = None,
     timed_out: bool = False,
     restart: str | None = None,
+    lines: Sequence[history.LogLine] = (),
 ) -> Group:
     """The job keeps its due time, which puts it at the front of its queue."""
     meta, changed, failure = meta_of(job), None, None
@@ -164,7 +166,7 @@ def hand_back(
         changed = meta.dump()
     rest: list[Change] = [Drop(PROGRESS + job.id)]
     if failure:
-        rest.append(history.attempt(job, failure))
+        rest.append(history.attempt(job, failure, masked_lines(lines, job.payload, meta.headers)))
     if meta.permits:
         return [*wait_again(job, meta, now), *rest]
     return [Move(job.id, job.version, State.READY, meta=changed), *rest]

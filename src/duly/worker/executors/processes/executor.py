@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 from duly.client.core import Core
 from duly.features.isolation import declared_isolation
 from duly.model.errors import Error
-from duly.runtime import logs, timing
+from duly.runtime import log_capture, logs, timing
 from duly.worker.executors.base import Executor
 from duly.worker.executors.processes import outcomes
 from duly.worker.executors.processes.launcher import Launcher, SlotProcess
@@ -190,7 +190,8 @@ class _Runner(threading.Thread):
         self._table.clear(task.slot, time.monotonic())
         if not entry:
             return False
-        task.started = entry.started
+        task.started, lines = entry.started, self._table.logs.read(task.slot, entry.started)
+        task.log_lines = log_capture.masked_lines(lines, task.job.payload, task.meta.headers)
         if task.control.stop or entry.deadline < time.monotonic():
             task.control.saw_stop = True
         else:
