@@ -1,6 +1,7 @@
 """Finding, in a traceback's text, the line of the app's own code that an error came from."""
 
 import linecache
+import os
 import re
 from functools import lru_cache
 from typing import NamedTuple
@@ -50,6 +51,9 @@ def origin(traceback: str, job: str) -> tuple[Frame | None, str]:
 
 def equal_lines_before(frame: Frame) -> int:
     """How many earlier lines of its function have its text. Only a worker has the source."""
+    # A message that quotes a traceback can name any path, even a pipe's, or one that Path refuses.
+    if not (frame.path.endswith(".py") and os.path.isfile(frame.path)):  # noqa: PTH113
+        return 0
     lines = [it.strip() for it in linecache.getlines(frame.path)[: frame.line]]
     headings = f"def {frame.function}(", f"async def {frame.function}("
     start = max((n for n, text in enumerate(lines) if text.startswith(headings)), default=0)

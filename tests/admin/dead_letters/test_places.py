@@ -151,3 +151,8 @@ def test_an_equal_line_keeps_its_place_when_other_code_changes(tmp_path):
     for release, source in enumerate([own, f"def other():\n    check()\n\n{own}"]):
         (path := tmp_path / f"{release}.py").write_text(source)
         assert equal_lines_before(Frame("", "send", "check()", source.count("\n"), str(path))) == 1
+
+
+def test_only_source_files_are_read_for_equal_lines(tmp_path):
+    (path := tmp_path / "notes.txt").write_text("check()\ncheck()\n")
+    assert equal_lines_before(Frame("", "send", "check()", 2, str(path))) == 0
