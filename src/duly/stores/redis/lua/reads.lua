@@ -55,7 +55,7 @@ function commands.scan_unparsed()
     return { now, reply }
   end
   local size = math.min(request.limit, range.high - range.low + 1)
-  local first = request.backwards and call('ZCARD', range.key) - 1 - range.high or range.low
+  local first = request.backwards and call('ZCOUNT', range.key, '-inf', '+inf') - 1 - range.high or range.low
   local command = request.backwards and 'ZREVRANGE' or 'ZRANGE'
   for n, id in ipairs(size > 0 and call(command, range.key, first, first + size - 1) or {}) do
     local raw = call('HGET', JOBS, id) or ''
