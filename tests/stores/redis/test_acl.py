@@ -1,5 +1,8 @@
 """Redis users who may do only what the guide says that Duly needs."""
 
+import re
+from importlib.resources import files
+
 import pytest
 
 import duly
@@ -42,6 +45,14 @@ def test_a_worker_and_the_commands_run_under_the_documented_rule(project, server
     assert worker.stop() == 0
     assert denials(server) == []
     assert PASSWORD not in worker.log.read_text()
+
+
+def test_the_documented_rule_has_every_command_that_a_script_names(server):
+    sources = [path.read_text() for path in (files("duly.stores.redis") / "lua").iterdir()]
+    words = {word.lower() for word in re.findall(r"'([A-Z]+)'", "".join(sources))}
+    named = words & set(server.do("COMMAND"))
+    assert "zrange" in named
+    assert named - {rule.removeprefix("+") for rule in documented_rule("default")} == set()
 
 
 def test_the_store_works_under_the_documented_rule(project, server):

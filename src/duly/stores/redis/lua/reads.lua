@@ -55,9 +55,10 @@ function commands.scan_unparsed()
     return { now, reply }
   end
   local size = math.min(request.limit, range.high - range.low + 1)
-  local first = request.backwards and call('ZCOUNT', range.key, '-inf', '+inf') - 1 - range.high or range.low
-  local command = request.backwards and 'ZREVRANGE' or 'ZRANGE'
-  for n, id in ipairs(size > 0 and call(command, range.key, first, first + size - 1) or {}) do
+  local first = request.backwards and range.high - size + 1 or range.low
+  local ids = size > 0 and call('ZRANGE', range.key, first, first + size - 1) or {}
+  for n = 1, #ids do
+    local id = ids[request.backwards and #ids + 1 - n or n]
     local raw = call('HGET', JOBS, id) or ''
     reply[2 * n - 1], reply[2 * n], bytes = id, raw, bytes + #raw
     if request.load > 0 and bytes >= request.load then
