@@ -44,9 +44,13 @@ def test_a_secret_is_masked_wherever_it_lies_and_wherever_the_cut_falls(argument
     assert SECRET[:6] not in json.dumps(kept(padded)[0])
 
 
-def test_a_secret_that_is_cut_away_is_still_masked_where_it_is_quoted():
-    rows = [*({"line": n} for n in range(20_000)), {"password": SECRET}]
+@pytest.mark.parametrize("arguments", HIDING_PLACES[:-1], ids=str)
+def test_a_secret_that_is_cut_away_is_still_masked_where_it_is_quoted(arguments):
+    rows = [*({"line": n} for n in range(2000)), arguments]
     assert kept({"note": f"it is {SECRET}", "rows": rows})[0]["note"] == "it is ***"
+
+
+def test_a_secret_in_a_header_is_masked_where_an_argument_quotes_it():
     assert kept({"note": f"it is {SECRET}"}, {"authorization": SECRET})[0]["note"] == "it is ***"
 
 

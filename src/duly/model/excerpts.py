@@ -1,21 +1,18 @@
 """The part of a job's arguments that history keeps: masked, and then cut to about 1 kB."""
 
-import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
 
-from duly.model.secrets import is_secret, masked, scrub, secrets_in, showable
+from duly.model.secrets import masked, scrub, secrets_in, showable
 from duly.model.secrets.screening import may_hold_secret
 
 ROOM = 1000  # In bytes of JSON.
 MORE = "…"
 _READ = 8 * ROOM  # How much of a larger payload is masked, to leave a margin beyond the cut.
 _MOST_MEMBERS, _SHORT_LIST, _DEEPEST = 500, 20, 20
-_NAME = re.compile(rb'"([^"\\]{1,200}+)":')
 
 _dump = msgspec.json.Encoder().encode
 
@@ -42,10 +39,8 @@ def excerpt(payload: bytes, headers: Mapping[str, str], *, has_run: bool) -> Exc
         text, found = payload.decode(errors="backslashreplace"), secrets_in(payload, headers)
         return Excerpt(_dump(_start_of(scrub(text, found), ROOM)), len(text) > ROOM, found)
     shown, is_cut, secrets = value, len(data) > _READ, None
-    if is_cut:
-        # Masking a megabyte would hold a worker up, so the rest is read only if it names a secret.
-        head = _dump(shown := _shortened(value, _READ, more=""))
-        payload = head if _named_secrets(head) >= _named_secrets(payload) else payload
+    if is_cut:  # Secrets are sought in all of it, but masked only in the part that may be kept.
+        shown = _shortened(value, _READ, more="")
     if in_headers or may_hold_secret(payload):
         shown = masked(shown, secrets := secrets_in(payload, headers))
     if is_cut or shown != value or b"\n" in data or b"\r" in data:
@@ -53,11 +48,6 @@ def excerpt(payload: bytes, headers: Mapping[str, str], *, has_run: bool) -> Exc
     if len(data) > ROOM:
         return Excerpt(_dump(_shortened(shown, ROOM)), True, secrets)
     return Excerpt(data, is_cut, secrets)
-
-
-def _named_secrets(data: bytes) -> int:
-    names = Counter(_NAME.findall(data))
-    return sum(count for name, count in names.items() if is_secret(name.decode(errors="replace")))
 
 
 def _shortened(value: Any, room: int, more: str = MORE, depth: int = 0) -> Any:

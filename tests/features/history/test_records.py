@@ -180,6 +180,14 @@ def test_a_full_history_says_that_size_is_what_limits_it(desk, monkeypatch):
     assert reach_of(desk.store, DAY).message == expected
 
 
+def test_a_history_that_gave_all_its_room_to_a_backlog_says_so(desk, monkeypatch):
+    extent = Extent(desk.clock() - 2, 0, 0, 30 * 2**10)
+    monkeypatch.setattr(type(desk.store.history), "extent", lambda _: extent)
+    reach = reach_of(desk.store, DAY)
+    expected = "History reaches back 2 s, not 24 h, since the store has almost no room for it."
+    assert (reach.is_full, reach.message) == (True, expected)
+
+
 @pytest.mark.parametrize("bad", ["soon", 0, -1, False, True])
 def test_a_setting_that_is_no_duration_is_refused(bad):
     with pytest.raises(duly.InvalidJob, match=r"history=.* say history=None"):

@@ -8,6 +8,7 @@ from duly.stores.history import Extent
 from duly.stores.requests import ReadExtent, ReadTime, store_operation
 
 _NEARLY = 0.8  # Entries go in batches, so a history that is full is seldom at its very limit.
+_LITTLE_ROOM = 2**18  # Below this, dropping one batch may leave it far from full.
 
 
 class Reach(Struct):
@@ -25,7 +26,16 @@ def reach_of(kept: float | None) -> Operation[Reach]:
     if extent.since is None:
         return Reach(None, kept, False, f"History is empty so far, and keeps {spell(kept)}.")
     age = max((yield ReadTime()) - extent.since, 0)
-    is_full = age < kept and extent.size >= _NEARLY * extent.limit
+    cause = _shortage(extent) if age < kept else None
+    why = f", not {spell(kept)}, since {cause}" if cause else ""
+    return Reach(extent.since, kept, bool(cause), f"History reaches back {spell(age)}{why}.")
+
+
+def _shortage(extent: Extent) -> str | None:
+    """How its size limits it, if it does."""
+    if extent.limit < _LITTLE_ROOM:
+        return "the store has almost no room for it"
+    if extent.size < _NEARLY * extent.limit:
+        return None
     size = f"{extent.limit / 2**20:,.3g}" if extent.limit < 2**29 else f"{extent.limit >> 20:,}"
-    why = f", not {spell(kept)}, since it is limited to {size} MB" if is_full else ""
-    return Reach(extent.since, kept, is_full, f"History reaches back {spell(age)}{why}.")
+    return f"it is limited to {size} MB"
