@@ -12,6 +12,7 @@ import pytest
 import duly
 from duly.admin.dead_letters.actions import retry_dead
 from duly.admin.jobs import find
+from duly.features.history.wording import enqueuer
 from duly.features.parking import lane_of
 from duly.interop.celery import workers
 from duly.interop.consuming import mover, processing_list
@@ -396,6 +397,19 @@ def test_active_jobs_keywords_may_fill_parameters_or_one_hash(release, old):
         {"price": "1.10", "city": "Oslo"},
         {"price": "1.10", "address": {"city": "Oslo"}},
     ]
+
+
+@pytest.mark.parametrize(
+    ("system", "key", "message", "old_id"),
+    [(duly.Sidekiq, "queue:mail", job(7), "a" * 24), (duly.Celery, "mail", task(7), "one")],
+    ids=["sidekiq", "celery"],
+)
+def test_a_job_names_the_message_that_it_came_from(release, old, system, key, message, old_id):
+    old.lpush(key, message)
+    [stored] = release(system).drain()
+    origin = meta_of(stored).enqueued_by
+    assert enqueuer(origin) == f"a {system.__name__} message for Welcome"
+    assert origin.id == old_id
 
 
 def test_a_celery_value_never_turns_into_text_unnoticed(release, old):

@@ -212,6 +212,19 @@ def test_tasks_keep_the_promises_of_djangos_api(site):
 
 
 @slow
+def test_history_follows_the_settings_and_knows_a_task(site):
+    site.append("settings.py", "DULY = globals().get('DULY', {}) | {'history': '7d'}")
+    site.script("""
+        from duly.admin.job_details import details
+
+        task = app.get(tasks.echo.enqueue(1).id)
+        task.cancel()
+        shown = details(app._core, app._core.run(app._core.find_record(task.id)).as_job())
+        assert (shown.timeline[0].detail, shown.reach.kept) == ("Django's task API", 7 * 86400)
+    """)
+
+
+@slow
 def test_a_project_without_time_zones_gets_local_times(site):
     site.configure(USE_TZ=False, TIME_ZONE="Asia/Tokyo")
     site.script("""
