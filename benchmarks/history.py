@@ -18,17 +18,18 @@ KEPT, RATE, SAMPLES = 5, 500, 8  # A short history, so that a run is several tim
 _BROKER = "DULY_QUEUE_WITHIN_5_SECONDS_URL"
 
 
-def rate(rig, store, history, broker=None):
-    rig.fresh(store, JOBS)
+def rate(rig, store, history, broker, work):
+    rig.fresh(store, JOBS, work)
     rig.environment["BENCH_HISTORY"] = history
     if broker:
         rig.environment[_BROKER] = broker()
     return systems.drain(rig, "duly")
 
 
-def with_and_without(rig, heading, store, broker=None):
+def with_and_without(rig, heading, store, broker=None, work="no-op"):
     runs = {"history on": "1d", "history=None": ""}
-    compare(heading, ROUNDS, {k: partial(rate, rig, store, v, broker) for k, v in runs.items()})
+    rates = {name: partial(rate, rig, store, it, broker, work) for name, it in runs.items()}
+    compare(heading, ROUNDS, rates)
 
 
 def on_rabbitmq(rig):
@@ -53,6 +54,7 @@ def level(rig, store):
 def measure(rig):
     for store in rig.stores:
         with_and_without(rig, store, store)
+        with_and_without(rig, f"{store}, with three short texts as arguments", store, work="text")
         level(rig, store)
     if "Redis" in rig.stores:
         on_rabbitmq(rig)

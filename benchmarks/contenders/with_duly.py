@@ -13,6 +13,11 @@ if WORK == "async":
     @app.job(within="5s", name="Noop")
     async def noop(number: int) -> None:
         count(number)
+elif WORK == "text":
+
+    @app.job(within="5s", name="Noop")
+    def noop(number: int, to: str, link: str, template: str) -> None:
+        count(number)
 else:
     # Named as Sidekiq's is, since each stored job holds its name.
     @app.job(within="5s", name="Noop")
@@ -32,7 +37,13 @@ def hang() -> None:
 
 
 def fill(jobs=JOBS):
-    app.enqueue_many(noop.prepare(number) for number in range(jobs))
+    app.enqueue_many(noop.prepare(number, *texts(number)) for number in range(jobs))
+
+
+def texts(number):
+    if WORK != "text":
+        return ()
+    return f"user{number}@shop.test", f"https://shop.test/rides/{number}", "signup"
 
 
 def stream():
