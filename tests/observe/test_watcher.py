@@ -15,6 +15,7 @@ from duly.features.limits.admission import UNKNOWN_GRACE
 from duly.model.changes import Insert, Put
 from duly.model.jobs import State
 from duly.model.keys import BREAKER_OPEN, WATCHER
+from duly.observe.watcher import Watcher
 from duly.stores.protocol import Lease
 from duly.stores.records import dump
 from duly.stores.workers import Worker
@@ -124,6 +125,24 @@ def test_workers_leave_the_alerts_to_a_dashboard_that_has_their_hooks(local, rec
     assert not worker.lines(SENDING)
     web.stop(), worker.wait_for(SENDING)
     assert hookless.process.poll() is None
+
+
+@in_memory
+def test_a_dashboard_takes_over_from_a_worker_that_has_no_hook_to_alert(desk, monkeypatch):
+    monitors = []
+    monkeypatch.setattr(Upkeep, "start", lambda _: None)
+    monkeypatch.setattr(Upkeep, "stop", lambda _: None)
+    monkeypatch.setattr("duly.observe.alerts.monitor.Monitor.start", lambda it: monitors.append(it))
+    workers = [Watcher(desk.core, stands_by=True, is_worker=True) for _ in range(2)]
+    dashboards = [Watcher(desk.core, stands_by=True) for _ in range(2)]
+
+    def watching(watchers):
+        return [watcher.step() is not None for watcher in watchers]
+
+    assert (watching(workers), monitors) == ([True, False], [])
+    for _ in range(2):
+        assert watching(dashboards + workers) == [True, False, False, False]
+    assert len(monitors) == 1
 
 
 MOUNTED = """

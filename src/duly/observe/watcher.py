@@ -1,7 +1,8 @@
 """Sends alerts and does the upkeep, in whichever process is up.
 
 `duly web` and the autoscaler always do. Workers and mounted dashboards may be many, so they stand
-by, at one read every few seconds, and one takes a lease when nobody else has it.
+by, at one read every few seconds, and one takes a lease when nobody else has it. A worker with no
+alert hook only does the upkeep, so a dashboard, which shows alerts, takes the lease from it.
 """
 
 from collections.abc import Callable
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from duly.observe.alerts.monitor import Monitor
 
 _RELEASE_TIMEOUT = 0.5
+_UPKEEP_ONLY = " upkeep"  # Ends the name of a holder that checks no alerts.
 
 
 class Watcher:
@@ -42,7 +44,8 @@ class Watcher:
         self._may_enqueue = not read_only
         self._needs_scheduler = not has_scheduler
         self._scheduler: Scheduler | None = None
-        self._name = new_id()
+        self._checks_alerts = bool(core.hooks["alert"]) or not is_worker
+        self._name = new_id() + ("" if self._checks_alerts else _UPKEEP_ONLY)
         self._has_lease = self._is_stopping = False
         self._monitor: Monitor | None = None
         self._upkeep: Upkeep | None = None
@@ -96,7 +99,8 @@ class Watcher:
         store, lease = self._core.store, Put(self._lease, self._name, timing.LEASE)
         if self._stands_by:
             holder = store.record(lease.key)
-            if holder not in (None, self._name):
+            takes_over = self._checks_alerts and holder and holder.endswith(_UPKEEP_ONLY)
+            if holder not in (None, self._name) and not takes_over:
                 self._has_lease = False
                 return
             lease.expect = holder
@@ -119,7 +123,7 @@ class Watcher:
             self._upkeep = Upkeep(core, self._scheduler)
             self._upkeep.may_enqueue = self._may_enqueue
             self._upkeep.start()
-        if core.hooks["alert"] or not self._is_worker:
+        if self._checks_alerts:
             from duly.observe.alerts.monitor import Monitor  # Most workers never need it.
 
             self._monitor = Monitor(core)
