@@ -32,9 +32,10 @@ def test_a_time_names_its_zone(zone, written):
     assert times.write(NEW_YEAR, "full", times.zone_named(zone)) == written
 
 
-def test_the_time_in_an_autoscalers_reason_is_in_the_pages_zone():
+@pytest.mark.parametrize("clock", ["00:05 UTC", "00:05"])  # The last release named no zone.
+def test_the_time_in_an_autoscalers_reason_is_in_the_pages_zone(clock):
     reason = times.localize_reason(
-        "9 jobs expected at 00:05", NEW_YEAR - 60, ZoneInfo("Asia/Tokyo")
+        f"9 jobs expected at {clock}", NEW_YEAR - 60, ZoneInfo("Asia/Tokyo")
     )
     assert reason == "9 jobs expected at 09:05 JST"
 

@@ -48,7 +48,7 @@ def test_a_new_autoscaler_expects_the_bursts_that_the_statistics_show(desk, wait
     report(desk, URGENT, *[(start, "push", [wait] * 850, [2] * 850) for start in past])
     decision = decided(desk)
     clock = time.strftime("%H:%M", time.gmtime(coming))
-    assert f"about 850 jobs expected at {clock}, as in the last 6 hours" in decision.reason
+    assert f"about 850 jobs expected at {clock} UTC, as in the last 6 hours" in decision.reason
     assert 7 <= decision.workers <= 10
 
     desk.clock.advance(HOUR / 2)

@@ -118,7 +118,9 @@ def test_workers_are_ready_for_each_turn_and_gone_in_between():
     assert min(ready[2:]) >= 4
     assert [ticks[(start + 900) // 5][1].workers for start in starts[4:]] == [1] * 5
     reason = ticks[(4 * HOUR + 1800 - 30) // 5][1].reason
-    assert re.fullmatch(r"about [56]\d jobs expected at 04:30, as in the last 4 hours: .*", reason)
+    assert re.fullmatch(
+        r"about [56]\d jobs expected at 04:30 UTC, as in the last 4 hours: .*", reason
+    )
 
 
 def test_headroom_lasts_three_hours_from_the_second_burst_and_not_the_first():

@@ -66,7 +66,7 @@ def _explain(expected: _Expected) -> str:
     # Rounding may put the earliest turn a moment before `earliest`, so count from a second sooner.
     delay = median((it.start - pattern.earliest + 1) % pattern.period for it in pattern.turns) - 1
     minute = round((expected.at + delay) / 60)
-    clock = time.strftime("%H:%M", time.gmtime(60 * minute))
+    clock = time.strftime("%H:%M UTC", time.gmtime(60 * minute))
     span = len(pattern.turns) * pattern.period
     unit, length = next(
         (it for it in _UNITS.items() if span >= 2 * it[1] and span % it[1] == 0), ("minute", 60)
