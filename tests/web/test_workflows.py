@@ -139,5 +139,11 @@ def test_the_list_has_trouble_first_among_all_flows_and_filters(desk, visitor, m
         assert [row["id"] for row in visitor.data("/flows", **filters)["flows"]] == ids
         flags = [word for name, value in filters.items() for word in (f"--{name}", value)]
         assert [row["id"] for row in Commands(desk.app).json("flows", "list", *flags)] == ids
+    [step] = visitor.data(f"/flows/{dead.id}")["held_by"]
+    assert (step["queue"], step["attempts"]) == ("within_5_seconds", 1)
+    commands, made = Commands(desk.app), sorted(expected)
+    assert [row["id"] for row in commands.json("flows", "list")] == made
+    assert [row["id"] for row in commands.json("flows", "list", "--limit", "3")] == made[:3]
+    assert dead.id in commands.cli("flows", "list", "--limit", "1").stdout
     for query in ("state=stuck", "after=nonsense"):
         assert visitor.get(f"/flows?{query}").status_code == 400

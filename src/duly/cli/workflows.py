@@ -22,9 +22,9 @@ def list_flows(
     app: AppFlag = None,
     json: JsonFlag = False,
 ) -> None:
-    """List workflows, with the held first."""
+    """List workflows: the held first, or with --json the oldest."""
     count = output.row_limit(limit, json)
-    page = list_workflows(open_app(app), count, state, name, is_thorough=True)
+    page = list_workflows(open_app(app), count, state, name, is_thorough=True, by_age=json)
     if page.next:
         output.warn_truncated(len(page.flows))
     output.print_list(page.flows, json, "No workflows.", _cells)

@@ -33,8 +33,12 @@ def list_workflows(
     name: str = "",
     after: str = "",
     is_thorough: bool = False,
+    by_age: bool = False,
 ) -> WorkflowPage:
-    """Unfinished ones come oldest first, and the others newest first. `name` may be a part."""
+    """Unfinished ones come oldest first, and the others newest first. `name` may be a part.
+
+    With `by_age`, all come oldest first, whatever their state, and there is only one page.
+    """
     if state and state not in STATES:
         raise InvalidArguments(f"No workflow is {state:.60}. Choose from {', '.join(STATES)}.")
     store, text = core.store, name.strip().casefold()
@@ -46,7 +50,7 @@ def list_workflows(
     reader = _Reader(store, flows, is_thorough)
     states = reader.states()
     ids = [it for each in ([state] if state else STATES) for it in _in_order(states, each, after)]
-    rows = reader.summaries(page := ids[:count])
+    rows = reader.summaries(page := (sorted(ids) if by_age else ids)[:count])
     more = f"{states[page[-1]]}/{page[-1]}" if len(ids) > len(page) else None
     counts = Counter(states.values())
     return WorkflowPage(rows, {it: counts[it] for it in STATES}, reader.is_complete, more)

@@ -23,7 +23,7 @@ from duly.admin.workflows.steps import WORST_FIRST, PlacedStep, placed_steps
 from duly.client.core import Core
 from duly.features.workflows import step_id
 from duly.model.errors import InvalidArguments
-from duly.model.jobs import State
+from duly.model.jobs import State, meta_of
 
 _ROWS, _MOST_HOLDERS = 25, 10
 
@@ -41,6 +41,8 @@ class StepRow(Holder):
     number: int
     arguments: Any = None
     since: float | None = None
+    queue: str | None = None
+    attempts: int | None = None
 
 
 class WorkflowGraph(Struct):
@@ -103,5 +105,15 @@ def _matching(steps: list[PlacedStep], chosen: StepFilter) -> list[PlacedStep]:
 def _row(flow_id: str, step: PlacedStep) -> StepRow:
     if not (job := step.job):
         return StepRow(step_id(flow_id, step.number), None, step.state, None, step.number)
-    shown, arguments = holder(job), Redactor(job).json(job.payload, 120)
-    return StepRow(job.id, shown.job, step.state, shown.error, step.number, arguments, job.at)
+    shown = holder(job)
+    return StepRow(
+        id=job.id,
+        job=shown.job,
+        state=step.state,
+        error=shown.error,
+        number=step.number,
+        arguments=Redactor(job).json(job.payload, 120),
+        since=job.at,
+        queue=job.queue,
+        attempts=meta_of(job).attempts,
+    )
