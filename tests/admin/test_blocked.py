@@ -162,3 +162,16 @@ def test_the_tour_reaches_every_flow_and_holds_no_step_that_runs_regardless(desk
     tour = Tour(desk.store)
     tour.step(), tour.step()
     assert list(desk.store.records("flow-held/")) == [f"flow-held/{QUEUE}/{started.id}"]
+
+
+@in_memory
+@pytest.mark.parametrize(("flows", "words"), [(1, "job waiting"), (2, "job, such as one waiting")])
+def test_jobs_of_several_flows_are_not_said_to_wait_for_one_step(desk, flows, words):
+    job = desk.job()
+    for _ in range(flows):
+        flow = desk.app.workflow()
+        first = flow.add(job.prepare())
+        flow.add(job.prepare(), after=first), flow.add(job.prepare(), after=first), flow.start()
+    desk.run(error=duly.Abort())
+    [it] = explained_status(desk.core)[0].blocked_by
+    assert f"{2 * flows} jobs of {words} for the workflow step" in str(it)

@@ -44,10 +44,13 @@ class Blockage(Struct):
     example: str  # The id of the job that the next two are about.
     waiting_for: str
     fix: str  # Empty unless it needs a person.
+    varies: bool = False  # Some wait for another thing of that kind, like a step of another flow.
 
     def __str__(self) -> str:
         jobs = f"{'' if self.exact else 'at least '}{plural(self.count, 'job')} of {self.job}"
         state = " parked," if self.reason == "parked" else ""
+        if self.varies:
+            state = f"{state or ','} such as one"
         return f"{_LABELS[self.reason]}: {jobs}{state} waiting for {self.waiting_for}."
 
 
@@ -105,5 +108,7 @@ def _summed(explained: list[_Explained], blocked: int) -> list[Blockage]:
         if job.id not in counted:
             counted.add(job.id)
             new = Blockage(kind, job.name[:200], 0, exact, job.id, waiting_for, fix)
-            found.setdefault((kind, job.name), new).count += 1
+            blockage = found.setdefault((kind, job.name), new)
+            blockage.count += 1
+            blockage.varies |= waiting_for != blockage.waiting_for
     return sorted(found.values(), key=lambda it: (not it.fix, -it.count))
