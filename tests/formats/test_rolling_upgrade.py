@@ -1,6 +1,7 @@
 """The last release's real workers and producers, beside this code's, through `duly migrate`."""
 
 import os
+import signal
 import subprocess
 import sys
 from collections import Counter
@@ -162,3 +163,19 @@ def test_keys_hold_between_the_two_releases(project, old):
     project.cli("migrate")
     assert enqueue("a") == theirs
     assert enqueue("b") == enqueue_as_release("b")
+
+
+@slow
+def test_a_killed_run_counts_once_though_a_released_process_sums_the_statistics(project, old):
+    project.cli("migrate")
+    project.shop.gated.enqueue("long")
+    first = project.worker()
+    project.wait_for("start")
+    project.start("worker", "-q", "within_5_minutes", **old)
+    project.shop.bulk.enqueue("bulk"), project.wait_for("end", "bulk")
+    os.kill(project.events("start")[0]["pid"], signal.SIGKILL)
+    project.wait_for("start", "long", count=2), project.open_gate()
+    project.wait_for("end", "long"), first.stop()
+    for environment in (old, {}):
+        [row] = project.json("stats", "--job", "shop.gated", **environment)["jobs"]
+        assert (row["started"], row["done"], row["retried"]) == (2, 1, 1)
