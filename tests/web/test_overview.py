@@ -1,13 +1,18 @@
 """What the overview, the API and `duly status` say of alerts and pauses."""
 
+import html
+import re
+
 import pytest
 
 import duly
-from duly.model.changes import Put
+from duly.model.changes import Insert, Put
 from duly.model.keys import PAUSED
 from duly.observe.alerts.monitor import Monitor
 from duly.runtime import timing
-from duly.stores.protocol import ServerMetrics
+from duly.stores.protocol import Lease, ServerMetrics
+from duly.stores.records import dump
+from duly.stores.workers import Worker
 from tests.support.commands import Commands
 
 pytestmark = pytest.mark.parametrize("make_store", ["memory", "sqlite"], indirect=True)
@@ -95,3 +100,35 @@ def test_pausing_and_resuming_say_when_there_was_nothing_to_do(desk, visitor):
         f"{QUEUE} was already paused.",
         f"Resumed {QUEUE}.",
     ]
+
+
+def test_a_held_flow_is_linked_and_its_commands_are_set_as_code(desk, visitor):
+    job, flow = desk.job(name="<b>`job"), desk.app.workflow()
+    flow.add(job.prepare(), after=flow.add(job.prepare()))
+    flow.start(), desk.run(error=duly.Abort())
+    for path in ("/", f"/queues/{QUEUE}"):
+        page = visitor.get(path).text
+        assert f"<code>duly flows cancel {flow.id}</code>" in page
+        assert "&lt;b&gt;`job" in page
+        assert 'href="/flows?state=held"' in page
+
+
+def test_a_name_in_the_statistics_links_to_the_jobs_of_just_that_name(desk, visitor):
+    desk.keeps_history = True
+    short, longer = (desk.job(name=name).enqueue() for name in ("send", "send_later"))
+    desk.run(error=duly.Abort())
+    link = re.search(r'href="([^"]+)">send</a>', visitor.get("/stats").text)[1]
+    page = visitor.get(html.unescape(link)).text
+    assert (short.id in page, longer.id in page) == (True, False)
+
+
+def test_a_queue_with_no_target_is_not_said_to_be_on_time(desk, visitor):
+    worker = dump(Worker("w", "host", 1, ["default"], slots=1))
+    desk.store.heartbeat([Lease("w", 10**6, worker, new=True)])
+    desk.store.apply([Insert("a", "default", "job", b"{}")]), desk.clock.advance(7200)
+    for path in ("/", "/queues/default"):
+        page = visitor.get(path).text
+        assert (">no target<" in page, re.findall(r">on time<|starting on time", page)) == (
+            True,
+            [],
+        )

@@ -1,11 +1,13 @@
 """The templates, and the filters that format values in them. All output is escaped."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import jinja2
 import msgspec
 from jinja2.runtime import Context
+from markupsafe import Markup, escape
 
 from duly.model.units import percent, plural, spell
 from duly.web import charts, tables, times
@@ -19,6 +21,11 @@ def _arguments(value: object) -> str:
     if not isinstance(value, dict):
         return _json(value)
     return ", ".join(f"{name}={_json(member)}" for name, member in value.items())
+
+
+def _with_code(message: str) -> Markup:
+    """Messages are also printed in terminals, so they put a command between backticks."""
+    return Markup(re.sub(r"`(duly [^`]+)`", r"<code>\1</code>", str(escape(message))))
 
 
 @jinja2.pass_context
@@ -49,6 +56,7 @@ _environment.filters |= {
     "plural": plural,
     "spell": spell,
     "when": _when,
+    "with_code": _with_code,
 }
 _environment.globals |= {"plot": charts.plot, "graph": charts.graph}
 

@@ -8,7 +8,7 @@ _DAY = 86400
 _STYLES = {
     "full": "%Y-%m-%d %H:%M:%S {zone}",
     "precise": "%Y-%m-%d %H:%M:%S.{ms} {zone}",
-    "weekday": "%a %Y-%m-%d %H:%M:%S {zone}",
+    "date": "%a %Y-%m-%d",
     "minute": "%b %d %H:%M {zone}",
     "time": "%H:%M:%S {zone}",
     "clock": "%H:%M {zone}",
@@ -43,4 +43,4 @@ def localize_reason(reason: str, at: float, zone: ZoneInfo) -> str:
         nearest = time_of_day + round((at - time_of_day) / _DAY) * _DAY
         return write(nearest, "clock", zone)
 
-    return re.sub(r"(?<=expected at )(\d\d):(\d\d)", local, reason)
+    return re.sub(r"(?<=expected at )(\d\d):(\d\d)( UTC)?", local, reason)
