@@ -1,6 +1,7 @@
 """The Jobs page: sent as it is found, with filters that last."""
 
 import re
+import signal
 import threading
 import time
 from urllib.parse import parse_qs, urlsplit
@@ -76,6 +77,19 @@ def test_a_search_that_fails_part_way_is_not_shown_as_whole(desk, visitor, monke
     assert all(it in text for it in (handle.id, "stopped before its end", "The store is down."))
     assert "1 job found" not in text
     assert visitor.get("/api/jobs?q=123").status_code == 503
+
+
+@in_memory
+@pytest.mark.parametrize(("query", "call"), [("", "search"), ("q=123", "extent")])
+def test_a_store_that_fails_before_the_first_part_gives_an_error_page(
+    desk, visitor, monkeypatch, query, call
+):
+    def fail(*_):
+        raise Unavailable("The store is down.")
+
+    monkeypatch.setattr(desk.store.history, call, fail)
+    answer = visitor.get(f"/jobs?{query}")
+    assert (answer.status_code, "The store is down." in answer.text) == (503, True)
 
 
 @in_memory
@@ -162,3 +176,25 @@ def test_filters_last_and_times_are_the_readers_on_a_phone_too(local, browse):
         expect(page.locator(f"[name={name}]")).to_have_value(text)
     expect(page.locator(".period time")).to_have_attribute("datetime", re.compile("01-31T00:00"))
     assert_fits(page)
+
+
+@pytest.mark.slow
+def test_a_page_says_so_when_its_server_hangs_in_the_middle_of_a_search(local, browse):
+    local.deploy("""
+        from duly.admin.search.page import Pager
+
+        steps = Pager.steps
+
+        def endless(pager):
+            yield from steps(pager)
+            time.sleep(600)
+
+        Pager.steps, Pager.is_long = endless, True
+    """).quick.enqueue("123")
+    page = browse(local)
+    page.goto("/jobs?q=123", wait_until="commit")
+    expect(page.locator("tbody tr")).to_have_count(1)
+    expect(page.locator("#live")).to_have_text("Snapshot")
+    local.running[-1].signal(signal.SIGSTOP)
+    expect(page.locator("#live")).to_have_text("Offline")
+    expect(page.locator(".searching")).to_contain_text("The search was interrupted")

@@ -12,7 +12,7 @@ const [toggle, age, outage] = ["live", "age", "outage"].map((id) => document.get
 let isOn = sessionStorage.getItem("duly-live") !== "off";
 let title = document.title;
 let failure = null; // Why the last refresh failed.
-let cost = (performance.getEntriesByType("navigation")[0]?.responseEnd ?? 0) / 1000;
+let cost = 0; // How many seconds the page takes to make.
 let latest = null; // The refresh in flight.
 
 const isLive = () => "live" in main.dataset;
@@ -122,6 +122,9 @@ export async function keepFresh() {
   setInterval(showState, 250);
   document.addEventListener("visibilitychange", showState);
   watchConnection();
+  // A page that is sent in parts may still be arriving.
+  if (document.readyState === "loading") await new Promise((done) => addEventListener("DOMContentLoaded", done));
+  cost = (performance.getEntriesByType("navigation")[0]?.responseEnd ?? 0) / 1000;
   // The first page that a browser sees is in UTC.
   if (main.dataset.zone !== ZONE && mayRefresh()) await refresh();
   for (;;) {

@@ -45,6 +45,7 @@ class _JobsView(Gradual):
     now: float
     pager: Pager
     results: Results
+    is_long: bool  # It reads the store, which must fail before the page starts, if at all.
     states: tuple[State, ...] = ORDER
 
     def whole(self, is_wanted: Callable[[], bool]) -> JobPage:
@@ -59,7 +60,7 @@ def _jobs(core: Core, params: Params) -> _JobsView:
     where = params["where"].split("\n")
     query = read_query(core.store.now(), zone, line=params["q"], where=where, **filters)
     pager = Pager(core, query, params["after"])
-    return _JobsView(pager.search.stats.now, pager, Results(pager))
+    return _JobsView(pager.search.stats.now, pager, Results(pager), pager.is_long)
 
 
 VIEWS: Views = {"/jobs": ("jobs", _jobs)}
