@@ -177,6 +177,8 @@ def test_terms_are_found_beside_any_bytes_and_in_large_payloads(store):
     assert passed_by_the_server(Term("3\\251")) == ["escape"]
     choices = Term("é123", whole=True), Term("412", whole=True), Term("X" * 150)
     assert passed_by_the_server(Term("123", one_of=choices)) == ["accent", "large"]
+    choices = Term("123 straße", whole=True), Term("absent")
+    assert passed_by_the_server(Term("123", one_of=choices)) == ["accent", "large"]
 
 
 def churn(store):

@@ -9,31 +9,42 @@ from duly.stores.tables.terms import for_server
 Condition = tuple[str, list[object]]
 
 _BYTEA = "payload"  # It need not be text in any encoding. Every other column is.
+_LONG = 600
 
 
 def containing(columns: Sequence[str], terms: Sequence[Term]) -> Condition:
     """Holds if each term is in one of the columns."""
-    choices = [[term] for term in for_server(terms)]
-    for term in terms:
-        if term.one_of and len(one_of := for_server(term.one_of)) == len(term.one_of):
-            choices.append(one_of)
+    choices = sorted(map(_choices, for_server(terms)), key=len)
     tests = [_joined("OR", [_has(column, one_of) for column in columns]) for one_of in choices]
     sql, values = _joined("AND", tests or [("TRUE", [])])
     return f"{sql} IS TRUE", values  # As one expression, so that the planner keeps its order.
 
 
+def _choices(term: Term) -> Sequence[Term]:
+    return term.one_of if term.one_of and all(it.text for it in term.one_of) else [term]
+
+
 def _has(column: str, one_of: Sequence[Term]) -> Condition:
-    if not any(term.whole for term in one_of):
-        return _has_text(column, one_of)
+    whole, others = [it for it in one_of if it.whole], [it for it in one_of if not it.whole]
+    # A regular expression costs many times as much as LIKE, so it is tried only where text occurs.
+    tests = [_joined("AND", [_has_text(column, whole), _matches(column, whole)])] if whole else []
+    short, values = _joined("OR", tests + ([_has_text(column, others)] if others else []))
+    if len(one_of) == 1:
+        return short, values
+    # But its cost is mostly in starting, and it reads a long text once for all of the choices.
+    long, patterns = _matches(column, one_of)
+    sql = f"CASE WHEN octet_length({column}) > {_LONG} THEN {long} ELSE {short} END"
+    return sql, patterns + values
+
+
+def _matches(column: str, one_of: Sequence[Term]) -> Condition:
     # The digits of an escaped byte are no part of a number that follows it.
     before = r"(?:^|[^0-9]|\\[0-7]{3})" if column == _BYTEA else "(?:^|[^0-9])"
     patterns = []
     for term in one_of:
         literal = re.sub(r"[ -/:-@\[-`{-~]", r"\\\g<0>", _as_stored(column, term.text))
         patterns.append(f"{before}{literal}(?:[^0-9a-z]|$)" if term.whole else literal)
-    # A regular expression costs many times as much, so it is tried only where the text occurs.
-    matches: Condition = f"{_as_text(column)} ~* ?", ["|".join(patterns)]
-    return _joined("AND", [_has_text(column, one_of), matches])
+    return f"{_as_text(column)} ~* ?", ["|".join(patterns)]
 
 
 def _has_text(column: str, one_of: Sequence[Term]) -> Condition:
