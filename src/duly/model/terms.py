@@ -21,11 +21,17 @@ class Term(Struct, frozen=True, array_like=True):
 
 def matcher(terms: Sequence[Term]) -> Callable[[bytes], bool]:
     """Whether stored text has all of the terms."""
-    choices = [b"|".join(map(_pattern, term.one_of)) for term in terms if term.one_of]
-    patterns = [re.compile(it, re.IGNORECASE) for it in (*map(_pattern, terms), *choices)]
-    return lambda stored: all(pattern.search(stored) for pattern in patterns)
+    choices = [b"|".join(map(pattern_of, term.one_of)) for term in terms if term.one_of]
+    searches = [re.compile(it).search for it in (*map(pattern_of, terms), *choices)]
+
+    def has_terms(stored: bytes) -> bool:
+        lowered = stored.lower()
+        return all(search(lowered) for search in searches)
+
+    return has_terms
 
 
-def _pattern(term: Term) -> bytes:
-    text = re.escape(term.text.encode())
-    return rb"(?<![0-9])" + text + rb"(?![0-9a-z])" if term.whole else text
+def pattern_of(term: Term) -> bytes:
+    """For text in lower case. A pattern that starts with a literal is ten times as fast."""
+    text = re.escape(term.text.encode().lower())
+    return text + rb"(?![0-9a-z])(?<![0-9]" + text + rb")" if term.whole else text

@@ -260,6 +260,27 @@ def test_every_answer_says_how_far_back_it_reaches_and_an_empty_one_why(desk):
 
 
 @in_memory
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [
+        ("ride 123", "“ride 123” was taken as one phrase"),
+        ("state=dead", "There is a filter for the job's own state"),
+        ("ride=123", "Search for “123” alone"),
+    ],
+)
+def test_an_empty_answer_says_how_the_search_may_have_been_misread(desk, text, hint):
+    assert hint in " ".join(api_of(desk.app).data("/jobs", q=text)["notes"])
+
+
+@in_memory
+@pytest.mark.parametrize("text", ["5", "seconds", "done"])
+def test_a_record_is_not_decoded_for_text_that_only_its_queue_or_outcome_has(desk, text):
+    fill_history(desk, 3, lambda n: b'{"n":"%s"}' % (text.encode() * (n == 1)))
+    steps = finished.steps(desk.store, read_query(desk.clock(), None, where=[text]))
+    assert [record.id for step in steps for record in step.records] == ["h00001"]
+
+
+@in_memory
 def test_with_history_off_only_stored_jobs_are_searched(desk, ask):
     fill_history(desk, 3)
     desk.core.history = None

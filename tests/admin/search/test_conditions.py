@@ -108,6 +108,25 @@ def test_bare_text_finds_a_name_the_log_context_and_any_attempts_error():
     assert [it for it in found + missed if finds(it, job)] == [*found]
 
 
+@pytest.mark.parametrize(
+    "error",
+    [
+        "HTTPSConnectionPool(host='api.example.com', port=443): Read timed out. (read timeout=5)",
+        "Declined: status=402 code='card_declined' retry=False",
+        'No row has order.id="7", total=12.50',
+    ],
+)
+def test_a_pasted_error_finds_its_job_though_it_reads_as_conditions(error):
+    job = job_with(errors=[error])
+    assert all(finds(it, job) for it in split(error))
+
+
+def test_a_name_and_value_in_an_error_must_both_be_whole():
+    job = job_with(errors=["No receipt for ride_id=123 in city=Newark"])
+    texts = "ride_id=123", "city=Newark", "ride_id=12", "id=123", "city=New", "city=123", "city="
+    assert [it for it in texts if finds(it, job)] == [*texts[:2]]
+
+
 def test_the_start_of_an_id_finds_its_job():
     job = job_with(job_id=new_id())
     assert finds(job.id[:12], job)
@@ -156,9 +175,10 @@ def test_the_rarest_term_comes_first():
     assert query.terms()[:3] == [Term("ada@example.com"), Term("123", whole=True), Term("true")]
 
 
-def test_a_small_number_under_another_name_does_not_pass_the_filter():
-    passes = matcher(read_query(2, UTC, where=["ride=3"]).terms())
-    assert not passes(b'{"ride":35,"seats":3}')
+@pytest.mark.parametrize("text", ["ride=3", 'ride="3"', "status=done", "status=paid"])
+def test_a_value_under_another_name_does_not_pass_the_filter(text):
+    passes = matcher(read_query(2, UTC, where=[text]).terms())
+    assert not passes(b'{"ride":25,"seats":3,"status":"unpaid","check":"done"}')
 
 
 def test_a_query_has_limits():
@@ -190,7 +210,8 @@ def test_the_coarse_filter_passes_whatever_a_plain_scan_matches(seed):
     for _ in range(400):
         key, value, other = dice.choice(["k", "é", text()]), scalar(), scalar()
         holder = dice.choice([value, [other, value], {"in": {key: value}}, other])
-        errors, context = [f"{text()}{value}{text()}"], {key: str(other)}
+        errors = [f"{text()}{value}{text()}", f"{text()}{key}={other!r}{text()}"]
+        context = {key: str(other)}
         job = job_with({key: holder}, errors, context, name=f"job{text()}")
         for typed in (str(value), str(value).upper(), json.dumps(value), str(other), text()):
             for name in ("", f"{json.dumps(key)}=", "error="):

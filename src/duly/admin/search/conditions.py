@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -82,12 +82,12 @@ class Condition:
             return []
         *parents, key = self.name.split(".")
         terms = [term for parent in parents for term in terms_in(parent)]
-        if not (key.isidentifier() and self.value.is_scalar and self.value.terms):
+        if not (key.isidentifier() and (start := self.value.start)):
             return terms_in(key) + terms
-        # Many jobs may have a small number somewhere, so the key must lead to it or to a container.
-        [value] = self.value.terms
-        direct = [Term(f'{key}":{quote}{value.text}', value.whole) for quote in ("", '"')]
-        others = f'{key}":[', f'{key}s":', f'{key}":{{"$', f'{key}": ', f'"{tags.PAIRS}"'
+        # Many jobs may have the value somewhere, so the key must lead to it or to a container.
+        quotes = ("", '"') if self.value.is_scalar else ('"',)
+        direct = [Term(f'{key}":{quote}{start.text}', start.whole) for quote in quotes]
+        others = f'{key}":[', f'{key}s":', f'{key}":{{"$', f'{key}": ', f"{key}=", f'"{tags.PAIRS}"'
         return [Term(key, one_of=(*direct, *map(Term, others))), *terms]
 
     def holds(self, subject: Subject) -> bool:
@@ -96,7 +96,7 @@ class Condition:
             or self._is_in(log_fields(subject.meta.headers), subject)
             or self._is_id(subject.job.id)
             or (not self.name and bool(self.value.mentioned_in(subject.job.name)))
-            or (self.name in ("", "error") and self._is_in_an_error(subject))
+            or self._is_in_an_error(subject)
         )
 
     def _is_id(self, job_id: str) -> bool:
@@ -104,8 +104,16 @@ class Condition:
         is_start = self.is_start_of_id or is_flow
         return job_id.startswith(self.job_id) if is_start else job_id == self.job_id
 
+    @cached_property
+    def _mentioned_in(self) -> Callable[[str], object]:
+        """An error may have `name=value` in its text, and is often pasted whole."""
+        if self.name in ("", "error"):
+            return self.value.mentioned_in
+        name, value = re.escape(self.name), re.escape(self.value.text)
+        return re.compile(rf"""(?<!\w){name}=["']?{value}(?!\w|\.\d)""").search
+
     def _is_in_an_error(self, subject: Subject) -> bool:
-        mentions = self.value.mentioned_in
+        mentions = self._mentioned_in
         return any(mentions(it) and mentions(scrub(it, subject.secrets)) for it in subject.errors)
 
     def _is_in(self, data: Any, subject: Subject) -> bool:

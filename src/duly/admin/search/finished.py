@@ -8,7 +8,7 @@ from duly.admin.search.query import Query
 from duly.admin.search.values import terms_in
 from duly.model.history import Record, parse_record
 from duly.model.jobs import State
-from duly.model.terms import Term
+from duly.model.terms import Term, matcher
 from duly.stores.protocol import Store
 
 MOST_COUNTED = 10_000
@@ -31,16 +31,28 @@ def steps(
 
     The query's own end can't, since a dead letter's record is written only when it is deleted.
     """
-    terms = query.terms(sees_ids=True) + terms_in(query.queue)
+    has_terms = matcher(terms := query.terms(sees_ids=True))
+    terms = terms + terms_in(query.queue)
     if len(query.states) == 1 and query.states[0] is not State.DONE:  # Nearly all are done.
         terms.insert(0, Term(f'"{query.states[0]}"'))
     since = max(since, query.since, _CLOCK_SKEW) - _CLOCK_SKEW
     start: str | None = after
     while start is not None:
         step = store.history.search(terms, since, until, start)
-        records = [it for it in map(parse_record, step.entries) if it and query.may_match(it)]
+        records = [
+            record
+            for entry in step.entries
+            if (record := parse_record(entry))
+            and (not query.conditions or has_terms(_searched_part(record, entry)))
+            and query.may_match(record)
+        ]
         yield Step(start, records, step.looked, step.next is None)
         start = step.next
+
+
+def _searched_part(record: Record, entry: bytes) -> bytes:
+    """The store also tests the queue and the worker, so `within_5_seconds` passes for a 5."""
+    return f"{record.id} {record.name} ".encode() + entry[entry.index(record.arguments) :]
 
 
 def batches(records: Sequence[Record]) -> Iterator[list[Record]]:

@@ -1,7 +1,10 @@
 """What an answer must say about the jobs that it could not show."""
 
+from itertools import islice
+
 from msgspec import Struct
 
+from duly.admin.search.conditions import Condition
 from duly.admin.search.run import Search
 from duly.client.core import Core
 from duly.features.history.reach import Reach, reach_of
@@ -10,6 +13,8 @@ from duly.model.jobs import State
 from duly.model.routes import split
 from duly.model.units import plural
 from duly.stores.workers import live_workers
+
+_MOST_HINTS = 2
 
 
 class Unlisted(Struct):
@@ -73,10 +78,18 @@ def _why_empty(search: Search, reach: Reach) -> list[str]:
         f"{first} was never enqueued, or it {ended}.",
         "An enqueue makes no job if its transaction rolls back, or if it duplicates a unique job.",
     ]
-    for condition in query.conditions:
-        if is_broker_id(condition.job_id) and condition.job_id.isalnum():
-            notes.append("That id is of a job that was sent to a broker, where it may still be.")
-        elif condition.name and not condition.job_id and condition.name != "error":
-            notes.append(f"Search for “{condition.value.text}” alone to find it under any name.")
-            break
-    return notes
+    return notes + list(islice(filter(None, map(_hint, query.conditions)), _MOST_HINTS))
+
+
+def _hint(condition: Condition) -> str | None:
+    name, text = condition.name, condition.value.text
+    if is_broker_id(condition.job_id) and condition.job_id.isalnum():
+        return "That id is of a job that was sent to a broker, where it may still be."
+    if name in ("state", "queue", "job"):
+        own = "name" if name == "job" else name
+        return f"{name}= was taken for an argument. There is a filter for the job's own {own}."
+    if name not in ("", "id", "error"):
+        return f"Search for “{text}” alone to find it under any name."
+    if not name and " " in text:
+        return f"“{text}” was taken as one phrase. Try a part of it, or name=value."
+    return None

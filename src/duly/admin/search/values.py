@@ -44,6 +44,12 @@ class Value:
         """Whether many jobs are likely to have it somewhere."""
         return self._scalar in _WORDS or len(self.text) < 2
 
+    @property
+    def start(self) -> Term | None:
+        """The one of its terms that every value which it `equals` begins with."""
+        text = self.text.lower() if self.is_scalar else self.text
+        return next((term for term in self.terms if text.startswith(term.text)), None)
+
     def equals(self, stored: Any) -> bool:
         if isinstance(stored, str):
             return bool(self._is_equal(stored))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from duly.model.terms import Term
+from duly.model.terms import Term, pattern_of
 
 _MOST_TERMS = 8
 _LONGEST_TERM = 200
@@ -17,7 +17,7 @@ def for_server(terms: Sequence[Term]) -> list[Term]:
 def matching_lines(text: bytes, terms: Sequence[Term]) -> list[bytes]:
     """Those that have every term. It spends no Python on the lines that fail the first test."""
     choices = [_choice_patterns(term) for term in terms if term.one_of]
-    for patterns in (*choices, *([_pattern(term)] for term in _rarest_first(terms))):
+    for patterns in (*choices, *([pattern_of(term)] for term in _rarest_first(terms))):
         text = b"\n".join(_lines_with_any(text, patterns))
     return text.split(b"\n") if text else []
 
@@ -33,17 +33,11 @@ def _rarest_first(terms: Sequence[Term]) -> list[Term]:
     return sorted(terms, key=lambda term: (not term.whole, -len(term.text)))
 
 
-def _pattern(term: Term) -> bytes:
-    # A pattern that starts with a literal, and heeds case, is searched ten times as fast.
-    text = re.escape(term.text.encode().lower())
-    return text + rb"(?![0-9a-z])(?<![0-9]" + text + rb")" if term.whole else text
-
-
 def _choice_patterns(term: Term) -> list[bytes]:
     """Those that start with the term's own text are joined, since that leaves a literal start."""
     alike = [it for it in term.one_of if it.text.startswith(term.text)]
-    others = [_pattern(it) for it in term.one_of if it not in alike]
-    return [b"|".join(map(_pattern, alike)), *others] if alike else others
+    others = [pattern_of(it) for it in term.one_of if it not in alike]
+    return [b"|".join(map(pattern_of, alike)), *others] if alike else others
 
 
 def _lines_with_any(text: bytes, patterns: Sequence[bytes]) -> list[bytes]:
