@@ -8,7 +8,7 @@ from msgspec import Struct
 from duly.features.history.reading import JobHistory
 from duly.features.history.wording import enqueuer
 from duly.model.history import Attempt, Record
-from duly.model.jobs import ENDED, Failure, Metadata, State, StoredJob
+from duly.model.jobs import ENDED, VANISHED, Failure, Metadata, State, StoredJob
 
 _OUTCOMES = {"timeout": "timed out", "crash": "crashed", "restart": "restarted"}
 
@@ -84,6 +84,8 @@ def _is_of(entry: Attempt, failure: Failure) -> bool:
 def _from_entry(entry: Attempt) -> Event:
     event = _run(entry.number, _outcome(entry.kind), entry.due, entry.started, entry.ended)
     event.worker, event.error, event.traceback = entry.worker, entry.error, entry.traceback or None
+    if entry.kind == "crash" and entry.error.endswith(VANISHED):
+        event.runtime = None  # Its `ended` is only when its lease was found to have lapsed.
     event.logs = [Line(it.at / 1000, it.level, it.logger, it.message) for it in entry.logs]
     return event
 

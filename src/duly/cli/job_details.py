@@ -64,6 +64,7 @@ def _headline(job: JobDetails, event: Event) -> str:
         return f"{event.event}: {event.detail}" if event.detail else event.event
     text = f"attempt {event.attempt}" if event.attempt else "attempt"
     text += f" on {event.worker}: {event.outcome}" if event.worker else f": {event.outcome}"
-    if event.wait is None or event.runtime is None:
+    if event.wait is None:
         return text
-    return f"{text} (waited {spell(event.wait)}, ran {spell(event.runtime)})"
+    ran = "" if event.runtime is None else f", ran {spell(event.runtime)}"
+    return f"{text} (waited {spell(event.wait)}{ran})"

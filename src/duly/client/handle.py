@@ -135,7 +135,7 @@ class Handle(Generic[R]):
             )
         label = f"{record.name} ({self.id})"
         if record.state is not State.DONE:
-            deleted = " It was deleted from the dead letters." if record.extras.deleted else ""
+            deleted = " (It was deleted from the dead letters.)" if record.extras.deleted else ""
             return JobFailed(f"{self._failure(record.as_job())}{deleted}")
         kind = JobFailed if record.extras.result_error else Error
         return kind(f"{label} is done, but {why_no_result(record).removesuffix('.')}.")

@@ -99,6 +99,19 @@ def test_a_run_whose_process_is_killed_keeps_its_own_lines(local, name, count, e
     assert killed["outcome"] == end
 
 
+def test_a_run_that_vanished_with_its_worker_is_given_no_run_time(local):
+    handle = local.shop.gated.enqueue("a")
+    first = local.worker()
+    local.wait_for("start")
+    first.signal(signal.SIGKILL, everyone=True), local.open_gate()
+    local.worker()
+    local.wait_state(handle, "done")
+    lost, done = attempts_of(local, handle)
+    assert (lost["outcome"], "wait" in lost, "runtime" in lost) == ("crashed", True, False)
+    assert done["runtime"] >= 0
+    assert local.cli("jobs", "show", handle.id).stdout.count(", ran ") == 1
+
+
 def test_a_job_is_never_unknown_on_its_way_to_done(project):
     handles = project.app.enqueue_many(project.shop.quick.prepare(str(n)) for n in range(300))
     project.worker("-c", "2")
