@@ -8,6 +8,7 @@ import duly
 from duly import Concurrency, Rate
 from duly.admin.dead_letters.actions import retry_dead
 from duly.admin.queues import pause
+from duly.features.history.reading import record_of
 from duly.model.changes import Move
 from duly.model.jobs import State
 from tests.support.desk import keys_of
@@ -189,9 +190,11 @@ def test_eight_workers_keep_to_one_rate_and_spend_no_attempts(project):
     handles = shop.app.enqueue_many(shop.metered.prepare(str(n)) for n in range(50))
     starts = project.wait_for("start", count=50)
     assert {start["attempt"] for start in starts} == {1}
-    # When the limiter released each, by the store's clock.
-    times = sorted(job.due for job in project.store.read([handle.id for handle in handles]))
-    assert min(b - a for a, b in zip(times, times[10:], strict=False)) > 0.99
+    for handle in handles:
+        handle.result("30s")
+    # When each was claimed, by the store's clock. Its due time may be dated back.
+    times = sorted(record_of(project.store, handle.id).started for handle in handles)
+    assert min(b - a for a, b in zip(times, times[10:], strict=False)) >= 1000
     project.wait_clean()
 
 
