@@ -47,7 +47,8 @@ def counts(project, job):
 
 
 def wait_until_idle(project):
-    wait_until(lambda: not (project.queue().ready or project.queue().running), "the jobs to end")
+    # In one read, since a job that is handed back between two would be in neither.
+    wait_until(lambda: not ((row := project.queue()).ready or row.running), "the jobs to end")
 
 
 @pytest.fixture
