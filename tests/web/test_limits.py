@@ -138,3 +138,12 @@ def test_a_job_that_leaves_is_no_longer_counted_and_bad_addresses_are_refused(de
         ("/limits/waiting?limit=one&after=x", 400),
     ):
         assert visitor.get(path).status_code == status, path
+
+
+def test_a_key_is_found_by_its_value_whatever_else_its_job_requires(desk, visitor):
+    @desk.app.job(within="5s", limits=[duly.Concurrency(1, key="account")])
+    def sync(page: int, account: str, since: float) -> None: ...
+
+    sync.enqueue(1, "acme", 0.5), sync.enqueue(2, "acme", 0.5), desk.claim()
+    [limit] = visitor.data("/limits", q="acme")["limits"]
+    assert keys(limit) == [({"account": "acme"}, 1, 1)]

@@ -163,9 +163,9 @@ class Signature:
         """Every parameter's value as the job will get it, defaults included."""
         return self._with_defaults(self._decode(self._members(payload))).arguments
 
-    def values(self, payload: bytes) -> Mapping[str, Any]:
+    def values(self, payload: bytes, *, may_lack: bool = False) -> Mapping[str, Any]:
         """The `arguments`, for a digest: one with a secret or a codec's value is plain data."""
-        members = self._members(payload)
+        members = self._members(payload, may_lack)
         opaque = {
             name: tags.untag(msgspec.json.decode(data[1:]))
             for name, data in members.items()
@@ -218,7 +218,7 @@ class Signature:
     def result(self) -> Codec:
         return self._codec("return")
 
-    def _members(self, payload: bytes) -> Mapping[str, bytes | msgspec.Raw]:
+    def _members(self, payload: bytes, may_lack: bool = False) -> Mapping[str, bytes | msgspec.Raw]:
         members: dict[str, Any] = members_of(payload)
         if tags.TAGGED in members:
             try:
@@ -229,7 +229,7 @@ class Signature:
         for name in members:
             if name not in self.parameters:
                 raise SerializationError(f"it has no parameter {name!r}")
-        if missing := self._required - members.keys():
+        if not may_lack and (missing := self._required - members.keys()):
             raise SerializationError(f"argument {min(missing)!r} is missing")
         return members
 

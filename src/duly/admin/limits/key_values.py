@@ -30,8 +30,9 @@ def written(values: Values) -> str:
 
 
 def digest_in(payload: bytes, definition: Definition, names: Sequence[str]) -> str | None:
+    """The payload need have only these arguments."""
     try:
-        return digest(definition.signature.values(payload), names)
+        return digest(definition.signature.values(payload, may_lack=True), names)
     except (SerializationError, InvalidJob, Corrupt, KeyError):
         return None
 
