@@ -302,9 +302,11 @@ def test_a_last_read_that_the_time_out_cuts_short_is_not_blamed_on_the_store(thr
 
 
 # Three of PostgreSQL's are its handshake.
-@pytest.mark.parametrize(("store", "most"), [("redis", 4), ("postgres", 7)])
+# On PostgreSQL a notification follows in the background, and may or may not be counted.
+@pytest.mark.parametrize(("store", "most"), [("redis", 4), ("postgres", 8)])
 def test_a_processs_first_enqueue_takes_few_round_trips(through, store, most):
     project, link = through(store, Delay)
+    project.app._core.disconnect()  # Or its own notification could be counted too.
     link.seconds = 0.05
     fresh, before = duly.App(project.url, namespace=project.app._core.namespace), link.requests
     run(fresh.job(within="5s", name="first")(lambda: None).aenqueue())

@@ -84,7 +84,7 @@ class Jobs:
     def enqueued(self, job: Job[..., Any, Any] | None = None) -> list[Enqueued]:
         """The jobs that have yet to run, or to run again, in the order they were enqueued."""
         job = job and _checked(job)
-        workers = [self._worker(job._core)] if job else self._workers.values()
+        workers = [self._worker(job._core)] if job else [*self._workers.values()]
         found = [
             _shown(worker.core, stored)
             for worker in workers
@@ -191,7 +191,7 @@ class Jobs:
         while at <= until:
             self._move_to(at)
             outcomes += yield from self._run_what_is_due()
-            at = min((it.next_moment() for it in self._workers.values()), default=math.inf)
+            at = min((it.next_moment() for it in [*self._workers.values()]), default=math.inf)
         self._move_to(until)
         ran = [it for it in outcomes if it.kind in ("done", "retry", "dead")]
         last = {outcome.job.id: outcome for outcome in ran}.values()
