@@ -20,10 +20,12 @@ from duly.model.changes import (
     Change,
     CountDown,
     Drop,
+    DropAll,
     Finalizer,
     Group,
     Insert,
     Move,
+    Owned,
     Put,
     Release,
     Remove,
@@ -316,6 +318,8 @@ class ModelStore(Store):
                 if job is None or job.version != change.version:
                     return False
                 return owner is None or job.owner in ("", owner)
+            case Owned():
+                return bool((job := self._find(change.id)) and job.owner == change.owner)
             case Put() | Drop():
                 return change.optional or self._is_as_expected(change)
             case Revoke():
@@ -344,6 +348,9 @@ class ModelStore(Store):
                 self._records[change.key] = change.value, expires
             case Drop():
                 self._records.pop(change.key, None)
+            case DropAll():
+                for key in [key for key in self._records if key.startswith(change.prefix)]:
+                    del self._records[key]
             case CountDown() if (value := self._value(change.key)) is not None:
                 self._records[change.key] = str(int(value) - 1), self._records[change.key][1]
                 if int(value) <= 1:

@@ -26,6 +26,7 @@ class Put(_Change):
     ttl: float | None = None
     expect: str | UnsetType | None = UNSET
     optional: bool = False
+    awaited: bool = False  # True if a caller relies on it, so that it must wait for a replica.
 
 
 class Drop(_Change):
@@ -34,6 +35,12 @@ class Drop(_Change):
     key: str
     expect: str | UnsetType | None = UNSET
     optional: bool = False
+
+
+class DropAll(_Change):
+    """Delete every record whose key has this prefix. It waits for no caller's transaction."""
+
+    prefix: str
 
 
 class CountDown(_Change):
@@ -100,6 +107,13 @@ class Remove(_Change):
     version: int
 
 
+class Owned(_Change):
+    """Only a condition: this owner is running the job, whatever its version."""
+
+    id: str
+    owner: str
+
+
 class Admit(_Change):
     """Unblock a lane's first job, if it is due, and write records that must be absent.
 
@@ -141,5 +155,6 @@ class Append(_Change):
     entry: bytes
 
 
-Change = Insert | Move | Remove | Put | Drop | CountDown | Release | Admit | Revoke | Append
+OnJob = Insert | Move | Remove | Owned  # The changes whose condition reads a job.
+Change = OnJob | Finalizer | DropAll | Admit | Revoke | Append
 Group = Sequence[Change]

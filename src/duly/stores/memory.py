@@ -229,6 +229,12 @@ class _Tables(Writer):
     def delete_record(self, key: str, absent: bool = False) -> None:
         self.records.pop(key, None)
 
+    def delete_records(self, start: str, stop: str) -> Sequence[str]:
+        keys = [key for key in self.records if start <= key < stop]
+        for key in keys:
+            del self.records[key]
+        return keys
+
     def renew(self, leases: Sequence[Lease]) -> None:
         for lease in leases:
             if lease.new:

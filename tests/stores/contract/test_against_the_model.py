@@ -19,8 +19,10 @@ from duly.model.changes import (
     Append,
     CountDown,
     Drop,
+    DropAll,
     Insert,
     Move,
+    Owned,
     Put,
     Release,
     Remove,
@@ -133,8 +135,11 @@ class SameAnswers(RuleBasedStateMachine):
         conditional = st.builds(Put, keys, values, expect=conditions) | st.builds(
             Drop, keys, conditions
         )
+        others = st.builds(Owned, ids, owners) | st.builds(
+            DropAll, st.sampled_from(["count/", "q"])
+        )
         change = st.one_of(
-            st.composite(self.change_to_a_job)(), inserts, plain_changes | conditional
+            st.composite(self.change_to_a_job)(), inserts, plain_changes | conditional, others
         )
         group = st.lists(
             change, max_size=3, unique_by=lambda c: getattr(c, "id", getattr(c, "key", ""))

@@ -6,7 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from duly.model.batches import batches
-from duly.model.changes import CountDown, Drop, Insert, Move, Put, Release, Remove, Revoke
+from duly.model.changes import (
+    CountDown,
+    Drop,
+    DropAll,
+    Insert,
+    Move,
+    Owned,
+    Put,
+    Release,
+    Remove,
+    Revoke,
+)
 from duly.model.errors import LeaseLost, Unavailable
 from duly.model.jobs import State
 from duly.model.keys import PAUSED
@@ -142,6 +153,27 @@ def test_a_lapsed_lease_can_be_renewed_until_it_is_revoked_and_never_after(store
     store.apply([Move("a", 2, State.READY), Revoke("first")])
     assert store.heartbeat([Lease("first", 10)]).versions == {}
     assert store.stats().owners == []
+
+
+def test_a_write_can_hold_only_while_an_owner_runs_a_job_and_leaves_the_job_as_it_is(store, owner):
+    store.apply([insert("a")])
+    assert not store.apply([Owned("a", "first"), Put("saved", "unclaimed")])
+    owner.claim(1)
+    assert store.apply([Move("a", 2, State.RUNNING, owner="first")])
+    assert store.apply([Owned("a", "first"), Put("saved", "first")])
+    assert store.job("a").version == 3
+
+    store.apply([Move("a", 3, State.READY)])
+    Claimant(store, "second").claim(1)
+    assert not store.apply([Owned("a", "first"), Put("saved", "stale")])
+    assert not store.apply([Owned("gone", "first"), Put("saved", "gone")])
+    assert store.record("saved") == "first"
+
+
+def test_every_record_with_a_prefix_is_dropped_and_no_other(store):
+    store.apply([Put(f"a/{n}\té", "x", n % 2 * 60 or None) for n in range(2500)])
+    store.apply([Put("a", "x"), Put("a0", "x"), DropAll("a/")])
+    assert list(store.all_records("a")) == ["a", "a0"]
 
 
 @pytest.mark.parametrize("to", [State.DONE, State.DEAD, State.CANCELLED, None])

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from operator import itemgetter
 
-from duly.model.changes import CountDown, Drop, Group, Insert, Move, Put, Remove
+from duly.model.changes import CountDown, Drop, Group, OnJob, Put
+from duly.model.ids import new_id
 from duly.model.jobs import StoredJob
 from duly.stores.mongodb.connection import Document, MongoConnection
 from duly.stores.mongodb.history import MongoHistoryTable
@@ -38,7 +39,7 @@ class MongoWriter(MongoReader, Writer):
     def apply_each(self, groups: Sequence[Group], owner: str = "") -> list[bool]:
         """Reads all the jobs that the groups name in one request, and their records in another."""
         changes = [change for group in groups for change in group]
-        ids = [change.id for change in changes if isinstance(change, Insert | Move | Remove)]
+        ids = [change.id for change in changes if isinstance(change, OnJob)]
         for job in self.lock_jobs(ids).values():
             changes += interpreter.parse_finalizers(job.finalizers)
         self.records.load(c.key for c in changes if isinstance(c, Put | Drop | CountDown))
@@ -132,6 +133,20 @@ class MongoWriter(MongoReader, Writer):
             self.records.put(key)
             self.records.flush()
         self.records.remove(key)
+
+    def delete_records(self, start: str, stop: str) -> Sequence[str]:
+        self.records.flush()
+        where = {"_id": {"$gte": start, "$lt": stop}}
+        self.records.remember(
+            found := self.connection.find("records", where, ["_id"], index="_id_")
+        )
+        keys = [record["_id"] for record in found]
+        for key in keys:
+            self.records.remove(key)
+        return keys
+
+    def keep_lock(self, job: JobRow) -> None:
+        self.jobs.put(job.id, version=job.version, lock=new_id())
 
     def revoke_lease(self, owner: str) -> None:
         if not self.owners.get(owner):

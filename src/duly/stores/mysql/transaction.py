@@ -7,7 +7,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from duly.model.batches import batches
-from duly.model.changes import Drop, Group, Insert, Move, Put, Remove
+from duly.model.changes import Drop, Group, Move, OnJob, Put
 from duly.model.terms import Term
 from duly.runtime.sending import is_shared
 from duly.stores.caller_connection import Statement
@@ -82,7 +82,7 @@ class MysqlTransaction(SqlWriter):
         changes = [change for group in groups for change in group]
         if any(isinstance(it, Move) and it.impatient for it in changes):
             return
-        ids = sorted({it.id for it in changes if isinstance(it, Insert | Move | Remove)})
+        ids = sorted({it.id for it in changes if isinstance(it, OnJob)})
         self._jobs = {**dict.fromkeys(ids), **super().lock_jobs(ids, wait=True)}
         writes = [it for it in changes if isinstance(it, Put | Drop) and not it.optional]
         self._records = dict.fromkeys(sorted({it.key for it in writes if it.expect is not UNSET}))
@@ -118,6 +118,11 @@ class MysqlTransaction(SqlWriter):
         if key in self._records:
             return self._records[key]
         return super().lock_record(key, wait_for_insert)
+
+    def delete_records(self, start: str, stop: str) -> Sequence[str]:
+        keys = super().delete_records(start, stop)
+        self._records |= dict.fromkeys(self._records.keys() & keys)
+        return keys
 
     def put_record(self, key: str, value: str, expires: int | None, absent: bool) -> None:
         super().put_record(key, value, expires, absent)

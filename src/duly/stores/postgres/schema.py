@@ -7,8 +7,8 @@ from importlib.resources import files
 from duly.model.keys import PAUSED
 from duly.stores.migrations import FORMAT_VERSION
 
-# A file for each revision, in order. It is never edited once released, and only adds.
-_REVISIONS = ("tables", "replication", "history_tables")
+# Each revision's file, if it has one, in order. It is never edited once released, and only adds.
+_REVISIONS = ("tables", "replication", "history_tables", "")
 LATEST_REVISION = len(_REVISIONS)
 # Every upgrade replaces all of these, so a change to one needs a new revision. Workers of the last
 # release call them too: a function keeps its arguments, and what it does for them.
@@ -48,9 +48,10 @@ def statements(namespace: str, since: int = 0) -> list[str]:
     # A function travels with the schema, as the others do, and needs no new grant to be read.
     record = f"""CREATE OR REPLACE FUNCTION $revision() RETURNS integer LANGUAGE sql
 AS 'SELECT {LATEST_REVISION}'"""
+    parts = filter(None, (*_REVISIONS[since:], *_FUNCTIONS))
     return [
         *([] if since else [f'CREATE SCHEMA IF NOT EXISTS "{name_of(namespace)}"']),
-        *(sql for part in (*_REVISIONS[since:], *_FUNCTIONS) for sql in in_file(part, namespace)),
+        *(sql for part in parts for sql in in_file(part, namespace)),
         for_namespace(record, namespace),
     ]
 

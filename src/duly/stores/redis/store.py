@@ -10,7 +10,7 @@ from typing import Any, AnyStr
 import msgspec
 from msgspec import Struct
 
-from duly.model.changes import Append, Change, Group, Insert
+from duly.model.changes import Append, Change, Group, Insert, Put
 from duly.model.errors import LeaseLost, Unavailable
 from duly.model.jobs import State, StoredJob
 from duly.model.keys import PAUSED
@@ -68,8 +68,10 @@ class RedisStore(protocol.Store):
         self.history: RedisHistory = RedisHistory(partial(self._run, "history"))
 
     def _apply_each(self, groups: Groups) -> list[bool]:
-        # Only new jobs wait for a replica. Any other write that is lost leaves its job stored.
-        awaited = any(type(it) is Insert and it.awaited for group in groups for it in group)
+        # Most writes wait for no replica, since one that is lost leaves its job stored.
+        awaited = any(
+            isinstance(it, (Insert, Put)) and it.awaited for each in groups for it in each
+        )
         check = self._replication if self.must_be_durable and awaited else None
         try:
             with self._numbers.next() as (sender, number):

@@ -121,6 +121,13 @@ class SqlWriter(Transaction, Writer):
         else:
             self.write("DELETE FROM $records WHERE name = ?", key)
 
+    def delete_records(self, start: str, stop: str) -> Sequence[str]:
+        # By key, since a delete by range would wait for an uncommitted insert in it.
+        keys = self.column("SELECT name FROM $records WHERE name >= ? AND name < ?", start, stop)
+        for some in batches(keys, MOST_IDS):
+            self.write(f"DELETE FROM $records WHERE name IN ({marks(some)})", *some)
+        return keys
+
     def revoke_lease(self, owner: str) -> None:
         self.write("UPDATE $owners SET revoked = TRUE WHERE id = ?", owner)
         if not self.row(f"SELECT 1 FROM {OF_OWNER} LIMIT 1", owner):

@@ -11,10 +11,13 @@ from duly.model.changes import (
     Change,
     CountDown,
     Drop,
+    DropAll,
     Finalizer,
     Group,
     Insert,
     Move,
+    OnJob,
+    Owned,
     Put,
     Release,
     Remove,
@@ -32,7 +35,7 @@ def apply(db: Writer, group: Group, owner: str = "") -> bool:
     if group and isinstance(group[0], Admit):
         return _admit(db, group[0])
     wait = not any(isinstance(change, Move) and change.impatient for change in group)
-    jobs = db.lock_jobs([c.id for c in group if isinstance(c, Insert | Move | Remove)], wait)
+    jobs = db.lock_jobs([c.id for c in group if isinstance(c, OnJob)], wait)
     if not all(_is_allowed(db, change, jobs, owner) for change in group):
         return False
     finalizers: list[Finalizer] = []
@@ -49,6 +52,10 @@ def apply(db: Writer, group: Group, owner: str = "") -> bool:
             finalizers += _move(db, jobs[change.id], change)
         elif isinstance(change, Remove):
             finalizers += _remove(db, jobs[change.id])
+        elif isinstance(change, Owned):
+            db.keep_lock(jobs[change.id])
+        elif isinstance(change, DropAll):
+            db.delete_records(change.prefix, change.prefix + LAST_CHARACTER)
         elif isinstance(change, Append):
             db.appended.append(change)
         elif not isinstance(change, Admit):
@@ -97,6 +104,8 @@ def _is_allowed(db: Writer, change: Change, jobs: dict[str, JobRow], owner: str)
                 and job.version == change.version
                 and (not owner or job.owner in ("", owner))
             )
+        case Owned():
+            return change.id in jobs and jobs[change.id].owner == change.owner
         case Put() | Drop():
             return change.optional or _is_as_expected(db, change)
         case Revoke():

@@ -159,6 +159,9 @@ class Writer(Reader, Protocol):
 
     def delete_record(self, key: str, absent: bool = False) -> None: ...
 
+    def delete_records(self, start: str, stop: str) -> Sequence[str]:
+        """Those in this range of keys that have been committed. Returns their keys."""
+
     def revoke_lease(self, owner: str) -> None:
         """Mark the owner as revoked, or delete it if it has no jobs."""
 
@@ -174,6 +177,10 @@ class Writer(Reader, Protocol):
         """Claim jobs of that priority, tenants taking turns. Also says if more may be left."""
 
     def next_due(self, queues: Sequence[str]) -> int | None: ...
+
+    def keep_lock(self, job: JobRow) -> None:
+        """Called for a job that must not change before the commit, though it is not written."""
+        return
 
     def serialize(self) -> None:
         """Called before changes that lock rows in no fixed order, and so could deadlock."""

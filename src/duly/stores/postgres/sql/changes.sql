@@ -92,6 +92,9 @@ BEGIN
     RETURN FOUND AND seen.version = (change->'version')::integer
       AND (seen.expires IS NULL OR seen.expires > now)
       AND (claimant IS NULL OR seen.owner IN ('', claimant));
+  WHEN 'Owned' THEN
+    SELECT owner INTO seen FROM $jobs WHERE id = change->>'id' FOR UPDATE;
+    RETURN FOUND AND seen.owner = change->>'owner';
   WHEN 'Put', 'Drop' THEN
     IF change->'expect' IS NOT NULL AND change->'optional' IS NULL THEN
       RETURN change->>'expect' IS NOT DISTINCT FROM $record(change->>'key', now);
@@ -172,6 +175,10 @@ BEGIN
     ELSE
       DELETE FROM $records WHERE name = key;
     END IF;
+  WHEN 'DropAll' THEN
+    DELETE FROM $records WHERE name >= change->>'prefix' AND name < (change->>'prefix') || $LAST;
+  WHEN 'Owned' THEN
+    NULL;
   WHEN 'CountDown' THEN
     remaining := $record(key, now)::bigint - 1;
     IF remaining > 0 THEN

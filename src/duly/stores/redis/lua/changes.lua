@@ -112,6 +112,13 @@ function holds.Move(change, owner)
   return holds.Remove(change, owner) and (change.to ~= 'running' or lease(change.owner or ''))
 end
 
+function holds.Owned(change)
+  return call('HGET', P .. 'held:' .. change.owner, change.id)
+end
+
+function write.Owned()
+end
+
 local function as_expected(change)
   return change.expect == nil or change.expect == (record(change.key) or cjson.null)
 end
@@ -185,6 +192,17 @@ function write.Drop(drop)
   call('HDEL', RECORDS, drop.key)
   call('ZREM', P .. 'record-keys', drop.key)
   call('ZREM', P .. 'record-expiry', drop.key)
+end
+
+function write.DropAll(change)
+  local index, from, to = P .. 'record-keys', '[' .. change.prefix, '(' .. change.prefix .. '\255'
+  local keys = call('ZRANGEBYLEX', index, from, to, 'LIMIT', '0', '1000')
+  if keys[1] then
+    call('HDEL', RECORDS, unpack(keys))
+    call('ZREM', index, unpack(keys))
+    call('ZREM', P .. 'record-expiry', unpack(keys))
+    return keys[1000] and write.DropAll(change)
+  end
 end
 
 function write.CountDown(change)
