@@ -16,26 +16,35 @@ from duly.model.keys import (
     MOVING_LANE,
     OUTBOX_LANE,
     WORKFLOW_CHANGED,
+    WORKFLOW_CHECK,
 )
 from duly.model.wake_ups import wake_ups
 
 CANCELLED_KEPT = 86400
+FIRST_FAILURE_JOIN = 1_000_000  # The joins of failure steps are numbered from here.
 _LONGEST_WRITE = 5  # A delay counts from when the store applies it.
 
 
-def finalizers_of(job_id: str, meta: Metadata) -> tuple[Finalizer, ...]:
+def finalizers_of(job_id: str, meta: Metadata, has_result: bool = False) -> tuple[Finalizer, ...]:
     changes: list[Finalizer] = [Drop(key, job_id, optional=True) for key in meta.keys]
     changes += release_permits(meta)
     if meta.group:
         changes.append(Drop(GROUP_HOLDER + meta.group, job_id, optional=True))
     if step := meta.step:
-        changed = Put(WORKFLOW_CHANGED + step.flow, "")
+        changed = flow_changed(step.flow, step.watched)
         if step.counted:
             changes.append(changed)
         else:
             changes += [arrive(step.flow, join) for join in step.joins_on_end]
             changes.append(CountDown(join_key(step.flow, "all"), (changed,)))
+            if step.watched and not has_result:
+                changes.append(changed)
     return tuple(changes)
+
+
+def flow_changed(flow: str, has_failure_steps: bool) -> Put:
+    """The mark that has a process look at a workflow."""
+    return Put((WORKFLOW_CHECK if has_failure_steps else WORKFLOW_CHANGED) + flow, "")
 
 
 def join_key(flow: str, join: int | str) -> str:
@@ -46,6 +55,8 @@ def join_key(flow: str, join: int | str) -> str:
 def arrive(flow: str, join: int) -> CountDown:
     """A join of limited steps has a negative number. The limiter releases those."""
     key = join_key(flow, join)
+    if join >= FIRST_FAILURE_JOIN:  # Whether its steps run depends on how the parents ended.
+        return CountDown(key, (flow_changed(flow, has_failure_steps=True),))
     return CountDown(key, (Release(key) if join >= 0 else Put(f"{JOINED}{flow}/{join}", key),))
 
 

@@ -88,6 +88,7 @@ class Step(_Extensible):
     joins_on_done: list[int] = []
     joins_on_end: list[int] = []
     counted: bool = False  # It has ended once already, and was retried.
+    watched: bool = False  # Its workflow has failure steps.
 
 
 class Origin(Struct, array_like=True, frozen=True):

@@ -34,9 +34,12 @@ SCHEDULES_VERSION = "schedules"  # Changes with either, so that one read says th
 # Workflows.
 WORKFLOW = "flow/"
 WORKFLOW_CHANGED = "flow-changed/"
+WORKFLOW_CHECK = "flow-check/"  # In place of that, for a workflow that has failure steps.
+WORKFLOW_CHECKER = "flow-checker/"
 JOIN = "join/"  # Both a record and a lane.
 JOINED = "joined/"
 HELD_FLOW = "flow-held/"
+WORKFLOW_KEY = IDEMPOTENCY + "(workflow)/"
 
 # The circuit breaker.
 BREAKER = "storm/"

@@ -130,6 +130,10 @@ class _Tables(Writer):
     def find_jobs(self, ids: Sequence[str]) -> list[StoredJob]:
         return [self.job(j) for j in map(self.jobs.get, ids) if j and not self.is_past(j.expires)]
 
+    def states_between(self, start: str, stop: str) -> Iterable[tuple[str, bool, int]]:
+        jobs = [j for j in self.jobs.values() if start <= j.id < stop and len(j.id) == len(start)]
+        return [(job.state, job.at <= self.now, 1) for job in jobs]
+
     def jobs_of(self, owner: str) -> list[StoredJob]:
         return [self.job(job) for job in self._select(owner=owner)]
 

@@ -6,6 +6,7 @@ raise `Unavailable`, and does so within 5 seconds.
 
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Protocol
@@ -221,6 +222,14 @@ class JobStore(RecordStore):
     def first_in_lanes(self, lanes: Sequence[str], limit: int) -> list[list[Cursor]]:
         """The due times and ids of each one's first jobs. A server reads them in one call."""
         return [[(job.at, job.id) for job in self.scan(lane, limit=limit)] for lane in lanes]
+
+    def count_numbered(self, prefix: str, count: int, queues: Sequence[str]) -> Counter[State]:
+        """The states of the jobs whose ids are the prefix and five digits, from 0 up to `count`.
+
+        They must all be in these queues. A server reads no payload, and may count a job that has
+        expired and is not purged.
+        """
+        return Counter(job.state for job in self.read([f"{prefix}{n:05}" for n in range(count)]))
 
     def job(self, job_id: str) -> StoredJob | None:
         return next(iter(self.read([job_id])), None)

@@ -1,11 +1,12 @@
 """The requests that client logic makes of a store, and how several become one call."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from itertools import islice
 from typing import Generic, ParamSpec, Self, TypeVar
 
 from duly.model.changes import Change, Group, Insert, Put
-from duly.model.jobs import StoredJob
+from duly.model.jobs import State, StoredJob
 from duly.runtime.operations import Limits, Operation, Request, run
 from duly.stores.deadlines import SLOWEST_WRITE, after
 from duly.stores.history import Extent
@@ -62,6 +63,24 @@ class ReadRecords(Request):
 
     def identity(self) -> Hashable:
         return self.keys
+
+
+class CountNumbered(Request):
+    """Answered as `count_numbered` is."""
+
+    prefix: str
+    count: int
+    queues: tuple[str, ...]
+
+    @classmethod
+    def perform(cls, store: JobStore, requests: Sequence[Self]) -> list[Counter[State]]:
+        return [store.count_numbered(it.prefix, it.count, it.queues) for it in requests]
+
+    def key(self) -> Hashable:
+        return CountNumbered, self.prefix  # The store has no call that counts several.
+
+    def identity(self) -> Hashable:
+        return self.prefix
 
 
 class ReadHistory(Request):

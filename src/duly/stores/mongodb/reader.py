@@ -46,6 +46,14 @@ class MongoReader(Reader):
             found = self.connection.find("jobs", {"_id": {"$in": some}, **test})
             yield from (self.job(job) for job in found if not self.is_past(job["expires"]))
 
+    def states_between(self, start: str, stop: str) -> Iterable[tuple[str, bool, int]]:
+        fits = {"$eq": [{"$strLenCP": "$_id"}, len(start)]}
+        where = {"_id": {"$gte": start, "$lt": stop}, "$expr": fits}
+        kind = {"state": "$state", "is_due": {"$lte": ["$at", self.now]}}
+        group = {"_id": kind, "jobs": {"$sum": 1}}
+        found = self.connection.aggregate("jobs", {"$match": where}, {"$group": group})
+        return [(it["_id"]["state"], it["_id"]["is_due"], it["jobs"]) for it in found]
+
     def jobs_of(self, owner: str) -> list[StoredJob]:
         found = self.connection.find("jobs", {"owner": owner}, index="by_owner")
         return [self.job(job) for job in found]

@@ -2,6 +2,7 @@
 
 import operator
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -166,6 +167,12 @@ class RedisStore(protocol.Store):
         start = f"({after}" if after >= prefix else f"[{prefix}"
         reply = self._run("reads", command="records", prefix=prefix, start=start, limit=limit)
         return {key.decode(): value.decode() for key, value in _pairs(reply)}
+
+    def count_numbered(self, prefix: str, count: int, queues: Sequence[str]) -> Counter[State]:
+        reply = self._run(
+            "reads", command="count_numbered", prefix=prefix, count=count, queues=queues
+        )
+        return Counter({State(state.decode()): jobs for state, jobs in reply})
 
     def read_records(self, keys: Sequence[str]) -> dict[str, str]:
         values = self._run("reads", command="values", keys=keys)

@@ -61,6 +61,11 @@ class Transaction(Reader):
             sql = f"SELECT {self.COLUMNS} FROM $jobs WHERE id IN ({marks(some)}) AND {UNEXPIRED}"
             yield from map(self.job, self.rows(f"{sql} AND {test}", *some, self.now, *values))
 
+    def states_between(self, start: str, stop: str) -> Iterable[tuple[str, bool, int]]:
+        sql = """SELECT state, at <= ?, count(*) FROM $jobs
+        WHERE id >= ? AND id < ? AND length(id) = ? GROUP BY 1, 2"""
+        return self.rows(sql, self.now, start, stop, len(start))
+
     def jobs_of(self, owner: str) -> list[StoredJob]:
         return [self.job(r) for r in self.rows(f"SELECT {self.COLUMNS} FROM {OF_OWNER}", owner)]
 

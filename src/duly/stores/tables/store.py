@@ -115,6 +115,15 @@ class TableStore(protocol.Store):
 
         return [(at / 1000, job_id) for at, job_id in self._read(work)]
 
+    def count_numbered(self, prefix: str, count: int, queues: Sequence[str]) -> Counter[State]:
+        def work(db: Reader) -> Counter[State]:
+            counts = Counter[State]()
+            for state, is_due, jobs in db.states_between(f"{prefix}00000", f"{prefix}{count:05}"):
+                counts[State.READY if state == "scheduled" and is_due else State(state)] += jobs
+            return counts
+
+        return self._quick_read(work)
+
     def records(self, prefix: str, after: str = "", limit: int = protocol.PAGE) -> dict[str, str]:
         run = self._read if limit > 1 else self._quick_read
         return run(lambda db: db.find_records(prefix, prefix + LAST_CHARACTER, after, limit))

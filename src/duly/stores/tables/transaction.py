@@ -58,6 +58,9 @@ class Reader(Protocol):
     def find_jobs(self, ids: Sequence[str]) -> Iterable[StoredJob]:
         """Those that exist and have not expired, in any order."""
 
+    def states_between(self, start: str, stop: str) -> Iterable[tuple[str, bool, int]]:
+        """Counts by stored state and whether due, of the ids in this range and of its length."""
+
     def jobs_of(self, owner: str) -> list[StoredJob]: ...
 
     def job_versions(self, owners: Sequence[str]) -> dict[str, dict[str, int]]:

@@ -5,7 +5,7 @@ from duly.features.limits.lanes import RELEASED_AT_ONCE, keyed_by
 from duly.features.parking import lane_of, parked_too_long
 from duly.model.changes import Move, Release, Remove
 from duly.model.errors import Corrupt, JobFailed
-from duly.model.finalizers import arrive, cancel_and_record, wait_again
+from duly.model.finalizers import arrive, cancel_and_record, finalizers_of, wait_again
 from duly.model.jobs import Failure, State, storable
 from duly.model.secrets import scrub, secrets_in
 from duly.worker.dispatcher import retries
@@ -94,6 +94,8 @@ def _done(task: Task, now: float) -> Outcome:
     meta.tagged_result = task.plain_result and task.encoded_result
     step = meta.step  # It stays until its workflow is over.
     kept = Move(job.id, job.version, State.DONE, meta=meta.dump(), keep=None if step else keep)
+    if step and step.watched:
+        kept.finalizers = finalizers_of(job.id, meta, has_result=True)
     arrivals = [arrive(step.flow, join) for join in step.joins_on_done] if step else []
     note = meta.result_error and f"its result was not kept: {meta.result_error}"
     return Outcome("done", job, meta.attempts, [kept, *arrivals], note=note)

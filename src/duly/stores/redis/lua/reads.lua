@@ -123,6 +123,52 @@ local function add_slices(slices, source, count)
   end
 end
 
+-- Looking one id up in a sorted set takes about as long as listing this many of its members.
+local COST_OF_A_LOOK_UP = 4
+
+-- A job can't be read without its payload, so this finds the ids in the sets that index each state.
+-- Small sets are listed first, which leaves fewer ids to look up in the large ones.
+function commands.count_numbered()
+  local prefix, sets, counts, found, left = request.prefix, {}, {}, {}, request.count
+  for _, queue in ipairs(request.queues) do
+    for _, state in ipairs(STATES) do
+      for _, source in ipairs(sources(queue, state)) do
+        local key, low, high = unpack(source)
+        sets[#sets + 1] = { state = state, key = key, low = low, high = high, size = call('ZCOUNT', key, low, high) }
+      end
+    end
+  end
+  table.sort(sets, function(a, b) return a.size < b.size end)
+  for _, set in ipairs(sets) do
+    local before = left
+    if set.size > COST_OF_A_LOOK_UP * left then
+      local low, high = set.low, tonumber(set.high) or math.huge
+      for number = 0, left > 0 and request.count - 1 or -1 do
+        local id = prefix .. string.format('%05d', number)
+        local at = not found[id] and tonumber(call('ZSCORE', set.key, id))
+        if at and at >= low and at <= high then
+          found[id], left = true, left - 1
+        end
+      end
+    elseif set.size > 0 then
+      for _, id in ipairs(call('ZRANGEBYSCORE', set.key, set.low, set.high)) do
+        local number = #id == #prefix + 5 and string.find(id, prefix, 1, true) == 1 and tonumber(string.sub(id, -5))
+        if number and number < request.count then
+          found[id], left = true, left - 1
+        end
+      end
+    end
+    if left < before then
+      counts[set.state] = (counts[set.state] or 0) + before - left
+    end
+  end
+  local reply = {}
+  for state, count in pairs(counts) do
+    reply[#reply + 1] = { state, count }
+  end
+  return reply
+end
+
 function commands.stats()
   local queues, owners = {}, {}
   for _, queue in ipairs(call('SMEMBERS', P .. 'queues')) do
