@@ -332,7 +332,7 @@ def test_a_job_that_sleeps_with_the_gil_is_told_from_one_that_just_sleeps(local)
     shop.sleeper.enqueue()
     worker = local.worker()
     local.wait_for("start")
-    shop.hold_gil.enqueue("hog", 5)  # Long enough for a busy machine to sample it.
+    shop.hold_gil.enqueue("hog", 2)
     said = worker.wait_for("a job holds the GIL")
     assert said["job"] == "shop.hold_gil"
     assert "in hold_gil" in said["line"]

@@ -50,6 +50,7 @@ class Contention:
         self._usage: dict[str, _Usage] = defaultdict(_Usage)
         self._stalled_since = self._same_since = 0.0
         self._may_hold: dict[Suspect, bytes] = {}  # Each with the call that it is blocked in.
+        self._moved_last: list[Suspect] = []  # The latest to leave that call during this stall.
 
     def sample(self, jobs: list[RunningJob]) -> list[Suspect]:
         now, before = time.monotonic(), self._at
@@ -122,20 +123,28 @@ class Contention:
             for it in samples.values()
             if it.state.doing == "blocked" and (job := self._on_cpu(it))
         }
+        # When a stall ends, its cause moves on, and the others sleep as before.
+        moved = [it for it, call in self._may_hold.items() if blocked.get(it) != call]
         main = samples.get(self._pid)
-        is_idle = all(it.cpu < gap / 10 for it in samples.values())
-        if not (main and main.state.doing != "blocked" and is_idle):
-            # If a stall has just ended, its cause has moved on, and the others sleep as before.
-            moved = [it for it, call in self._may_hold.items() if blocked.get(it) != call]
-            holders = moved if self.is_stalled else []
-            self.is_stalled, self._stalled_since, self._may_hold = False, 0, {}
+        idle = {thread for thread, it in samples.items() if it.cpu < gap / 10}
+        if not (main and main.state.doing != "blocked" and len(idle) == len(samples)):
+            # A sleeper that woke during the stall can do nothing until it has the GIL.
+            waiting = {it for it in idle if samples[it].state.doing != "blocked"}
+            earlier = [it for it in self._moved_last if it.thread.native_id not in waiting]
+            holders = (moved or earlier) if self.is_stalled else []
+            self.is_stalled, self._stalled_since = False, 0
+            self._may_hold, self._moved_last = {}, []
         else:
+            # The stall may be over already: a dispatcher that waits for a CPU looks the same.
+            if moved and self.is_stalled:
+                self._moved_last = moved
             self._stalled_since = since = self._stalled_since or now
             self.is_stalled = now - since >= _LONG_BLOCK and self._waiting_seen_at > since
             if blocked != self._may_hold:
                 self._may_hold, self._same_since = blocked, now
-            is_sure = self.is_stalled and now - self._same_since >= _LONG_BLOCK
-            holders = list(blocked) if is_sure else []
+            holders = []
+            if self.is_stalled and self._waiting_seen_at - self._same_since >= _LONG_BLOCK:
+                holders, self._moved_last = list(blocked), []  # It outlasted those that moved.
         if len(holders) == 1:
             yield holders[0]
 

@@ -73,8 +73,10 @@ class Watchdog:
         if now < self.look_at:
             return {}
         jobs = self._table.entries()
+        # By the wall clock, one wait for a CPU would put the next look off for a second.
+        cpu_before = time.thread_time()
         suspects = self._contention.sample(jobs)
-        pause = (time.monotonic() - now) / _CPU_BUDGET
+        pause = (time.thread_time() - cpu_before) / _CPU_BUDGET
         self.look_at = now + min(max(pause, _LOOK_EVERY), _LOOK_SELDOM) if jobs else 0
         self._enforce_time_outs(jobs, now)
         self._limit_hung_loop(jobs, suspects, now)
