@@ -174,9 +174,9 @@ def test_a_crowd_shares_round_trips(through, store):
     app, shop = project.app, project.shop
 
     def shared(call):
-        before, results = link.requests, crowd(call)
+        before, results = link.round_trips, crowd(call)
         assert not [it for it in results if isinstance(it, BaseException)]
-        assert link.requests - before < CROWD / 4
+        assert link.round_trips - before < CROWD / 4
         return results
 
     def keyed(n):
@@ -302,17 +302,15 @@ def test_a_last_read_that_the_time_out_cuts_short_is_not_blamed_on_the_store(thr
 
 
 # Three of PostgreSQL's are its handshake.
-# On PostgreSQL a notification follows in the background, and may or may not be counted.
-@pytest.mark.parametrize(("store", "most"), [("redis", 4), ("postgres", 8)])
+@pytest.mark.parametrize(("store", "most"), [("redis", 4), ("postgres", 7)])
 def test_a_processs_first_enqueue_takes_few_round_trips(through, store, most):
     project, link = through(store, Delay)
-    project.app._core.disconnect()  # Or its own notification could be counted too.
     link.seconds = 0.05
-    fresh, before = duly.App(project.url, namespace=project.app._core.namespace), link.requests
+    fresh, before = duly.App(project.url, namespace=project.app._core.namespace), link.round_trips
+    project.app._core.disconnect()  # Other connections close at any time, and must not count.
     run(fresh.job(within="5s", name="first")(lambda: None).aenqueue())
-    requests = link.requests - before
     fresh._core.disconnect()
-    assert requests <= most
+    assert 0 < link.round_trips - before <= most
 
 
 def cancel_one_of_two(project, then):
@@ -396,4 +394,4 @@ def test_a_crowd_shares_pushes_to_sidekiq_and_one_refusal_is_its_own(own_redis):
         refused, *jids = crowd(lambda n: sidekiq.aenqueue("Job", n, queue="q" if n else "taken"))
     assert "was not enqueued" in str(refused)
     assert len(set(jids)) == server.client().llen("queue:q") == CROWD - 1
-    assert link.requests < CROWD / 4
+    assert link.round_trips < CROWD / 4

@@ -12,7 +12,8 @@ class Delay:
 
     def __init__(self, port, seconds=0.0):
         self.seconds = seconds
-        self.requests = 0  # One that is sent in pieces counts once, if no reply comes between.
+        # Counted at the reply. Nobody waits for the goodbye that a closing connection sends.
+        self.round_trips = 0
         self._awaiting = set()
         self._target = ("127.0.0.1", port)
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=200)
@@ -38,7 +39,6 @@ class Delay:
     def _requests(self, client, server, replies):
         with contextlib.suppress(OSError):
             while data := client.recv(2**20):
-                self.requests += client not in self._awaiting
                 self._awaiting.add(client)
                 server.sendall(data)
         hang_up(server)
@@ -53,6 +53,7 @@ class Delay:
         with contextlib.suppress(OSError):
             for due, data in iter(replies.get, None):
                 time.sleep(max(due - time.monotonic(), 0))
+                self.round_trips += client in self._awaiting
                 self._awaiting.discard(client)
                 client.sendall(data)
         hang_up(client)
