@@ -65,7 +65,7 @@ def test_every_page_shows_markup_as_text_and_fits_a_phone(local, page):
 
     def check():
         expect(page.locator("main")).to_contain_text(MARKUP)
-        assert page.locator("main img, main script:not([src*='/static/'])").count() == 0
+        assert page.locator("main img, main script").count() == 0
         assert_fits(page)
 
     for section in SECTIONS:

@@ -198,3 +198,21 @@ def test_a_page_says_so_when_its_server_hangs_in_the_middle_of_a_search(local, b
     local.running[-1].signal(signal.SIGSTOP)
     expect(page.locator("#live")).to_have_text("Offline")
     expect(page.locator(".searching")).to_contain_text("The search was interrupted")
+
+
+@pytest.mark.slow
+def test_the_scripts_start_even_if_they_arrive_before_the_body(local, browse):
+    def with_a_pause(route):
+        answer = route.fetch()
+        blocking = '<script src="/pause.js"></script></head>'
+        route.fulfill(response=answer, body=answer.text().replace("</head>", blocking))
+
+    page, paused = browse(local), []
+    page.route("**/jobs", with_a_pause, times=1)
+    page.route("**/pause.js", lambda route: paused.append(route))
+    with page.expect_request_finished(lambda sent: sent.url.endswith("/jobs.js")):
+        page.goto("/jobs", wait_until="commit")
+    page.wait_for_timeout(500)  # A script that is only waiting gives no sign of having run.
+    paused[0].fulfill(content_type="text/javascript", body="")
+    expect(page.locator("#live")).to_have_text("Live")
+    expect(page.locator("#live")).to_be_visible()

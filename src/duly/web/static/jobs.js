@@ -1,7 +1,10 @@
 // The Jobs page arrives in parts. This starts the usual scripts without waiting for the last, so
 // that the page can say "Offline" in the middle of a search.
-import "./duly.js";
-import { connection, pause } from "./duly-connection.js";
+
+// An async script can run before the body is parsed, and the others need <main> as they load.
+while (!document.querySelector("main")) await new Promise((resume) => setTimeout(resume, 10));
+await import("./duly.js");
+const { connection, pause } = await import("./duly-connection.js");
 
 // Chromium gives no sign that a page was cut off, so an outage has to stand for one.
 while (!document.querySelector(".outcome")) {
