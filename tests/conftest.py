@@ -19,6 +19,7 @@ from tests.support.project import Project
 from tests.support.receiver import Receiver
 from tests.support.redis_shapes import Rack
 from tests.support.servers import RedisServer
+from tests.support.tasks import stopping_tasks
 
 pytest_plugins = ["tests.support.brokers"]
 
@@ -58,6 +59,12 @@ def pytest_runtest_protocol(item):
 def _database_templates(request, tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     Database.templates = own.parent if hasattr(request.config, "workerinput") else own
+
+
+@pytest.fixture(autouse=True)
+def _no_task_outlives_its_test():
+    with stopping_tasks():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -3,11 +3,15 @@
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 
+from duly.autoscale.controller.recommender import Recommender
+from duly.observe.metrics import scrape
 from tests.support.manual import ROOT
 from tests.support.servers import find_program
+from tests.support.tasks import stopping_tasks
 
 
 def make(*arguments):
@@ -51,3 +55,13 @@ def test_a_missing_server_is_a_skip_for_a_user_and_a_failure_in_ci(monkeypatch, 
     with pytest.raises(BaseException, match="no-such-server is not installed") as stopped:
         find_program("no-such-server")
     assert stopped.type is outcome
+
+
+def test_the_thread_that_a_scrape_starts_does_not_outlive_its_test(local):
+    def recommenders():
+        return [it for it in threading.enumerate() if it.name == "duly-autoscaler"]
+
+    with stopping_tasks():
+        scrape(local.app._core, Recommender(local.app._core))
+        assert recommenders()
+    assert not recommenders()

@@ -48,9 +48,8 @@ def _no_time_limit(monkeypatch):
     monkeypatch.setattr(pagination, "MOST_SECONDS", 600)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def unhealthy_tasks(monkeypatch):
-    """Or a task that another test left failing in this process would fail /healthz."""
     names = []
     monkeypatch.setattr(periodic, "unhealthy", names.copy)
     return names

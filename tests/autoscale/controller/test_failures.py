@@ -18,13 +18,12 @@ from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.parametrize("make_store", ["memory"], indirect=True)
 URGENT, BULK = "within_5_seconds", "within_5_minutes"
-TASK = "under test"  # Other tests leave recommenders running, whose tasks have the usual name.
+TASK = "autoscaler"
 
 
 @pytest.fixture
 def core(desk, monkeypatch):
     hurry(monkeypatch, UNHEALTHY=0.03)
-    monkeypatch.setattr(autoscaler, "PeriodicTask", lambda _, *it: periodic.PeriodicTask(TASK, *it))
     desk.job(name="urgent"), desk.job(name="bulk", within="5m").enqueue()
     return desk.core
 
