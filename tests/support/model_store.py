@@ -395,6 +395,8 @@ class ModelStore(Store):
         job.state, job.lane, job.owner = move.to, move.lane, move.owner
         if move.meta is not None:
             job.meta = move.meta
+        if new := move.contents:
+            job.payload, job.priority, job.tenant = new.payload, new.priority, new.tenant
         if move.finalizers is not None:
             self._finalizers[job.id] = move.finalizers
         self._kept_until.pop(job.id, None)

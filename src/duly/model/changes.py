@@ -80,6 +80,14 @@ class Insert(_Change):
     awaited: bool = True  # False if no caller relies on it, so it need not wait for a replica.
 
 
+class Contents(Struct, gc=False):
+    """The parts of a job that follow from its call."""
+
+    payload: bytes
+    priority: int
+    tenant: str
+
+
 class Move(_Change):
     """Change a job's state, if it still has this version. None leaves a field as it is.
 
@@ -98,6 +106,7 @@ class Move(_Change):
     finalizers: tuple[Finalizer, ...] | None = None
     ended: float | None = None  # When an ended job ended, if that was not now.
     impatient: bool = False  # Be refused, rather than wait for a caller's open transaction.
+    contents: Contents | None = None  # A caller relies on these, as on an insert.
 
 
 class Remove(_Change):

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
+from duly.model.changes import Contents
 from duly.model.errors import LeaseLost
 from duly.model.jobs import StoredJob
 from duly.runtime.sending import about_to_send
@@ -216,6 +218,10 @@ class _Tables(Writer):
         stored.version += 1
         stored.lane = lane
         stored.meta = stored.meta if meta is None else meta
+
+    def rewrite_job(self, job: JobRow, contents: Contents) -> None:
+        stored = self.jobs[job.id]
+        stored.payload, stored.priority, stored.tenant = astuple(contents)
 
     def unblock_jobs(self, ids: Sequence[str]) -> None:
         for job_id in ids:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import islice
 from typing import Generic, ParamSpec, Self, TypeVar
 
-from duly.model.changes import Change, Group, Insert, Put
+from duly.model.changes import Change, Group, Insert, Move, Put
 from duly.model.jobs import State, StoredJob
 from duly.runtime.operations import Limits, Operation, Request, run
 from duly.stores.deadlines import SLOWEST_WRITE, after
@@ -182,4 +182,6 @@ def _first_key(request: Write) -> str:
 
 
 def _size(change: Change) -> int:
+    if type(change) is Move and change.contents:
+        return _CHANGE_COST + len(change.contents.payload)
     return _CHANGE_COST + (len(change.payload) + len(change.meta) if type(change) is Insert else 0)

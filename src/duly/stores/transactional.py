@@ -4,33 +4,39 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from duly.model.changes import Insert, Put
-from duly.model.jobs import StoredJob
+from duly.model.changes import Contents, Insert, Put
+from duly.model.jobs import State, StoredJob
 from duly.stores.caller_connection import Script
 
 # Either lock keeps a waiting job from starting until the transaction ends.
 Lock = Literal["none", "share", "update"]
 # For the values of `reschedule`. A scheduled job reads as ready once it is due.
 RESCHEDULE = "UPDATE $jobs SET version = version + 1, due = ?, at = ?, trail = {0} WHERE id = {0}"
+REWRITE = "UPDATE $jobs SET lane = {0}, payload = {0}, priority = ?, tenant = {0} WHERE id = {0}"
 
 
 class JobSnapshot(NamedTuple):
-    running: bool
+    state: State  # A row may say that it is scheduled when it is due already.
+    lane: str
     enqueued: float
     due: float
     meta: str
     payload: bytes
 
+    @property
+    def running(self) -> bool:
+        return self.state is State.RUNNING
+
     @classmethod
     def of_job(cls, job: StoredJob) -> "JobSnapshot":
-        return cls(bool(job.owner), job.enqueued, job.due, job.meta, job.payload)
+        return cls(job.state, job.lane, job.enqueued, job.due, job.meta, job.payload)
 
     @classmethod
     def of_row(cls, row: Sequence[Any]) -> "JobSnapshot":
-        """Its metadata and payload come as hex, which reads the same through every driver."""
-        running, enqueued, due, meta, payload = row
-        text = bytes.fromhex(meta).decode(errors="replace")
-        return cls(bool(running), enqueued / 1000, due / 1000, text, bytes.fromhex(payload))
+        """All but its times come as hex, which reads the same through every driver."""
+        enqueued, due, *texts, payload = row
+        state, lane, meta = (bytes.fromhex(text).decode(errors="replace") for text in texts)
+        return cls(State(state), lane, enqueued / 1000, due / 1000, meta, bytes.fromhex(payload))
 
 
 class TransactionalEnqueue(ABC):
@@ -65,3 +71,7 @@ class TransactionalEnqueue(ABC):
     @abstractmethod
     def reschedule(self, job_id: str, due: float, meta: str) -> Script[None]:
         """For a waiting job that this transaction has locked for update."""
+
+    @abstractmethod
+    def rewrite(self, job_id: str, lane: str, contents: Contents) -> Script[None]:
+        """It follows `reschedule`. A blocked job must be given a lane, and any other none."""

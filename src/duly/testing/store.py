@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from duly.features.unique import Amendment
-from duly.model.changes import Insert, Put
+from duly.model.changes import Contents, Insert, Move, Put
+from duly.model.jobs import State
 from duly.stores.caller_connection import Script
 from duly.stores.clock import Clock, to_milliseconds
 from duly.stores.protocol import Store
@@ -55,3 +56,8 @@ class _AtOnce(TransactionalEnqueue):
     def reschedule(self, job_id: str, due: float, meta: str) -> Script[None]:
         job = yield lambda: self._store.job(job_id)
         self._store.apply([Amendment(due, meta).move(job, self._store.now())])
+
+    def rewrite(self, job_id: str, lane: str, contents: Contents) -> Script[None]:
+        job = yield lambda: self._store.job(job_id)
+        state = State.BLOCKED if lane else State.READY
+        self._store.apply([Move(job_id, job.version, state, lane=lane, contents=contents)])

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from duly.model.changes import (
     Admit,
     Append,
+    Contents,
     CountDown,
     Drop,
     DropAll,
@@ -73,6 +74,9 @@ inserts = st.builds(
     finalizers=finalizers,
     enqueued=moments,
 )
+contents = st.builds(
+    Contents, st.binary(max_size=6), st.sampled_from([0, 3]), st.sampled_from(["", "acme"])
+)
 appends = st.builds(
     lambda job_id, note: Append(job_id, json.dumps([job_id, note]).encode()), ids, metadata | values
 )
@@ -128,6 +132,7 @@ class SameAnswers(RuleBasedStateMachine):
             meta=draw(st.none() | metadata),
             keep=draw(st.none() | spans) if to in ENDED else None,
             finalizers=draw(st.none() | finalizers),
+            contents=draw(st.none() | contents),
             ended=draw(moments) if to in ENDED else None,
         )
 

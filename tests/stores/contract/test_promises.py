@@ -7,6 +7,7 @@ import pytest
 
 from duly.model.batches import batches
 from duly.model.changes import (
+    Contents,
     CountDown,
     Drop,
     DropAll,
@@ -168,6 +169,21 @@ def test_a_write_can_hold_only_while_an_owner_runs_a_job_and_leaves_the_job_as_i
     assert not store.apply([Owned("a", "first"), Put("saved", "stale")])
     assert not store.apply([Owned("gone", "first"), Put("saved", "gone")])
     assert store.record("saved") == "first"
+
+
+def test_a_move_can_replace_a_jobs_contents_and_it_is_claimed_by_its_new_priority(store, owner):
+    store.apply([insert("a", priority=1), insert("b", tenant="old"), insert("c")])
+    stale, new = Contents(b"stale", 9, ""), Contents(b"\n\0\xff" * 1000, 2, "é")
+    groups = [
+        [Move("c", 7, State.READY, contents=stale)],
+        [Move("b", 1, State.READY, contents=new), Insert("d", "q", "shop.job", b"after")],
+        [Move("c", 1, State.READY, contents=Contents(b"", -1, ""))],
+    ]
+    assert store.apply_each(groups) == [False, True, True]
+    job = store.job("b")
+    assert (job.version, Contents(job.payload, job.priority, job.tenant)) == (2, new)
+    claimed = [(job.id, job.payload) for _ in range(5) for job in owner.exchange(slots=1).jobs]
+    assert claimed == [("b", new.payload), ("a", b"{}"), ("d", b"after"), ("c", b"")]
 
 
 def test_every_record_with_a_prefix_is_dropped_and_no_other(store):

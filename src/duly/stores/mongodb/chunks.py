@@ -7,7 +7,7 @@ would otherwise be refused on every try. The call's receipt says how far it has 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from duly.model.changes import Change, Group
+from duly.model.changes import Change, Group, Move
 from duly.model.errors import Unavailable
 from duly.stores.mongodb.errors import TOO_LARGE
 from duly.stores.protocol import fitting
@@ -38,5 +38,7 @@ def next_chunk(groups: Sequence[Group], done: int, most: int) -> Sequence[Group]
 
 
 def _size(change: Change) -> int:
+    if type(change) is Move and change.contents:
+        return len(change.contents.payload) + len(change.meta or "")
     fields = "payload", "meta", "value", "entry"
     return sum(len(getattr(change, field, None) or "") for field in fields)

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from operator import itemgetter
 
-from duly.model.changes import CountDown, Drop, Group, OnJob, Put
+from msgspec.structs import asdict
+
+from duly.model.changes import Contents, CountDown, Drop, Group, OnJob, Put
 from duly.model.ids import new_id
 from duly.model.jobs import StoredJob
 from duly.stores.mongodb.connection import Document, MongoConnection
@@ -114,6 +116,10 @@ class MongoWriter(MongoReader, Writer):
         if job.state == "running":  # So that this conflicts with the revoking of the lease.
             self.receipts.put(EXCHANGE_RECEIPT + job.owner)
         self.jobs.put(job.id, owner=job.owner, expires=job.expires, **fields)
+
+    def rewrite_job(self, job: JobRow, contents: Contents) -> None:
+        stored = self.jobs.get(job.id) or {}
+        self.jobs.put(job.id, version=stored["version"], **asdict(contents))
 
     def unblock_jobs(self, ids: Sequence[str]) -> None:
         for job_id in ids:

@@ -7,7 +7,9 @@ one could block a worker. So committed rows are read through the store's own con
 from collections import Counter
 from collections.abc import Sequence
 
-from duly.model.changes import Insert, Put
+from msgspec.structs import astuple
+
+from duly.model.changes import Contents, Insert, Put
 from duly.stores.caller_connection import RELEASE, SAVEPOINT, Script, Statement, in_savepoint
 from duly.stores.clock import to_milliseconds
 from duly.stores.migrations import check_format
@@ -17,11 +19,11 @@ from duly.stores.protocol import JobStore
 from duly.stores.sql import writer
 from duly.stores.sql.store import OwnDatabase, elsewhere
 from duly.stores.tables.interpreter import new_row
-from duly.stores.transactional import RESCHEDULE, JobSnapshot, Lock, TransactionalEnqueue
+from duly.stores.transactional import RESCHEDULE, REWRITE, JobSnapshot, Lock, TransactionalEnqueue
 
 IDENTITY = "SELECT DATABASE(), min(created) FROM $format"
 _NO_SUCH_SAVEPOINT = "1305"
-_SNAPSHOT = """SELECT LENGTH(owner) > 0, enqueued, due, HEX(trail), HEX(payload) FROM $jobs
+_SNAPSHOT = """SELECT enqueued, due, HEX(state), HEX(lane), HEX(trail), HEX(payload) FROM $jobs
     WHERE id = UNHEX(?) LIMIT 1"""
 # As hex, a value reads the same whatever the caller's driver, character set and SQL mode.
 _TEXT = "COALESCE(UNHEX(?), X'')"  # Under MariaDB's EMPTY_STRING_IS_NULL, '' reads as NULL.
@@ -99,6 +101,9 @@ class MysqlEnqueue(TransactionalEnqueue):
     def reschedule(self, job_id: str, due: float, meta: str) -> Script[None]:
         at = to_milliseconds(due)
         yield self._sql(RESCHEDULE.format("UNHEX(?)"), at, at, meta, job_id)
+
+    def rewrite(self, job_id: str, lane: str, contents: Contents) -> Script[None]:
+        yield self._sql(REWRITE.format(_TEXT), lane, *astuple(contents), job_id)
 
     def _sql(self, sql: str, *values: object) -> Statement:
         return schema.for_namespace(sql, self._namespace), [_as_hex(value) for value in values]

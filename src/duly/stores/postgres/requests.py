@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from duly.model.changes import Admit, Append, Change, Finalizer, Group, Insert
+from duly.model.changes import Admit, Append, Change, Finalizer, Group, Insert, Move
 from duly.model.jobs import STORED_NAMES
 from duly.stores.clock import to_milliseconds
 from duly.stores.postgres.history_rows import history_rows
@@ -32,6 +33,19 @@ class Inserts(Struct, tag=True, tag_field="op"):
     jobs: list[NewJob]
 
 
+class Rewrite(Struct, tag=True, tag_field="op"):
+    """The contents of the move before it."""
+
+    id: str
+    start: int
+    size: int
+    priority: int
+    tenant: str
+
+
+Encoded = Change | Inserts | Rewrite
+
+
 class HistoryRow(Struct, gc=False):
     key: str
     start: int
@@ -48,12 +62,12 @@ class RequestEncoder:
     def payloads(self) -> bytes:
         return b"".join(self._payloads)
 
-    def groups(self, groups: Sequence[Group]) -> list[list[Change | Inserts]]:
+    def groups(self, groups: Sequence[Group]) -> list[list[Encoded]]:
         """Admissions that follow one another share a list, if they can be applied together.
 
         What the groups append is left out, since `history` has it.
         """
-        encoded: list[list[Change | Inserts]] = []
+        encoded: list[list[Encoded]] = []
         keys: set[str] | None = None  # Of the last list, if another admission may join it.
         for group in groups:
             if group and isinstance(admit := group[0], Admit):
@@ -65,12 +79,16 @@ class RequestEncoder:
                 keys = None if admit.id else keys
                 continue
             keys = None
-            changes: list[Change | Inserts] = []
+            changes: list[Encoded] = []
             encoded.append(changes)
             for change in group:
                 if isinstance(change, Append):
                     continue
-                if not isinstance(change, Insert):
+                if type(change) is Move and (new := change.contents):
+                    place = self._add(new.payload), len(new.payload)
+                    changes.append(replace(change, contents=None))
+                    changes.append(Rewrite(change.id, *place, new.priority, new.tenant))
+                elif not isinstance(change, Insert):
                     changes.append(change)
                 elif changes and isinstance(run := changes[-1], Inserts):
                     run.jobs.append(self.job(change))

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 
-from duly.model.changes import Insert, Put
+from msgspec.structs import astuple
+
+from duly.model.changes import Contents, Insert, Put
+from duly.model.jobs import State
 from duly.stores.caller_connection import Script, Statement, in_savepoint
 from duly.stores.clock import to_milliseconds
 from duly.stores.postgres import schema
 from duly.stores.postgres.requests import RequestEncoder
 from duly.stores.records import dump
 from duly.stores.sql.store import OwnDatabase, elsewhere
-from duly.stores.transactional import RESCHEDULE, JobSnapshot, Lock, TransactionalEnqueue
+from duly.stores.transactional import RESCHEDULE, REWRITE, JobSnapshot, Lock, TransactionalEnqueue
 
 # Which server, and which of its databases. A copy of the database would differ in one of them.
 IDENTITY = """SELECT current_database()::text,
@@ -22,7 +25,9 @@ _IN_TRANSACTION = "current_setting('duly.enqueueing', true) = 'on'"
 # A caller's transaction keeps its own commit setting. In autocommit, Duly makes the commit durable.
 _ADD = f"""SELECT $add_jobs(CAST(? AS text)::jsonb, ?, ?)::text,
     CASE WHEN ({_IN_TRANSACTION}) IS NOT TRUE THEN {schema.DURABLE} END"""
-_SNAPSHOT = """SELECT owner <> '', enqueued, due, encode(convert_to(trail, 'UTF8'), 'hex'),
+_BEFORE_LOCK = "duly_lock"
+_SNAPSHOT = """SELECT enqueued, due, encode(convert_to(state, 'UTF8'), 'hex'),
+    encode(convert_to(lane, 'UTF8'), 'hex'), encode(convert_to(trail, 'UTF8'), 'hex'),
     encode(payload, 'hex') FROM $jobs WHERE id = ?"""
 
 
@@ -65,15 +70,24 @@ class PostgresEnqueue(TransactionalEnqueue):
 
     def snapshot(self, job_id: str, lock: Lock) -> Script[JobSnapshot | None]:
         if lock != "none":
-            for row in (yield self._sql(f"{_SNAPSHOT} AND owner = '' FOR {lock}", job_id)):
-                return JobSnapshot.of_row(row)
-        for running, *rest in (yield self._sql(_SNAPSHOT, job_id)):
-            return JobSnapshot.of_row([running or lock != "none", *rest])
+            yield f"SAVEPOINT {_BEFORE_LOCK}", ()
+            rows = yield self._sql(f"{_SNAPSHOT} AND owner = '' FOR {lock}", job_id)
+            if not rows:  # A job that was claimed meanwhile is locked, though it was not returned.
+                yield f"ROLLBACK TO {_BEFORE_LOCK}", ()
+            yield f"RELEASE {_BEFORE_LOCK}", ()
+            if rows:
+                return JobSnapshot.of_row(rows[0])
+        for row in (yield self._sql(_SNAPSHOT, job_id)):
+            job = JobSnapshot.of_row(row)
+            return job if lock == "none" else job._replace(state=State.RUNNING)
         return None
 
     def reschedule(self, job_id: str, due: float, meta: str) -> Script[None]:
         at = to_milliseconds(due)
         yield self._sql(RESCHEDULE.format("?"), at, at, meta, job_id)
+
+    def rewrite(self, job_id: str, lane: str, contents: Contents) -> Script[None]:
+        yield self._sql(REWRITE.format("?"), lane, *astuple(contents), job_id)
 
     def _sql(self, sql: str, *values: object) -> Statement:
         return schema.for_namespace(sql, self._namespace), values

@@ -11,7 +11,7 @@ from typing import Any, AnyStr
 import msgspec
 from msgspec import Struct
 
-from duly.model.changes import Append, Change, Group, Insert, Put
+from duly.model.changes import Append, Change, Group, Insert, Move, Put
 from duly.model.errors import LeaseLost, Unavailable
 from duly.model.jobs import State, StoredJob
 from duly.model.keys import PAUSED
@@ -70,9 +70,7 @@ class RedisStore(protocol.Store):
 
     def _apply_each(self, groups: Groups) -> list[bool]:
         # Most writes wait for no replica, since one that is lost leaves its job stored.
-        awaited = any(
-            isinstance(it, (Insert, Put)) and it.awaited for each in groups for it in each
-        )
+        awaited = any(_is_awaited(change) for group in groups for change in group)
         check = self._replication if self.must_be_durable and awaited else None
         try:
             with self._numbers.next() as (sender, number):
@@ -277,6 +275,10 @@ class RedisStore(protocol.Store):
                 elif type(change) is Insert:
                     payloads.append(change.payload)
                     changes.append(msgspec.structs.replace(change, payload=b""))
+                elif type(change) is Move and change.contents:
+                    payloads.append(change.contents.payload)
+                    rest = msgspec.structs.replace(change.contents, payload=b"")
+                    changes.append(msgspec.structs.replace(change, contents=rest))
                 else:
                     changes.append(change)
             sent.append(changes)
@@ -299,6 +301,12 @@ class RedisStore(protocol.Store):
         return self._server.run(
             script, msgspec.json.encode(request), *payloads, meanwhile=meanwhile, check=check
         )
+
+
+def _is_awaited(change: Change) -> bool:
+    if isinstance(change, Insert | Put):
+        return change.awaited
+    return type(change) is Move and change.contents is not None
 
 
 def _uniform(group: Group) -> Sequence[Insert]:

@@ -10,7 +10,7 @@ from itertools import zip_longest
 from typing import Any, Literal, TypeVar
 
 from duly.model.batches import batches
-from duly.model.changes import Append, Group, Remove
+from duly.model.changes import Append, Contents, Group, Remove
 from duly.model.jobs import StoredJob
 from duly.stores.sql.transaction import MOST_IDS, OF_LANE, OF_OWNER, UNEXPIRED, Transaction, marks
 from duly.stores.tables import interpreter
@@ -96,6 +96,10 @@ class SqlWriter(Transaction, Writer):
             owner = ?, expires = ?, ending = ?, trail = coalesce(?, trail) WHERE id = ?"""
         place = job.state, job.due, job.at, lane, job.owner
         self.write(sql, *place, job.expires, job.finalizers, meta, job.id)
+
+    def rewrite_job(self, job: JobRow, contents: Contents) -> None:
+        sql = "UPDATE $jobs SET payload = ?, priority = ?, tenant = ? WHERE id = ?"
+        self.write(sql, contents.payload, contents.priority, contents.tenant, job.id)
 
     def unblock_jobs(self, ids: Sequence[str]) -> None:
         for some in batches(ids, MOST_IDS):

@@ -4,7 +4,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from duly.model.changes import Insert, Put
+from msgspec.structs import astuple
+
+from duly.model.changes import Contents, Insert, Put
 from duly.stores.caller_connection import RELEASE, SAVEPOINT, Script, Statement, undone_on_error
 from duly.stores.clock import Clock, to_milliseconds
 from duly.stores.migrations import check_format
@@ -12,7 +14,7 @@ from duly.stores.sql import writer
 from duly.stores.sql.store import elsewhere
 from duly.stores.sqlite import schema
 from duly.stores.tables.interpreter import new_row
-from duly.stores.transactional import RESCHEDULE, JobSnapshot, Lock, TransactionalEnqueue
+from duly.stores.transactional import RESCHEDULE, REWRITE, JobSnapshot, Lock, TransactionalEnqueue
 
 _RESERVE = """INSERT INTO $records (name, expires, value) VALUES (?, ?, ?) ON CONFLICT DO UPDATE
     SET expires = excluded.expires, value = excluded.value WHERE expires <= ? OR value = ?"""
@@ -59,13 +61,17 @@ class SqliteEnqueue(TransactionalEnqueue):
         return str(value)
 
     def snapshot(self, job_id: str, lock: Lock) -> Script[JobSnapshot | None]:
-        sql = "SELECT owner <> '', enqueued, due, hex(trail), hex(payload) FROM $jobs WHERE id = ?"
+        sql = """SELECT enqueued, due, hex(state), hex(lane), hex(trail), hex(payload) FROM $jobs
+            WHERE id = ?"""
         rows = yield self._sql(sql, job_id)
         return JobSnapshot.of_row(rows[0]) if rows else None
 
     def reschedule(self, job_id: str, due: float, meta: str) -> Script[None]:
         at = to_milliseconds(due)
         yield self._sql(RESCHEDULE.format("?"), at, at, meta, job_id)
+
+    def rewrite(self, job_id: str, lane: str, contents: Contents) -> Script[None]:
+        yield self._sql(REWRITE.format("?"), lane, *astuple(contents), job_id)
 
     def _lock(self) -> Script[int | None]:
         """Returns the format version, or None if the file is not set up.

@@ -211,4 +211,6 @@ def _move(db: Writer, job: JobRow, move: Move) -> Sequence[Finalizer]:
     ended = move.to in ENDED
     job.finalizers = None if ended else finalizers
     db.update_job(job, move.lane, move.meta)
+    if move.contents:
+        db.rewrite_job(job, move.contents)
     return parse_finalizers(finalizers) if ended else ()

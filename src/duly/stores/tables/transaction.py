@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from duly.model.changes import Append
+from duly.model.changes import Append, Contents
 from duly.model.jobs import State, StoredJob
 from duly.model.terms import Term
 from duly.stores.clock import to_milliseconds
@@ -149,6 +149,9 @@ class Writer(Reader, Protocol):
 
     def update_job(self, job: JobRow, lane: str, meta: str | None) -> None:
         """Store the row with the next version. None leaves the metadata as it is."""
+
+    def rewrite_job(self, job: JobRow, contents: Contents) -> None:
+        """It follows `update_job`, and leaves the version as that made it."""
 
     def unblock_jobs(self, ids: Sequence[str]) -> None:
         """Make them ready and due now, each with its next version."""

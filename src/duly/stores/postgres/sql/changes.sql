@@ -160,6 +160,10 @@ BEGIN
     PERFORM $add_jobs(change->'jobs', payloads, now);
   WHEN 'Move' THEN
     carried := $move(change, now);
+  WHEN 'Rewrite' THEN
+    UPDATE $jobs SET priority = (change->'priority')::integer, tenant = change->>'tenant',
+      payload = substring(payloads FROM (change->'start')::integer FOR (change->'size')::integer)
+    WHERE id = change->>'id';
   WHEN 'Remove' THEN
     DELETE FROM $jobs WHERE id = change->>'id' RETURNING ending INTO carried;
   WHEN 'Put', 'Drop' THEN

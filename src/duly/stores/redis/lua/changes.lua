@@ -160,6 +160,9 @@ function write.Move(move)
   job.version, job.state = job.version + 1, move.to
   job.lane, job.owner, job.trail = move.lane or '', move.owner or '', move.trail or job.trail
   job.expires = move.keep and now + milliseconds(move.keep)
+  if move.contents then
+    job.payload, job.priority, job.tenant = move.payload, move.contents.priority, move.contents.tenant
+  end
   local ending = filled(move.ending or job.ending)
   job.ending = not ENDED[move.to] and ending or nil
   save(job)
@@ -349,7 +352,7 @@ local function apply_each(groups, owner, skipped)
   for position = (skipped or 0) + 1, #groups do
     local group = groups[position]
     for _, change in ipairs(group) do
-      if change.op == 'Insert' then
+      if change.op == 'Insert' or change.contents then
         argument = argument + 1
         change.payload = ARGV[argument]
       end
