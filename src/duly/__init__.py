@@ -7,7 +7,7 @@ from duly.client.handle import Handle
 from duly.client.job import Job
 from duly.client.workflow import Failed, Workflow, WorkflowHandle
 from duly.interop.systems import Celery, Sidekiq
-from duly.model.controls import Concurrency, Rate, Unique
+from duly.model.controls import Concurrency, Debounce, Rate, Unique
 from duly.model.cron import Cron
 from duly.model.errors import Error, InvalidArguments, InvalidJob, JobFailed, Timeout, Unavailable
 from duly.model.jobs import Progress, State
@@ -28,6 +28,7 @@ __all__ = [
     "Concurrency",
     "Cron",
     "Deadline",
+    "Debounce",
     "Depth",
     "Error",
     "Event",

@@ -36,7 +36,7 @@ class SchedulePage(Struct):
 
 class Enqueued(Result):
     id: str
-    enqueued: bool  # False if an unfinished unique job stands for it.
+    enqueued: bool  # False if a unique or debounced job stands for it.
 
 
 class ScheduleChanged(Result):
@@ -73,7 +73,8 @@ def run_now(core: Core, name: str) -> Enqueued:
     if is_new:
         return Enqueued(f"Enqueued {schedule.job} as job {job_id}.", job_id, True)
     state = f"is already {job.state}" if (job := core.store.job(job_id)) else "has just run"
-    message = f"No new job was made: {schedule.job} is unique, and its job {job_id} {state}."
+    rule = "debounced" if core.definitions[schedule.job].debounce else "unique"
+    message = f"No new job was made: {schedule.job} is {rule}, and its job {job_id} {state}."
     return Enqueued(message, job_id, False)
 
 

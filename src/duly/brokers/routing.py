@@ -44,4 +44,5 @@ def goes_by_broker(url: str, job: Definition, options: Options) -> bool:
 
 
 def _needs_store(job: Definition, options: Options) -> bool:
-    return bool(options.delay or options.at or options.idempotency_key or job.unique)
+    has_key = options.idempotency_key or job.unique or job.debounce
+    return bool(options.delay or options.at or has_key)

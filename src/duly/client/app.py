@@ -17,7 +17,15 @@ from duly.client.workflow import Workflow, WorkflowHandle, find_workflow
 from duly.features.cron import schedules
 from duly.model.callables import entry_point, signature_of
 from duly.model.codec.custom import CustomTypes
-from duly.model.controls import Concurrency, Key, Rate, Unique, argument_names, check_printable_name
+from duly.model.controls import (
+    Concurrency,
+    Debounce,
+    Key,
+    Rate,
+    Unique,
+    argument_names,
+    check_printable_name,
+)
 from duly.model.cron import Cron
 from duly.model.definition import Definition
 from duly.model.errors import InvalidJob
@@ -113,6 +121,7 @@ class App:
         retry: Retry = _DEFAULT_RETRY,
         cron: Cron | str | None = None,
         unique: Unique | Key | bool = False,
+        debounce: Debounce | None = None,
         limits: Rate | Concurrency | Sequence[Rate | Concurrency] = (),
         fair_by: Key = (),
         expires: Duration | None = None,
@@ -158,6 +167,7 @@ class App:
                 aliases=tuple(names[1:]),
                 cron=None if cron is None else declare.cron_of(cron),
                 unique=declare.unique_of(unique),
+                debounce=declare.debounce_of(debounce),
                 limits=declare.limits_of(limits),
                 fair_by=argument_names(fair_by, "fair_by"),
                 expires=optional_seconds(expires, "expires"),

@@ -8,7 +8,7 @@ from typing import Any, TypedDict, get_args
 
 from duly.features.cron.schedules import payload_of
 from duly.model.callables import enclosed, entry_point, is_decorated, layers, signature_of
-from duly.model.controls import Concurrency, Key, Limit, Rate, Unique, argument_names
+from duly.model.controls import Concurrency, Debounce, Key, Limit, Rate, Unique, argument_names
 from duly.model.cron import Cron
 from duly.model.definition import Definition, Options
 from duly.model.errors import InvalidArguments, InvalidJob, suggestion
@@ -56,6 +56,7 @@ class JobOptions(TypedDict, total=False):
     retry: Retry
     cron: Cron | str | None
     unique: Unique | Key | bool
+    debounce: Debounce | None
     limits: Rate | Concurrency | Sequence[Rate | Concurrency]
     fair_by: Key
     expires: Duration | None
@@ -285,6 +286,15 @@ def unique_of(unique: object) -> Unique | None:
     return Unique(names)
 
 
+def debounce_of(debounce: object) -> Debounce | None:
+    if not isinstance(debounce, Debounce | None):
+        raise InvalidJob(
+            f"debounce={debounce!r:.60} must be a duly.Debounce, "
+            "like duly.Debounce('3s', key='product')."
+        )
+    return debounce
+
+
 def limits_of(limits: object) -> tuple[Limit, ...]:
     found = tuple(limits) if isinstance(limits, list | tuple) else (limits,)
     if len(found) > MOST_LIMITS or not all(isinstance(limit, Limit) for limit in found):
@@ -299,6 +309,7 @@ def check_rules(job: Definition, others: Iterable[Definition]) -> None:
     """Its schedule, keys and limits, against its function and the app's other jobs."""
     named = {
         "unique": (job.unique and job.unique.key) or (),
+        "debounce": (job.debounce and job.debounce.key) or (),
         "fair_by": job.fair_by,
         "a limit's key": [name for limit in job.limits for name in limit.key],
     }
@@ -308,6 +319,13 @@ def check_rules(job: Definition, others: Iterable[Definition]) -> None:
                 f"{job.name} has no argument {min(unknown)!r}, which {what} names. "
                 f"It has {', '.join(known) or 'none'}."
             )
+    if job.debounce and job.unique:
+        raise InvalidJob(
+            f"{job.name} has both unique=, which keeps the first call's arguments, and debounce=, "
+            "which keeps the last's. Either makes one job of equal calls, so keep only one."
+        )
+    if job.debounce:
+        job.debounce._check_expiry(job.name, job.expires, InvalidJob)
     if len({limit._identity(job.name) for limit in job.limits}) < len(job.limits):
         raise InvalidJob(f"{job.name} has two limits on the same thing. Keep the tighter one.")
     shared = {limit.name: _terms(limit) for limit in job.limits if limit.name}

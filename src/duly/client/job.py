@@ -108,15 +108,27 @@ class Enqueuer(Generic[P, R]):
         if to is not None:
             changes.update(to=read_address(to))
         options = replace(self._options, **changes)
+        if rule := self._definition.debounce:
+            rule._check_expiry(self._definition.name, options.expires, InvalidArguments)
+            if options.group:
+                raise InvalidArguments(
+                    f"{self._definition.name} is debounced, so it can't take group=: a merged call "
+                    "has no place of its own in the order. Its runs for one key keep theirs anyway."
+                )
         routing.check_options(self._core.catalog, self._definition, options)
         return Enqueuer(self._core, self._definition, options)
 
     def _copies(self, call: Call) -> Operation[list[Call]]:
         """One for each process that a broadcast is for."""
-        options = self._options
-        if self._definition.unique or options.idempotency_key or options.group:
+        job, options = self._definition, self._options
+        if job.debounce:
             raise InvalidArguments(
-                f"{self._definition.name} can't be broadcast with unique=, idempotency_key= or "
+                f"{job.name} is debounced, so it can't be broadcast: processes may come and go "
+                "while it waits. Have a debounced job broadcast another, plain one."
+            )
+        if job.unique or options.idempotency_key or options.group:
+            raise InvalidArguments(
+                f"{job.name} can't be broadcast with unique=, idempotency_key= or "
                 "group=, since its copies would give way to each other."
             )
         addresses = yield from recipients.operation(self._definition.queue, options.to)

@@ -1,14 +1,15 @@
 """Unique jobs and idempotency keys. An entry whose key is taken gets that job's id instead."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from duly.features.entries import Entry
-from duly.model.changes import Drop, Group, Insert, Move, Put
+from duly.features.debounce.storing import Debounced
+from duly.features.debounce.transactional import DebouncedWriter
+from duly.features.entries import Entry, due_time, evict, for_holder, holder_in, later_expiry
+from duly.model.changes import Group, Insert, Move, Put
 from duly.model.codec import SerializationError
 from duly.model.definition import Definition
 from duly.model.errors import Corrupt, Unavailable
@@ -50,6 +51,8 @@ def covers(
     True if the holder covers it unchanged, and False if the entry needs a job of its own.
     """
     meta, new = read_meta(holder.meta), entry.insert
+    if holder.state in ENDED:
+        return False
     if meta.cancel or not _is_equal(jobs.get(new.name), new.payload, holder.payload):
         return False
     if holder.running:
@@ -57,12 +60,8 @@ def covers(
         return not entry.until_start and holder_id not in entry.enqueued_by
     if meta.is_expired(holder.enqueued, now):
         return False
-    enqueued = now if new.enqueued is None else new.enqueued
-    due, expires = min(holder.due, max(enqueued + new.delay, new.at, now)), meta.expires
-    if expires is not None:
-        wanted = read_meta(new.meta).expires
-        later = None if wanted is None else round(enqueued + wanted - holder.enqueued, 3)
-        meta.expires = None if later is None else max(expires, later)
+    due, expires = min(holder.due, due_time(new, now)), meta.expires
+    meta.expires = later_expiry(meta, holder.enqueued, new, now)
     if (due, meta.expires) == (holder.due, expires):
         return True
     if due < holder.due and meta.failures and meta.failures[-1].attempt == meta.attempts > 0:
@@ -85,7 +84,7 @@ def _is_equal(job: Definition | None, ours: bytes, theirs: bytes) -> bool:
 
 
 def has_keys(entries: Sequence[Entry]) -> bool:
-    return any(entry.idempotency or entry.unique for entry in entries)
+    return any(entry.idempotency or entry.unique or entry.debounce for entry in entries)
 
 
 @store_operation
@@ -98,6 +97,9 @@ def store_entries(
         return
     some_stored = False
     try:
+        if debounced := [entry for entry in entries if entry.debounce]:
+            yield Debounced(debounced, durable)
+            some_stored, entries = True, [entry for entry in entries if not entry.debounce]
         while entries:
             applied = yield Write([[*e.idempotency, *e.unique, e.insert] for e in entries], durable)
             some_stored |= any(applied)
@@ -113,12 +115,12 @@ def _deduplicate(entry: Entry, jobs: Definitions) -> Operation[bool]:
     """Says whether an earlier job covers this one. If not, it is ready to be tried again."""
     for put in entry.idempotency:
         if value := (yield from read_record(put.key)):
-            entry.id = _holder(value)
+            entry.id = holder_in(value)
             return True
     holder, moves = yield from equal_job.operation(entry, jobs)
     if holder is None:
         return False
-    changes: Group = [*moves, *(_for_holder(holder, put) for put in entry.idempotency)]
+    changes: Group = [*moves, *(for_holder(holder, put) for put in entry.idempotency)]
     if changes and not (yield from apply(changes, repeatable=True)):
         return False
     entry.id = holder
@@ -156,7 +158,7 @@ def store_in_transaction(
     def reserve(entry: Entry, put: Put) -> Script[str | None]:
         """Returns the job that keeps the key, or None once the entry has it."""
         while (value := (yield from transaction.reserve(put))) != put.value:
-            if (holder := _holder(value)) in unwritten:
+            if (holder := holder_in(value)) in unwritten:
                 yield from write()
             # An idempotency key holds whatever became of its job.
             if put in entry.idempotency or (
@@ -165,16 +167,17 @@ def store_in_transaction(
                 return holder
             put.expect = value
             if transaction.sees_commits and holder not in entry.enqueued_by:
-                yield partial(_evict, store, put.key, value)
+                yield partial(evict, store, put.key, value)
         return None
 
-    for entry in entries:
+    yield from DebouncedWriter(store, transaction).write([it for it in entries if it.debounce])
+    for entry in (it for it in entries if not it.debounce):
         for number, put in enumerate(keys := (*entry.idempotency, *entry.unique)):
             if holder := (yield from reserve(entry, put)):
                 entry.id = holder
                 # An idempotency key passes to the holder. A unique one lapses now.
                 for taken in keys[:number]:
-                    passed = _for_holder(holder, taken)
+                    passed = for_holder(holder, taken)
                     transfer = replace(passed, expect=taken.value, ttl=taken.ttl or 0)
                     yield from transaction.reserve(transfer)
                 break
@@ -200,21 +203,3 @@ def _is_covered(
     if isinstance(found, Amendment):
         yield from transaction.reschedule(holder, found.due, found.meta)
     return bool(found)
-
-
-def _evict(store: JobStore, key: str, holder: str) -> None:
-    """Outside the caller's transaction, whose lock on the key would keep its holder from ending.
-
-    If the store can't be reached, the transaction takes the key itself.
-    """
-    with suppress(Unavailable):
-        if store.record(key) == holder:
-            store.apply([Drop(key, holder)])
-
-
-def _holder(value: str) -> str:
-    return value.partition(" ")[0]
-
-
-def _for_holder(holder: str, put: Put) -> Put:
-    return replace(put, value=put.value.replace(_holder(put.value), holder))

@@ -1,11 +1,11 @@
-"""What a job may declare about when it runs: uniqueness and limits."""
+"""What a job may declare about when it runs: uniqueness, debouncing and limits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from duly.model.errors import InvalidJob
-from duly.model.units import Duration, positive_seconds
+from duly.model.errors import Error, InvalidJob
+from duly.model.units import Duration, optional_seconds, positive_seconds, spell
 
 MOST_PERMITS = 1_000_000
 Key = str | Sequence[str]
@@ -38,6 +38,39 @@ class Unique:
         if until not in ("start", "end"):
             raise InvalidJob(f"until={until!r:.60} must be 'start' or 'end'.")
         vars(self).update(key=None if key is None else argument_names(key, "key"), until=until)
+
+
+@dataclass(frozen=True, init=False)
+class Debounce:
+    """Equal calls make one run, with the last one's arguments, once none has come for `quiet`.
+
+    Equal means in every argument, or in those that `key` names. The run is due no later than
+    `max_wait` after the first call, which is ten quiet times by default.
+    """
+
+    quiet: float
+    key: tuple[str, ...] | None
+    max_wait: float
+
+    def __init__(
+        self, quiet: Duration, *, key: Key | None = None, max_wait: Duration | None = None
+    ) -> None:
+        span = positive_seconds(quiet, "quiet", InvalidJob)
+        longest = optional_seconds(max_wait, "max_wait") or 10 * span
+        if longest < span:
+            raise InvalidJob(
+                f"max_wait={max_wait!r} is shorter than the quiet time of {spell(span)}, which "
+                "would then never pass. Make it at least as long."
+            )
+        names = None if key is None else argument_names(key, "key")
+        vars(self).update(quiet=span, key=names, max_wait=longest)
+
+    def _check_expiry(self, job: str, expires: float | None, error: type[Error]) -> None:
+        if expires is not None and expires <= self.quiet:
+            raise error(
+                f"{job} would expire after {spell(expires)}, before it could start: its quiet time "
+                f"is {spell(self.quiet)}. Make expires= longer than that."
+            )
 
 
 @dataclass(frozen=True)

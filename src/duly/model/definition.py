@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from duly.model.controls import Limit, Unique
+from duly.model.controls import Debounce, Limit, Unique
 from duly.model.cron import Cron
 from duly.model.queues import Isolation
 from duly.model.retry import Retry
@@ -24,6 +24,7 @@ class Definition(Struct, frozen=True):
     aliases: tuple[str, ...] = ()
     cron: Cron | None = None
     unique: Unique | None = None
+    debounce: Debounce | None = None
     limits: tuple[Limit, ...] = ()
     fair_by: tuple[str, ...] = ()
     expires: float | None = None

@@ -100,6 +100,7 @@ class Origin(Struct, array_like=True, frozen=True):
 
 
 HISTORY_LENGTH = 25
+OTHER_ARGUMENTS = "?"  # As `keyed_by`: its permits are for arguments that it no longer has.
 VANISHED = "its worker vanished"
 RESTART = "restart"  # The kind of failure that was not the job's fault, and is not charged.
 
@@ -121,9 +122,11 @@ class Metadata(_Extensible, rename={"permit_token": "ticket", "breaker_wait": "h
     tagged_result: str | None = None  # If `result` is a plain copy, for code that knows no tags.
     result_error: str | None = None
     expires: float | None = None  # In seconds from its enqueue.
-    started: bool = False  # Noted only if it can expire.
+    started: bool = False  # Noted only if it can expire, or is debounced.
     idempotency_key: str | None = None
-    keys: list[str] = []  # The records that make it unique.
+    keys: list[str] = []  # The records that make it unique, or that lead debounced calls to it.
+    calls: int = 0  # How many a debounced job stands for.
+    due_by: float = 0  # Further calls can't put it off past this, in seconds from its enqueue.
     step: Step | None = None
     lane: str = ""  # Where it waits for its limits.
     permits: dict[str, float] = {}  # Each one's record, and its period if it is a rate's.

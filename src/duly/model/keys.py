@@ -13,8 +13,11 @@ ISOLATED = "isolated/"
 BLOCKER = "blocker/"
 CRASH = "crash/"
 
-# Unique jobs, limits and groups.
+# Unique and debounced jobs, limits and groups.
 UNIQUE = "unique/"
+DEBOUNCE = "debounce/"
+DEBOUNCE_DEAD = "debounce-dead/"
+DEBOUNCE_DONE = "debounce-done/"
 IDEMPOTENCY = "once/"
 LIMIT_LANE = "limit/"
 PERMIT = "permit/"

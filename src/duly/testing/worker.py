@@ -107,6 +107,9 @@ class InlineWorker:
             cycle.reconcile(self._clock())
             settled = cycle.exchange(_NO_JOBS).settled
         [outcome] = settled
+        if cycle.doubted:  # It is debounced, and a later call may have replaced it.
+            cycle.reconcile(self._clock())
+            cycle.exchange(_NO_JOBS)
         if cycle.handover.is_pending:
             cycle.exchange(_NO_JOBS)
         yield from self._call_hooks(outcome.kind, outcome.event())

@@ -123,6 +123,9 @@ class Explainer:
 
     def _grouped(self, job: StoredJob) -> Reason:
         first = self._may_look_up() and self._core.store.record(keys.GROUP_HOLDER + job.lane)
+        if meta_of(job).calls:
+            earlier = f"job {first}" if first else "any earlier job"
+            return Reason("group", f"the end of {earlier}, which has the same debounce key")
         return Reason("group", "its turn in its group" + (f", behind job {first}" if first else ""))
 
     def _step(self, job: StoredJob) -> Reason:

@@ -12,6 +12,7 @@ from duly.admin.dead_letters.letters import Letter
 from duly.admin.jobs import get_job
 from duly.admin.results import CutOff, Result
 from duly.client.core import Core
+from duly.features.debounce.replaced import give_way, is_replaceable, later_jobs
 from duly.model import history
 from duly.model.changes import Group, Move, Put, Remove
 from duly.model.errors import Error, Unavailable
@@ -30,6 +31,7 @@ class Changed(Result):
     count: int  # Retried or deleted.
     skipped: int = 0  # Retried, deleted or dead again between being counted and their turn.
     cancelled: int = 0  # Expired, so not retried.
+    replaced: int = 0  # Cancelled, since they are debounced and a later call has been made.
     # Of those that were retried:
     duplicates: int = 0  # An equal job holds its unique key.
     unknown: int = 0  # The code has no job of its name.
@@ -39,6 +41,7 @@ class Changed(Result):
 class _Tally(Struct):
     changed: Counter[tuple[str, str]] = field(default_factory=Counter)  # By queue and name.
     cancelled: int = 0
+    replaced: int = 0
     duplicates: int = 0
     in_doubt: int = 0  # Those in the write that is under way.
 
@@ -81,7 +84,7 @@ def unchanged(
 
 
 def retry_dead(store: JobStore, jobs: Sequence[StoredJob], tally: _Tally | None = None) -> int:
-    """Each gets all its attempts back and keeps its failures, or is cancelled if it has expired.
+    """Each gets all its attempts back and keeps its failures, or is cancelled if it is out of date.
 
     Returns how many left the dead letters.
     """
@@ -90,10 +93,19 @@ def retry_dead(store: JobStore, jobs: Sequence[StoredJob], tally: _Tally | None 
     keys = [key for _, meta in dead for key in meta.keys]
     holders = store.read_records(keys) if keys else {}
     expired = {job.id for job, meta in dead if meta.is_expired(job.enqueued, now)}
-    groups = [_expire(*it, now) if it[0].id in expired else _retry(*it) for it in dead]
+    later = later_jobs(store, [job for job, _ in dead])
+
+    def group(job: StoredJob, meta: Metadata) -> Group:
+        if job.id in later:
+            return give_way(job, later[job.id], now)
+        return _expire(job, meta, now) if job.id in expired else _retry(job, meta)
+
+    groups = [group(*it) for it in dead]
     applied = _apply(store, groups, tally)
     for job, meta in (each for each, is_applied in zip(dead, applied, strict=True) if is_applied):
-        if job.id in expired:
+        if job.id in later:
+            tally.replaced += 1
+        elif job.id in expired:
             tally.cancelled += 1
         else:
             tally.changed[job.queue, job.name] += 1
@@ -119,6 +131,8 @@ def _afresh(job: StoredJob) -> Metadata:
         expires=old.expires,
         idempotency_key=old.idempotency_key,
         keys=old.keys,
+        calls=old.calls,
+        group=old.group if old.calls else "",
         step=old.step and replace(old.step, counted=True),
         lane=old.lane,
         keyed_by=old.keyed_by,
@@ -129,9 +143,12 @@ def _afresh(job: StoredJob) -> Metadata:
 
 
 def _retry(job: StoredJob, meta: Metadata) -> Group:
-    state, finalizers = State.BLOCKED if meta.lane else State.READY, finalizers_of(job.id, meta)
-    move = Move(job.id, job.version, state, 0, meta.lane, meta=meta.dump(), finalizers=finalizers)
-    return [move, *retake_keys(job.id, meta)]
+    lane, keys = meta.group or meta.lane, retake_keys(job.id, meta)
+    state, finalizers = State.BLOCKED if lane else State.READY, finalizers_of(job.id, meta)
+    move = Move(job.id, job.version, state, 0, lane, meta=meta.dump(), finalizers=finalizers)
+    if is_replaceable(meta):  # It is refused if a later call has come since `later_jobs` looked.
+        keys = [replace(put, optional=False) for put in keys]
+    return [move, *keys]
 
 
 def _expire(job: StoredJob, meta: Metadata, now: float) -> Group:
@@ -167,12 +184,11 @@ def _change(
         in_doubt = tally.in_doubt if error.uncertain else 0
         message = f"{_cut_off(action, tally, in_doubt, counted)} {error}"
         raise CutOff(
-            message, uncertain=bool(tally.changed or tally.cancelled or in_doubt)
+            message, uncertain=bool(tally.changed or tally.cancelled or tally.replaced or in_doubt)
         ) from error
     count, changed = tally.changed.total(), tally.changed.items()
-    result = Changed(
-        "", count, counted - count - tally.cancelled, tally.cancelled, tally.duplicates
-    )
+    skipped = counted - count - tally.cancelled - tally.replaced
+    result = Changed("", count, skipped, tally.cancelled, tally.replaced, tally.duplicates)
     notes = []
     if action == "retry":
         unknown, paused = Counter[str](), Counter[str]()
@@ -188,14 +204,20 @@ def _change(
 
 
 def _outcomes(action: Action, result: Changed) -> Iterator[str]:
-    if result.count or not (result.cancelled or result.skipped):
+    if result.count or not (result.cancelled or result.replaced or result.skipped):
         yield f"{'Retried' if action == 'retry' else 'Deleted'} {plural(result.count, 'job')}."
-    elif not result.cancelled:
+    elif not (result.cancelled or result.replaced):
         yield "Nothing was changed."
     if result.cancelled:
         yield f"Cancelled {plural(result.cancelled, 'job')} that had expired, and so can't run."
+    if result.replaced:
+        yield _replaced(result.replaced)
     if result.skipped:
         yield f"Left alone: {result.skipped:,} that had changed since."
+
+
+def _replaced(count: int) -> str:
+    return f"Cancelled {plural(count, 'debounced job')} whose arguments a later call had replaced."
 
 
 def _caveats(result: Changed, unknown: Counter[str], paused: Counter[str]) -> list[str]:
@@ -224,13 +246,15 @@ def _some(names: Counter[str]) -> str:
 
 def _cut_off(action: Action, tally: _Tally, in_doubt: int, counted: int) -> str:
     verb, count = "retried" if action == "retry" else "deleted", tally.changed.total()
-    if not (count or tally.cancelled or in_doubt):
+    if not (count or tally.cancelled or tally.replaced or in_doubt):
         return f"Nothing was {verb}."
     parts = [f"Cut off after {count:,} of {plural(counted, 'job')} had been {verb}."]
     if tally.cancelled:
         parts.append(f"Cancelled {plural(tally.cancelled, 'job')} that had expired.")
+    if tally.replaced:
+        parts.append(_replaced(tally.replaced))
     if in_doubt:
         parts.append(f"Another {in_doubt:,} may or may not have been {verb}.")
-    if rest := counted - count - tally.cancelled - in_doubt:
+    if rest := counted - count - tally.cancelled - tally.replaced - in_doubt:
         parts.append(f"The other {rest:,} were not touched.")
     return " ".join(parts)

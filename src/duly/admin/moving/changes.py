@@ -43,6 +43,8 @@ def block(job: StoredJob, destination: str, now: float) -> list[Change]:
         lane = lane._replace(state=State.BLOCKED, detail=meta.group or meta.lane)
         meta.permits, meta.permit_token = {}, ""
         move.meta, move.delay = meta.dump(), to_front(job, now)
+        if meta.calls and job.due > now and not (meta.started or meta.failures):
+            move.delay = None  # Its quiet time goes on. Only a job that has run has any behind it.
     move.lane = lane.name
     move.finalizers = () if ended else finalizers_of(job.id, replace(meta, step=None))
     return [move, *freed]

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from duly.features.cron.scheduler import Ticks
 from duly.features.cron.schedules import new_version
+from duly.features.debounce.replaced import REMEMBERED
 from duly.model import keys
 from duly.model.changes import Drop, Group, Put
 from duly.model.errors import Error
@@ -75,6 +76,9 @@ def copy_keys(source: LockedStore, destination: LockedStore) -> None:
                     if (ttl := float(value.rpartition(" ")[2]) - now) > 0:
                         puts.append([_if_absent(key, value, ttl)])
             destination.apply(puts)
+    for prefix in (keys.DEBOUNCE_DEAD, keys.DEBOUNCE_DONE):  # These follow the dead letters.
+        for page in source.store.record_pages(prefix, size=500):
+            destination.apply([[_if_absent(key, it, REMEMBERED)] for key, it in page.items()])
 
 
 def copy_incidents(source: LockedStore, destination: LockedStore) -> None:

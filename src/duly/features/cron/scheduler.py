@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from duly.features.cron import schedules
 from duly.features.cron.schedules import Schedule
+from duly.features.debounce.storing import plan_for
 from duly.features.entries import make_entry
 from duly.features.unique import equal_job
 from duly.model.changes import Change, Drop, Insert, Put
@@ -81,7 +82,7 @@ class CronScheduler:
         return found
 
     def run_now(self, schedule: Schedule) -> tuple[str, bool]:
-        """The job's id, and whether it is new. An unfinished unique job may stand for it."""
+        """The job's id, and whether it is new. A unique or debounced job may stand for it."""
         self._store.require_durable()
         while True:
             ticks, stored = read_ticks(self._store, schedule)
@@ -140,7 +141,7 @@ class CronScheduler:
                 due = [first]
         changes: list[Change] = []
         job = self._jobs.get(schedule.job)
-        for tick in due[-1:] if job and job.unique else due:
+        for tick in due[-1:] if job and (job.unique or job.debounce) else due:
             changes += self._job(schedule, ticks, tick, "schedule")
         # A tick that waited for a stalled replica would make every other schedule miss its own.
         changes = [replace(it, awaited=False) if type(it) is Insert else it for it in changes]
@@ -163,6 +164,9 @@ class CronScheduler:
             call = schedule.queue, schedule.job, schedule.payload
             meta = Metadata(expires=options.expires, origin=origin).dump()
             return [Insert(ticks.job, *call, priority=options.priority, meta=meta)]
+        if entry.debounce:
+            [ticks.job], changes, _ = plan_for(self._store, [entry])
+            return changes
         holder, moves = equal_job(self._store, entry, self._jobs)
         if holder:
             ticks.job = holder

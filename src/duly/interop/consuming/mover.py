@@ -109,7 +109,8 @@ class Mover:
     def _enqueue(self, entries: Sequence[Entry]) -> None:
         store_entries(self._core.store, entries, (), self._core.definitions)
         for entry in entries:
-            if entry.unique and entry.id != entry.insert.id:  # Only a log can tell its sender.
+            # Only a log can tell its sender.
+            if (entry.unique or entry.debounce) and entry.id != entry.insert.id:
                 old_id = log_fields(read_meta(entry.insert.meta).headers)
                 fields = {"job": entry.insert.name, "id": entry.id, **old_id}
                 logs.info("message gave way to an equal job", **fields)

@@ -6,7 +6,7 @@ from duly.features.parking import lane_of, parked_too_long
 from duly.model.changes import Move, Release, Remove
 from duly.model.errors import Corrupt, JobFailed
 from duly.model.finalizers import arrive, cancel_and_record, finalizers_of, wait_again
-from duly.model.jobs import Failure, State, storable
+from duly.model.jobs import OTHER_ARGUMENTS, Failure, State, storable
 from duly.model.secrets import scrub, secrets_in
 from duly.worker.dispatcher import retries
 from duly.worker.dispatcher.outcome import Outcome
@@ -24,7 +24,7 @@ def classify(breaker: CircuitBreaker, task: Task, now: float) -> Outcome:
     if not task.decode_error:
         meta.parked_at = None
     if was_called:
-        meta.started = meta.expires is not None
+        meta.started = meta.expires is not None or meta.calls > 0
     if meta.lane and not task.definition.limits:
         meta.lane = ""
     if meta.cancel:
@@ -52,7 +52,8 @@ def classify(breaker: CircuitBreaker, task: Task, now: float) -> Outcome:
 def _lacks_permits(task: Task, now: float) -> Outcome:
     job, meta = task.job, task.meta
     # The rest of its old lane is keyed as wrongly, and need not wait for permits to find that out.
-    others = [Release(meta.lane, RELEASED_AT_ONCE)] if meta.permits else []
+    is_rekeyed = meta.permits and meta.keyed_by != OTHER_ARGUMENTS
+    others = [Release(meta.lane, RELEASED_AT_ONCE)] if is_rekeyed else []
     meta.lane, meta.keyed_by = task.limit_lane, keyed_by(task.definition)
     return Outcome("held", job, task.run.attempt, [*wait_again(job, meta, now), *others])
 

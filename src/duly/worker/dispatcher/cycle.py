@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from duly.client.core import Core
 from duly.features.circuit_breaker import CircuitBreaker
+from duly.features.debounce import replaced
 from duly.features.isolation import must_be_quarantined
 from duly.features.limits.handover import Handover
 from duly.features.limits.lanes import DeclaredLimits
 from duly.model.changes import Drop, Put
-from duly.model.jobs import ENDED, NOT_STORED, StoredJob, meta_of
+from duly.model.jobs import ENDED, NOT_STORED, Metadata, StoredJob, meta_of
 from duly.model.keys import PROGRESS
 from duly.model.routes import PROCESS, split
 from duly.runtime import logs
@@ -116,6 +117,8 @@ class Cycle:
         outcome = classify(self._breaker, task, now)
         if task.progress_written_at is not None:
             outcome.changes.append(Drop(PROGRESS + task.job.id))
+        if task.meta.calls:
+            self._note_debounced(outcome, task.meta)
         self._with_history(outcome, now)
         self.buffer.add(outcome.changes, outcome)
         if held:
@@ -123,9 +126,16 @@ class Cycle:
 
     def _settle(self, outcome: Outcome, now: float) -> None:
         """For a job that has no task here."""
+        if (meta := meta_of(outcome.job)).calls:
+            self._note_debounced(outcome, meta)
         self._with_history(outcome, now)
         self.buffer.add(outcome.changes, outcome)
-        self.handover.stopped(outcome.job, meta_of(outcome.job), outcome.kind in ENDED, 0, now)
+        self.handover.stopped(outcome.job, meta, outcome.kind in ENDED, 0, now)
+
+    def _note_debounced(self, outcome: Outcome, meta: Metadata) -> None:
+        outcome.changes += replaced.ending(outcome.job.id, meta, outcome.kind)
+        if outcome.kind in ("retry", "snoozed"):  # A later call may be waiting behind it.
+            self.doubted.add(outcome.job.id)
 
     def write_progress(self) -> None:
         now = time.monotonic()
@@ -145,6 +155,7 @@ class Cycle:
     def reconcile(self, now: float) -> None:
         """Reads the jobs in doubt. Call it only when no write is unsettled."""
         found = {job.id: job for job in self._core.store.read(list(self.doubted))}
+        self._cancel_replaced(found, now)
         for job_id in self.doubted:
             job, task = found.get(job_id), self.tasks.get(job_id)
             if job is None or job.owner != self._owner:
@@ -161,6 +172,13 @@ class Cycle:
                 kind: Kind = "cancelled" if meta.cancel else "handed back"
                 self._settle(Outcome(kind, job, meta.attempts + 1, [*hand_back(job, now)]), now)
         self.doubted.clear()
+
+    def _cancel_replaced(self, jobs: Mapping[str, StoredJob], now: float) -> None:
+        waiting = [job for job in jobs.values() if not (job.owner or job.state in ENDED)]
+        for job_id, later in replaced.later_jobs(self._core.store, waiting).items():
+            job, why = jobs[job_id], f"job {later} replaced it"
+            changes = replaced.give_way(job, later, now)
+            self._settle(Outcome("cancelled", job, meta_of(job).attempts, changes, note=why), now)
 
     def abandon(self) -> None:
         """The lease is lost, so nothing more of this owner's can be stored."""

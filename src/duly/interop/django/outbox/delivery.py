@@ -57,7 +57,7 @@ def set_times(core: Core, batch: Sequence[LoadedRow]) -> None:
             # A group runs in order of due time. Dated by the store as they arrive, its jobs
             # keep their order whatever the clocks of those who enqueued them said.
             if insert.delay:
-                insert.at, insert.delay = enqueued + insert.delay, 0
+                insert.at, insert.delay = max(insert.at, enqueued + insert.delay), 0
             if (meta := read_meta(insert.meta)).expires is not None:
                 meta.expires = round(meta.expires - (now - enqueued), 3)
                 insert.meta = meta.dump()
@@ -129,7 +129,8 @@ def _store_keyed(core: Core, entries: Sequence[Entry]) -> None:
 def _redirect(core: Core, entry: Entry, original: str) -> Put:
     """The record that leads a duplicate's handle to the job that was stored instead."""
     insert, job = entry.insert, core.definitions.get(entry.insert.name)
-    ttl = max(insert.delay, insert.at - time.time()) + ((job and job.keep) or 0) + _DUPLICATE_TTL
+    wait = max(insert.delay, insert.at - time.time(), read_meta(insert.meta).due_by)
+    ttl = wait + ((job and job.keep) or 0) + _DUPLICATE_TTL
     return Put(DJANGO_DUPLICATE_OF + insert.id, f"{original} {time.time() + ttl:.0f}", ttl)
 
 

@@ -51,7 +51,7 @@ class Writer:
 
     def alias_ahead_of(self, batch: EnqueueBatch, ignored: Collection[str]) -> str | None:
         """A database whose outbox still has a job of one of the batch's groups."""
-        if not any(call._options.group for call in batch.calls):
+        if not any(call._options.group or call._definition.debounce for call in batch.calls):
             return None
         groups = set(filter(None, map(group_of, batch.entries)))
         return query_committed(partial(self._find, groups, ignored))
