@@ -30,6 +30,7 @@ from duly.model.changes import (
     Release,
     Remove,
     Revoke,
+    Transfer,
 )
 from duly.model.errors import LeaseLost
 from duly.model.jobs import ENDED, State, StoredJob
@@ -361,6 +362,9 @@ class ModelStore(Store):
                 for job in self._select(change.lane)[: change.count]:
                     delay = 0 if job.due < self._time() else None
                     self._move(Move(job.id, job.version, State.READY, delay))
+            case Transfer():
+                for job in self._select(change.lane)[: change.count]:
+                    self._move(Move(job.id, job.version, State.BLOCKED, lane=change.into))
             case Append():
                 self.history.add(self._time(), change)
             case Revoke() if change.owner in self._owners:

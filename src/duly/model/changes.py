@@ -57,6 +57,17 @@ class Release(_Change):
     count: int = 2**31 - 1
 
 
+class Transfer(_Change):
+    """Move the first jobs of a lane to another lane. They keep their due times.
+
+    It may pass over a job that another transaction has locked, and never waits for one.
+    """
+
+    lane: str
+    into: str
+    count: int
+
+
 # What a job carries for the store to apply, once, however the job ends. Only an optional change
 # may have a condition.
 Finalizer = Put | Drop | CountDown | Release
@@ -165,5 +176,5 @@ class Append(_Change):
 
 
 OnJob = Insert | Move | Remove | Owned  # The changes whose condition reads a job.
-Change = OnJob | Finalizer | DropAll | Admit | Revoke | Append
+Change = OnJob | Finalizer | DropAll | Transfer | Admit | Revoke | Append
 Group = Sequence[Change]

@@ -192,7 +192,7 @@ class _Tables(Writer):
     def lock_jobs(self, ids: Sequence[str], wait: bool) -> dict[str, JobRow]:
         return {job_id: self.jobs[job_id] for job_id in ids if job_id in self.jobs}
 
-    def lock_lane(self, lane: str, limit: int) -> list[JobRow]:
+    def lock_lane(self, lane: str, limit: int, wait: bool = True) -> list[JobRow]:
         return [*self._select(lane=lane)[:limit]]
 
     def lock_expired(self, limit: int) -> tuple[list[JobRow], list[str]]:
@@ -226,6 +226,10 @@ class _Tables(Writer):
     def unblock_jobs(self, ids: Sequence[str]) -> None:
         for job_id in ids:
             self.update_job(self.jobs[job_id], "", None)
+
+    def transfer_jobs(self, ids: Sequence[str], lane: str) -> None:
+        for job_id in ids:
+            self.update_job(self.jobs[job_id], lane, None)
 
     def delete_job(self, job_id: str) -> None:
         del self.jobs[job_id]

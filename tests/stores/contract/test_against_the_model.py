@@ -28,6 +28,7 @@ from duly.model.changes import (
     Release,
     Remove,
     Revoke,
+    Transfer,
 )
 from duly.model.errors import LeaseLost
 from duly.model.jobs import ENDED, STORED, State
@@ -140,8 +141,10 @@ class SameAnswers(RuleBasedStateMachine):
         conditional = st.builds(Put, keys, values, expect=conditions) | st.builds(
             Drop, keys, conditions
         )
-        others = st.builds(Owned, ids, owners) | st.builds(
-            DropAll, st.sampled_from(["count/", "q"])
+        others = st.one_of(
+            st.builds(Owned, ids, owners),
+            st.builds(DropAll, st.sampled_from(["count/", "q"])),
+            st.builds(Transfer, lanes, lanes, st.integers(0, 3)),
         )
         change = st.one_of(
             st.composite(self.change_to_a_job)(), inserts, plain_changes | conditional, others

@@ -18,6 +18,7 @@ from duly.model.changes import (
     Release,
     Remove,
     Revoke,
+    Transfer,
 )
 from duly.model.errors import LeaseLost, Unavailable
 from duly.model.jobs import State
@@ -319,3 +320,16 @@ def test_a_scan_stops_once_it_has_its_load_in_either_direction(store):
     store.apply([Insert(f"j{n}", "q", "job", b"x" * 400, priority=n % 2) for n in range(6)])
     for backwards, ids in ((False, ["j0", "j1", "j2"]), (True, ["j5", "j4", "j3"])):
         assert [job.id for job in store.scan(("q", State.READY), None, 9, backwards, 1000)] == ids
+
+
+def test_transfers_share_out_a_lane_in_order_and_keep_due_times(store, clock):
+    store.apply([Insert(name, "q", "job", lane="all", delay=n) for n, name in enumerate("edcba")])
+    assert store.apply([Transfer("all", "first", 2), Transfer("all", "second", 2)])
+    assert store.lanes("") == {"all": clock() + 4, "first": clock(), "second": clock() + 2}
+    assert [(job.id, job.version) for job in store.scan("second")] == [("c", 2), ("b", 2)]
+    assert store.apply([Transfer("all", "first", 9), Transfer("all", "third", 9)])
+    assert [*store.lanes("")] == ["first", "second"]
+    store.heartbeat([Lease("me", 60, new=True)])
+    removals = [[Remove("e", 2)], [Remove("d", 1)], [Remove("a", 2)]]
+    assert store.exchange("me", 1, removals, ClaimRequest(0, [])).refused == [1]
+    assert store.stats().queues["q"].count(State.BLOCKED) == 3

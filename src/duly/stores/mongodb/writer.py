@@ -85,7 +85,7 @@ class MongoWriter(MongoReader, Writer):
         self.jobs.load(ids)
         return {job["_id"]: JobRow(*_row_values(job)) for job in map(self.jobs.get, ids) if job}
 
-    def lock_lane(self, lane: str, limit: int) -> list[JobRow]:
+    def lock_lane(self, lane: str, limit: int, wait: bool = True) -> list[JobRow]:
         found = self.jobs.find({"lane": lane}, index="by_lane", order="at _id", limit=limit)
         return [JobRow(*_row_values(job)) for job in found]
 
@@ -124,6 +124,10 @@ class MongoWriter(MongoReader, Writer):
     def unblock_jobs(self, ids: Sequence[str]) -> None:
         for job_id in ids:
             self.jobs.put(job_id, state="ready", lane="", due=self.now, at=self.now)
+
+    def transfer_jobs(self, ids: Sequence[str], lane: str) -> None:
+        for job_id in ids:
+            self.jobs.put(job_id, lane=lane)
 
     def delete_job(self, job_id: str) -> None:
         self.jobs.remove(job_id)

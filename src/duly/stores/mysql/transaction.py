@@ -96,9 +96,9 @@ class MysqlTransaction(SqlWriter):
         others = super().lock_jobs([job_id for job_id in ids if job_id not in ahead], wait)
         return others | {job_id: job for job_id, job in ahead.items() if job}
 
-    def lock_lane(self, lane: str, limit: int) -> list[JobRow]:
+    def lock_lane(self, lane: str, limit: int, wait: bool = True) -> list[JobRow]:
         self._jobs.clear()  # Some may be about to change.
-        return super().lock_lane(lane, limit)
+        return super().lock_lane(lane, limit, wait)
 
     def insert_jobs(self, rows: Sequence[NewRow]) -> None:
         super().insert_jobs(rows)
@@ -180,12 +180,13 @@ class MysqlTransaction(SqlWriter):
     def remove_plain(self, versions: dict[str, int], owner: str) -> set[str]:
         removed = set()
         for some in batches(versions, MOST_IDS):
-            sql = f"""SELECT id, version, queue FROM $jobs/by_id
-                WHERE id IN ({marks(some)}) AND owner = ? AND ending IS NULL {self.LOCK}"""
-            for job_id, version, queue in self.rows(sql, *some, owner):
+            sql = f"""SELECT id, version, queue, state FROM $jobs/by_id
+                WHERE id IN ({marks(some)}) AND (owner = ? OR state = 'blocked')
+                AND ending IS NULL {self.LOCK}"""
+            for job_id, version, queue, state in self.rows(sql, *some, owner):
                 if version == versions[job_id]:
                     removed.add(job_id)
-                    self.track(queue, "running", None)
+                    self.track(queue, state, None)
         self.delete("$jobs", sorted(removed))
         return removed
 

@@ -29,7 +29,10 @@ class SqlWriter(Transaction, Writer):
 
     @abstractmethod
     def remove_plain(self, versions: dict[str, int], owner: str) -> set[str]:
-        """Delete the owner's jobs that have these versions and no finalizers, and say which."""
+        """Delete those with these versions and no finalizers that are blocked or the owner's.
+
+        Returns their ids.
+        """
 
     @abstractmethod
     def make_ready(self, queue: str, limit: int) -> None:
@@ -64,8 +67,9 @@ class SqlWriter(Transaction, Writer):
             for row in self.rows(sql.format(marks(some)), *some)
         }
 
-    def lock_lane(self, lane: str, limit: int) -> list[JobRow]:
-        sql = f"{_JOB_ROW} {OF_LANE} ORDER BY at, id LIMIT ? {self.LOCK}"
+    def lock_lane(self, lane: str, limit: int, wait: bool = True) -> list[JobRow]:
+        lock = self.LOCK if wait else self.SKIP_LOCKED
+        sql = f"{_JOB_ROW} {OF_LANE} ORDER BY at, id LIMIT ? {lock}"
         return [JobRow(*row) for row in self.rows(sql, lane, limit)]
 
     def lock_expired(self, limit: int) -> tuple[list[JobRow], list[str]]:
@@ -106,6 +110,11 @@ class SqlWriter(Transaction, Writer):
             sql = f"""UPDATE $jobs/by_id SET version = version + 1, state = 'ready', lane = '',
                 due = ?, at = ? WHERE id IN ({marks(some)})"""
             self.write(sql, self.now, self.now, *some)
+
+    def transfer_jobs(self, ids: Sequence[str], lane: str) -> None:
+        for some in batches(ids, MOST_IDS):
+            sql = "UPDATE $jobs/by_id SET version = version + 1, lane = ?"
+            self.write(f"{sql} WHERE id IN ({marks(some)})", lane, *some)
 
     def delete_job(self, job_id: str) -> None:
         self.write("DELETE FROM $jobs WHERE id = ?", job_id)

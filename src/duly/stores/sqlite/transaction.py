@@ -63,7 +63,7 @@ class SqliteTransaction(SqlWriter):
 
     def remove_plain(self, versions: dict[str, int], owner: str) -> set[str]:
         sql = """DELETE FROM $jobs WHERE (id, version) IN (SELECT key, value FROM json_each(?))
-            AND +owner = ? AND ending IS NULL RETURNING id"""
+            AND (+owner = ? OR +state = 'blocked') AND ending IS NULL RETURNING id"""
         return set(self.column(sql, msgspec.json.encode(versions).decode(), owner))
 
     def make_ready(self, queue: str, limit: int) -> None:

@@ -22,6 +22,7 @@ from duly.model.changes import (
     Release,
     Remove,
     Revoke,
+    Transfer,
 )
 from duly.model.jobs import ENDED, State
 from duly.stores.clock import to_milliseconds
@@ -56,6 +57,10 @@ def apply(db: Writer, group: Group, owner: str = "") -> bool:
             db.keep_lock(jobs[change.id])
         elif isinstance(change, DropAll):
             db.delete_records(change.prefix, change.prefix + LAST_CHARACTER)
+        elif isinstance(change, Transfer):
+            moved = db.lock_lane(change.lane, change.count, wait=False)
+            db.transfer_jobs([job.id for job in moved], change.into)
+            jobs |= {job.id: job for job in moved}  # The group may go on to change one.
         elif isinstance(change, Append):
             db.appended.append(change)
         elif not isinstance(change, Admit):

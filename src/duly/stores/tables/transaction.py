@@ -135,7 +135,7 @@ class Writer(Reader, Protocol):
     def lock_jobs(self, ids: Sequence[str], wait: bool) -> dict[str, JobRow]:
         """Includes expired jobs. Without `wait`, one that is already locked reads as absent."""
 
-    def lock_lane(self, lane: str, limit: int) -> list[JobRow]: ...
+    def lock_lane(self, lane: str, limit: int, wait: bool = True) -> list[JobRow]: ...
 
     def lock_expired(self, limit: int) -> tuple[list[JobRow], list[str]]:
         """Expired jobs, and the keys of expired records."""
@@ -155,6 +155,9 @@ class Writer(Reader, Protocol):
 
     def unblock_jobs(self, ids: Sequence[str]) -> None:
         """Make them ready and due now, each with its next version."""
+
+    def transfer_jobs(self, ids: Sequence[str], lane: str) -> None:
+        """Put blocked jobs in this lane, each with its next version."""
 
     def delete_job(self, job_id: str) -> None: ...
 

@@ -197,6 +197,10 @@ BEGIN
     WHERE id = ANY (ARRAY(
       SELECT id FROM $jobs WHERE lane <> '' AND lane = change->>'lane'
       ORDER BY at, id LIMIT (change->'count')::integer FOR UPDATE));
+  WHEN 'Transfer' THEN
+    UPDATE $jobs SET version = version + 1, lane = change->>'into' WHERE ctid = ANY (ARRAY(
+      SELECT ctid FROM $jobs WHERE lane <> '' AND lane = change->>'lane'
+      ORDER BY at, id LIMIT (change->'count')::integer FOR UPDATE SKIP LOCKED));
   WHEN 'Revoke' THEN
     IF EXISTS (SELECT FROM $jobs WHERE owner <> '' AND owner = change->>'owner') THEN
       UPDATE $owners SET revoked = true WHERE id = change->>'owner';

@@ -182,7 +182,7 @@ BEGIN
   IF leading_ids <> '{}' THEN
     WITH removed AS (
       DELETE FROM $jobs WHERE id = ANY (leading_ids) AND version = (plain->id)::integer
-        AND owner = claimant AND (ending IS NULL OR $only_frees(ending))
+        AND (owner = claimant OR state = 'blocked') AND (ending IS NULL OR $only_frees(ending))
       RETURNING id, ending)
     SELECT jsonb_object_agg(id, true), count(*), jsonb_agg(ending) FILTER (WHERE ending IS NOT NULL)
     INTO gone, most, endings FROM removed;

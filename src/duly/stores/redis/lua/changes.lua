@@ -224,6 +224,25 @@ function write.Release(change)
   end
 end
 
+function write.Transfer(change)
+  local from, into = P .. 'lane:' .. change.lane, P .. 'lane:' .. change.into
+  for _, id in ipairs(call('ZRANGEBYSCORE', from, 0, '+inf', 'LIMIT', 0, change.count)) do
+    local job = load(id)
+    call('ZREM', from, id)
+    if job and job.state == 'blocked' then
+      job.version, job.lane = job.version + 1, change.into
+      call('HSET', JOBS, id, encode(job))
+      call('ZADD', into, digits(job.at), id)
+    end
+  end
+  if call('EXISTS', from) == 0 then
+    call('ZREM', P .. 'lanes', change.lane)
+  end
+  if call('EXISTS', into) == 1 then
+    call('ZADD', P .. 'lanes', 0, change.into)
+  end
+end
+
 function write.Revoke(change)
   if call('EXISTS', P .. 'held:' .. change.owner) == 1 then
     call('ZADD', LEASES, 'XX', REVOKED, change.owner)
@@ -247,7 +266,7 @@ local function apply(group, owner)
     if unblocked and change.version then
       change.job = load(change.id)
     end
-    unblocked = unblocked or change.op == 'Release' or change.op == 'CountDown'
+    unblocked = unblocked or change.op == 'Release' or change.op == 'CountDown' or change.op == 'Transfer'
     local ending = write[change.op](change)
     if ending then
       endings = endings or {}
