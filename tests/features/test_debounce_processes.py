@@ -1,5 +1,7 @@
 """Debounced jobs with real workers, other enqueuers and callers' transactions."""
 
+import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,6 +14,7 @@ import pytest
 from duly.model.changes import Move
 from duly.model.jobs import State, meta_of
 from duly.stores.protocol import ClaimRequest, Lease
+from tests.support import release
 from tests.support.connections import Caller
 from tests.support.project import json_lines
 from tests.support.waiting import wait_until
@@ -256,3 +259,38 @@ def test_check_sees_the_last_arguments(local):
     local.deploy(SHOP.replace(', fair_by="shop"', "").replace(', shop: str = "a") -> None', ")"))
     [problem] = local.json("check", status=1)["problems"]
     assert (problem["kind"], problem["counts"]) == ("arguments", {"scheduled": 1})
+
+
+@slow
+def test_a_worker_of_the_last_release_loses_no_edit_and_keeps_the_order(local, tmp_path_factory):
+    job = local.deploy(SHOP).reindex
+    local.deploy(re.sub(r", debounce=duly.Debounce\(.*?\)", "", SHOP))
+    paths = local.folder / "site", release.unpack(tmp_path_factory.mktemp("release"))
+    [first] = {job.enqueue(f"v{number}") for number in range(3)}
+    local.start("worker", PYTHONPATH=os.pathsep.join(map(str, paths)))
+    local.wait_for("start")
+    second = job.enqueue("later")
+    wait_until(lambda: local.store.job(second.id).due < local.store.now(), "the next to be due")
+    assert second.state() == "blocked"
+    local.open_gate()
+    assert (first.result("30s"), second.result("30s")) == ("v2", "later")
+    assert local.keys("end") == ["v2", "later"]
+
+
+def test_a_lock_that_loses_to_a_claim_is_not_kept(project_on, shared_postgres):
+    project = project_on(shared_postgres.url)
+    job = project.deploy(SHOP).patient
+    first = job.enqueue("v1")
+    jobs = f'"duly_{project.namespace}".jobs'
+    with (
+        closing(Caller("psycopg", project.url)) as claimant,
+        closing(Caller("psycopg", project.url)) as caller,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        claimant.execute(f"UPDATE {jobs} SET state = 'running', owner = 'worker'")
+        edit = pool.submit(caller.enqueue, job, "v2")
+        blockers = f"SELECT pg_blocking_pids({caller.connection.info.backend_pid}) AS pids"
+        wait_until(lambda: claimant.connection.execute(blockers).fetchone()["pids"], "the edit")
+        claimant.commit()
+        assert edit.result() != first
+        claimant.execute(f"SELECT FROM {jobs} FOR UPDATE NOWAIT")
