@@ -6,7 +6,7 @@ import duly
 from duly.admin.dead_letters.actions import purge_dead, retry_dead
 from duly.admin.job_details import details
 from duly.admin.queues import explained_status
-from duly.features.held_flows import Tour
+from duly.features.workflows.held import Tour
 from duly.model.changes import Insert
 from duly.observe.doctor import examine
 from tests.support.commands import Commands

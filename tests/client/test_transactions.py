@@ -295,6 +295,25 @@ CONTROLLED = """
 
 
 @each_kind
+def test_a_workflows_key_commits_or_rolls_back_with_the_caller(project, connect, kind):
+    shop, caller = project.deploy(CONTROLLED), connect(kind, project.url)
+
+    def start():
+        flow = shop.app.workflow("import", key="file-17")
+        step = flow.add(shop.quick.prepare("child"), after=flow.add(shop.quick.prepare("parent")))
+        begin = flow.astart if caller.is_async else flow.start
+        return caller.finish(begin(connection=caller.connection)).id, step.id
+
+    undone, _ = start(), caller.rollback()
+    first = start()
+    assert start() == first != undone
+    caller.commit()
+    assert start() == first
+    caller.commit()
+    assert (project.queue().ready, project.queue().blocked) == (1, 1)
+
+
+@each_kind
 def test_keys_and_workflows_commit_or_roll_back_with_the_caller(project, connect, kind):
     shop, caller = project.deploy(CONTROLLED), connect(kind, project.url)
     once, earlier = shop.quick.with_options(idempotency_key=AWKWARD[:20]), shop.guarded.enqueue("a")

@@ -8,6 +8,7 @@ from collections import Counter
 
 import pytest
 
+from duly.features.workflows import listed
 from tests.support import release
 from tests.support.waiting import wait_until
 
@@ -124,6 +125,23 @@ def test_a_released_worker_keeps_working_beside_a_new_one(request, project, old,
         assert worker.stop() == 0
         complaints = {line["message"] for line in worker.lines() if line["level"] != "info"}
         assert complaints <= {"job retry"}
+
+
+@slow
+def test_a_released_worker_leaves_failure_steps_to_a_new_one(project, old):
+    project.json("migrate")
+    shop, flows = project.shop, {}
+    for key, part in ("good", shop.ruled.prepare("good-0")), ("bad", shop.fail.prepare("bad")):
+        flow = flows[key] = shop.app.workflow(key)
+        publish = flow.add(shop.joined.prepare(f"{key} publish"), after=flow.add(part))
+        flow.add(shop.whose.prepare(f"{key} restore"), after=publish, on_failure=True)
+        flow.start()
+    project.start("worker", **old)
+    wait_until(lambda: [it.state() for it in flows.values()] == ["done", "failed"], "both to end")
+    project.worker()
+    wait_until(lambda: all(it.ended for _, it in listed(project.store)), "both to be closed")
+    assert [it.state() for it in flows.values()] == ["done", "failed"]
+    assert sorted(project.keys("end")) == ["bad restore", "good publish", "good-0"]
 
 
 @slow

@@ -642,6 +642,30 @@ def test_a_job_that_is_cancelled_in_the_outbox_never_runs(shop):
     assert "kept" in shop.ledger()
 
 
+def test_a_workflow_with_a_key_leaves_the_outbox_once(shop):
+    shop.script("""
+        def start(*steps):
+            flow = app.workflow("import", key="file-17")
+            handles = [flow.add(jobs.note.prepare(it)) for it in steps]
+            return flow.start(), handles
+
+        with contextlib.suppress(KeyError), transaction.atomic():
+            start("rolled", "back")
+            raise KeyError
+        with transaction.atomic():
+            (first, steps), (second, _) = start("a", "b"), start("c", "d")
+        with unrelayed():
+            (third, waiting), (other, strangers) = start("e", "f"), start("g")
+        steps[1].cancel()
+        assert [it.state() for it in waiting + strangers] == ["ready", "cancelled", "unknown"]
+        assert app.get_workflow(second.id).id == first.id
+        assert third.counts() == other.counts() == {"ready": 1, "cancelled": 1}
+    """)
+    shop.worker()
+    shop.wait_until_idle()
+    assert shop.ledger() == ["a"]
+
+
 def test_the_handle_of_a_repeated_enqueue_follows_the_earlier_job(shop):
     shop.worker()
     shop.script("""

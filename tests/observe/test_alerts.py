@@ -6,7 +6,7 @@ from msgspec.structs import replace
 import duly
 from duly.admin.queues import pause
 from duly.autoscale.controller import journal
-from duly.features.held_flows import Tour
+from duly.features.workflows.held import Tour
 from duly.observe.alerts import delivery
 from duly.observe.alerts.hooks import alert_hooks
 from duly.observe.alerts.monitor import Monitor

@@ -62,7 +62,8 @@ class Desk:
         self.clock.advance(seconds)
         while self.must_sweep:
             self.must_sweep = self.scheduler.sweep.step() <= 0
-        for chore in (self.scheduler.cron, self.scheduler.breaker, self.scheduler.limiter):
+        scheduler = self.scheduler
+        for chore in scheduler.cron, scheduler.breaker, scheduler.failure_steps, scheduler.limiter:
             while chore.step() <= 0:
                 pass
         workflows.close_ended(self.store)

@@ -6,7 +6,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -229,6 +229,23 @@ def test_a_workflow_passes_results_on_through_a_limited_step(jobs, app, note, ra
     handle = flow.start()
     jobs.drain()
     assert (ran, handle.state()) == (["a", "b", ["a", "b"]], "done")
+
+
+@pytest.mark.parametrize(("fails", "state"), [(False, "done"), (True, "failed")])
+def test_a_drain_takes_a_workflow_down_one_branch(jobs, app, note, ran, fails, state):
+    @app.job(within="5m")
+    def load() -> None:
+        if fails:
+            raise duly.Abort("bad file")
+
+    flow = app.workflow(key="file-17")
+    published = flow.add(note.prepare("publish"), after=flow.add(load.prepare()))
+    restored = flow.add(note.prepare("restore"), after=published, on_failure=True)
+    flow.add(note.prepare("tidy"), after=[published, restored], always=True)
+    flow.start()
+    with pytest.raises(duly.Abort) if fails else nullcontext():
+        jobs.drain()
+    assert (ran, flow.state()) == (["restore" if fails else "publish", "tidy"], state)
 
 
 def test_hooks_and_middleware_surround_plain_and_async_jobs(jobs, app, note, ran):

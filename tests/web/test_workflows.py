@@ -3,7 +3,7 @@ from collections import Counter
 
 import duly
 from duly.admin import workflows
-from duly.features.held_flows import Tour
+from duly.features.workflows.held import Tour
 from tests.support.commands import Commands
 from tests.support.desk import keys_of
 
@@ -35,6 +35,38 @@ def run(desk, failing=(), stalled=()):
 
 def nodes(visitor, flow):
     return [(it["states"], it["after"]) for it in visitor.data(f"/flows/{flow.id}")["nodes"]]
+
+
+def guarded(desk, name):
+    flow, job = desk.app.workflow(name), step_job(desk)
+    part = flow.add(job.prepare(name))
+    flow.add(job.prepare("publish"), after=part)
+    flow.add(job.prepare("restore"), after=part, on_failure=True)
+    return flow.start()
+
+
+def test_the_pages_show_a_failed_flow_and_a_skipped_failure_step(desk, visitor):
+    good, bad = guarded(desk, "good"), guarded(desk, "bad")
+    run(desk, failing={"bad"})
+    listed = visitor.data("/flows")
+    assert [(it["state"], it["done"], it["skipped"], it["held_by"]) for it in listed["flows"]] == [
+        ("failed", 1, 0, []),
+        ("done", 2, 1, []),
+    ]
+    assert listed["flows"][0]["failed_by"]["id"] == bad.steps()[0].id
+    assert [it["id"] for it in visitor.data("/flows", state="failed")["flows"]] == [bad.id]
+    assert [states for states, _ in nodes(visitor, good)][1:] == [{"done": 1}, {"skipped": 1}]
+    page = visitor.get(f"/flows/{bad.id}").text
+    assert all(it in page for it in ("Failed at", "no such account", "only if a parent fails"))
+    assert not any(it in page for it in ("Held by", "/retry", "/cancel"))
+    assert "no such account" in visitor.get("/flows").text
+
+
+def test_a_filter_by_name_keeps_the_chosen_state(desk, visitor):
+    chain(desk, 1)
+    page = visitor.get("/flows?state=running&name=cha").text
+    assert 'name="state" value="running"' in page
+    assert 'name="name" value="cha"' in page
 
 
 def test_a_long_chain_folds_around_its_dead_step(desk, visitor):
@@ -126,7 +158,7 @@ def test_the_list_has_trouble_first_among_all_flows_and_filters(desk, visitor, m
         first = visitor.data("/flows")
         rows = first["flows"] + visitor.data("/flows", after=first["next"])["flows"]
         assert [row["id"] for row in rows] == expected
-        assert first["counts"] == {"held": 2, "running": 1, "cancelled": 1, "done": 35}
+        assert first["counts"] == {"held": 2, "running": 1, "failed": 0, "cancelled": 1, "done": 35}
         holder = rows[0]["holder"]
         assert (rows[0]["state"], holder["id"]) == ("held", dead.steps()[45].id)
         assert "no such account" in holder["error"]

@@ -16,7 +16,7 @@ group = typer.Typer(help="Look workflows up, and cancel them.", no_args_is_help=
 
 @group.command("list", epilog="duly flows list --state held")
 def list_flows(
-    state: Annotated[str, typer.Option(help="held, running, cancelled or done.")] = "",
+    state: Annotated[str, typer.Option(help="held, running, failed, cancelled or done.")] = "",
     name: Annotated[str, typer.Option(help="Only those whose names contain this.")] = "",
     limit: LimitFlag = None,
     app: AppFlag = None,
@@ -32,7 +32,8 @@ def list_flows(
 
 def _cells(flow: WorkflowSummary) -> dict[str, object]:
     cells = {column: getattr(flow, column) for column in ("id", "name", "state", "done", "total")}
-    why = f"{flow.holder.state} {first_line(flow.holder.error, 60)}" if flow.holder else ""
+    step = flow.holder or flow.failed_by
+    why = f"{step.state} {first_line(step.error, 60)}" if step else ""
     return cells | {"held by": " ".join(flow.held_by[:3]), "why": why}
 
 
@@ -43,10 +44,17 @@ def show(flow_id: IdArgument, app: AppFlag = None, json: JsonFlag = False) -> No
     if json:
         print_json(flow)
         return
-    say(f"{flow.name} is {flow.state}: {flow.done:,} of {flow.total:,} steps are done.")
+    state = "has failed" if flow.state == "failed" else f"is {flow.state}"
+    skipped = f", and {flow.skipped:,} skipped" if flow.skipped else ""
+    say(f"{flow.name} {state}: {flow.done:,} of {flow.total:,} steps are done{skipped}.")
+    if cause := flow.failed_by:
+        say(f"It failed at {cause.id}, which is {cause.state}. To try again, start a new workflow.")
     if flow.held_by:
         say(f"Held by {', '.join(flow.held_by[:10])}. Retry what is dead, or cancel it.")
-    table = [[step.id, step.job, step.state, first_line(step.error)] for step in flow.steps]
+    table = [
+        [it.id, it.job + " (on failure)" * it.on_failure, it.state, first_line(it.error)]
+        for it in flow.steps
+    ]
     table += [[step_id, "", DELETED, ""] for step_id in flow.deleted]
     print_table(("id", "job", "state", "last error"), sorted(table))
 

@@ -12,7 +12,7 @@ from duly.client.core import Core
 from duly.client.enqueue import Call, asend_many, check_call, send_many
 from duly.client.extensions import Middleware, Moment
 from duly.client.handle import Handle
-from duly.client.job import Job
+from duly.client.job import Job, checked_key
 from duly.client.workflow import Workflow, WorkflowHandle, find_workflow
 from duly.features.cron import schedules
 from duly.model.callables import entry_point, signature_of
@@ -286,9 +286,15 @@ class App:
     ) -> Sequence[Handle[Any]]:
         return await asend_many(self._core, calls, connection)
 
-    def workflow(self, name: str = "", *, keep: Duration = "1d") -> Workflow:
-        """Begin a graph of jobs. Once it is over, it and its steps stay for `keep`."""
-        return Workflow(self._core, storable(str(name), 200), positive_seconds(keep, "keep"))
+    def workflow(
+        self, name: str = "", *, keep: Duration = "1d", key: str | None = None
+    ) -> Workflow:
+        """Begin a graph of jobs. Once it is over, it and its steps stay for `keep`.
+
+        Of those with the same name and `key`, only the first starts, for `keep` or at least a day.
+        """
+        key = None if key is None else checked_key(key, "key")
+        return Workflow(self._core, storable(str(name), 200), positive_seconds(keep, "keep"), key)
 
     def get_workflow(self, flow_id: str) -> WorkflowHandle | None:
         """The handle of a workflow that the store has a record of."""

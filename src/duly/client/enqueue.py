@@ -58,6 +58,7 @@ class EnqueueBatch(Struct, gc=False):
     entries: Sequence[Entry]
     connection: object
     records: Sequence[Put] = ()
+    on_stored: Callable[[], None] | None = None  # Under a framework, it may be at the commit.
 
 
 class FrameworkTransaction(Protocol):
@@ -88,12 +89,16 @@ def deliver(core: Core, batch: EnqueueBatch) -> None:
 
 
 def store_batch(core: Core, batch: EnqueueBatch, connection: object) -> None:
-    if connection is not None:
-        if not isinstance(caller := wrap_connection(connection), CallerConnection):
-            raise InvalidArguments("connection= is async. Await aenqueue or aenqueue_many instead.")
-        if caller.run(_in_transaction(core, batch, caller.database)):
-            return
-    core.run(write(core, batch.entries, batch.records))
+    if connection is None or not _in_plain_transaction(core, batch, connection):
+        core.run(write(core, batch.entries, batch.records))
+    if batch.on_stored:
+        batch.on_stored()
+
+
+def _in_plain_transaction(core: Core, batch: EnqueueBatch, connection: object) -> bool:
+    if not isinstance(caller := wrap_connection(connection), CallerConnection):
+        raise InvalidArguments("connection= is async. Await aenqueue or aenqueue_many instead.")
+    return caller.run(_in_transaction(core, batch, caller.database))
 
 
 async def adeliver(core: Core, batch: EnqueueBatch, deadline: Deadline | None = None) -> None:
@@ -103,6 +108,8 @@ async def adeliver(core: Core, batch: EnqueueBatch, deadline: Deadline | None = 
             return
         if batch.connection is None or not await _in_async_transaction(core, batch, deadline):
             await core.batcher.arun(write(core, batch.entries, batch.records), deadline)
+        if batch.on_stored:
+            batch.on_stored()
 
 
 async def _in_async_transaction(core: Core, batch: EnqueueBatch, deadline: Deadline) -> bool:

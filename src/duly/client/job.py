@@ -98,13 +98,13 @@ class Enqueuer(Generic[P, R]):
         elif expires is not None:
             changes.update(expires=positive_seconds(expires, "expires"), expires_at=None)
         if idempotency_key is not None:
-            changes.update(idempotency_key=_key(idempotency_key, "idempotency_key"))
+            changes.update(idempotency_key=checked_key(idempotency_key, "idempotency_key"))
         if idempotency_ttl is not None:
             changes.update(idempotency_ttl=positive_seconds(idempotency_ttl, "idempotency_ttl"))
         if connection is not None:
             changes.update(connection=connection)
         if group is not None:
-            changes.update(group=_key(group, "group"))
+            changes.update(group=checked_key(group, "group"))
         if to is not None:
             changes.update(to=read_address(to))
         options = replace(self._options, **changes)
@@ -169,7 +169,7 @@ def _moment(at: datetime, what: str) -> float:
     return max(at.timestamp(), 0)
 
 
-def _key(key: object, what: str) -> str:
+def checked_key(key: object, what: str) -> str:
     if not isinstance(key, str) or not key or storable(key, 1000) != key:
         raise InvalidArguments(
             f"{what}={key!r:.60} must be text of 1 to 1,000 characters, like 'order-7'."

@@ -9,6 +9,7 @@ from duly.brokers.requests import Send
 from duly.client.core import Core
 from duly.features.entries import Entry
 from duly.features.unique import has_keys, store_entries, store_in_transaction
+from duly.features.workflows.keys import key_in
 from duly.model.changes import Drop, Put
 from duly.model.errors import Unavailable
 from duly.model.keys import OUTBOX_LANE
@@ -37,7 +38,10 @@ def write_in_transaction(
 
     def writes() -> Script[None]:
         for put in records:
-            yield from transaction.reserve(put)
+            value = yield from transaction.reserve(put)
+            if value != put.value and put is key_in(records):
+                put.value = value
+                return
         yield from store_in_transaction(store, transaction, entries, core.definitions)
 
     only_adds = not (records or has_keys(entries))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,13 +14,16 @@ from duly.client.enqueue import Call, EnqueueBatch
 from duly.client.handle import Handle
 from duly.features import workflows
 from duly.features.entries import Entry, make_entry
-from duly.features.workflows import FlowState, Graph, WorkflowStatus, step_id
+from duly.features.workflows import Flow, FlowState, step_id
+from duly.features.workflows.counting import count_steps, state_of
+from duly.features.workflows.graph import Graph, Trigger
+from duly.features.workflows.keys import flow_and_shape, key_record, shape_of
+from duly.features.workflows.status import with_steps
+from duly.model.changes import Put
 from duly.model.errors import InvalidArguments, JobFailed
 from duly.model.finalizers import retake_keys
 from duly.model.jobs import Metadata, State, Step, read_meta, storable
-from duly.model.keys import WORKFLOW
 from duly.runtime.operations import Blocking, Operation
-from duly.stores.requests import read_record
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,10 @@ class WorkflowHandle:
         return f"Workflow({self.id!r})"
 
     def state(self) -> FlowState:
-        """It is `held` while a step is dead, or waits for one that was cancelled."""
+        """It is `held` while a step is dead, or waits for one that was cancelled.
+
+        If an `on_failure` step waits on that step, it has `failed` instead.
+        """
         return self._core.run(self._state())
 
     async def astate(self) -> FlowState:
@@ -70,66 +77,74 @@ class WorkflowHandle:
         return await self._core.arun(self._held_by())
 
     def cancel(self, reason: str = "its workflow was cancelled") -> bool:
-        """Cancel every step that is not done. Returns False if there was none."""
+        """Cancel every step that is not done, failure steps too. False if there was none."""
         return self._core.run(self._cancel(reason))
 
     async def acancel(self, reason: str = "its workflow was cancelled") -> bool:
         return await self._core.arun(self._cancel(reason))
 
     def _state(self) -> Operation[FlowState]:
-        status = yield from self._status()
-        return status.state if status else "unknown"
+        flow = yield from self._flow()
+        return (yield from state_of(self.id, flow)) if flow else "unknown"
 
     def _counts(self) -> Operation[Counter[State]]:
-        if not (status := (yield from self._status())):
-            return Counter()
-        return status.counts + Counter({State.UNKNOWN: status.flow.steps - len(status.jobs)})
+        flow = yield from self._flow()
+        return (yield from count_steps(self.id, flow)) if flow else Counter()
 
     def _steps(self) -> Operation[Sequence[Handle[Any]]]:
-        yield from self._relay()
-        flow = yield from workflows.flow_of.operation(self.id)
+        flow = yield from self._flow()
         return [Handle(self._core, step_id(self.id, n)) for n in range(flow.steps if flow else 0)]
 
     def _held_by(self) -> Operation[Sequence[Handle[Any]]]:
-        status = yield from self._status()
-        return [Handle(self._core, job_id) for job_id in (status.holders if status else ())]
+        flow = yield from self._flow()
+        holders = (yield from with_steps(self.id, flow)).holders if flow else []
+        return [Handle(self._core, job_id) for job_id in holders]
 
     def _cancel(self, reason: str) -> Operation[bool]:
-        yield from self._relay()
-        return (yield from workflows.cancel.operation(self.id, reason))
+        flow = yield from self._flow()
+        return bool(flow) and (yield from workflows.cancel.operation(self.id, reason))
 
-    def _status(self) -> Operation[WorkflowStatus | None]:
-        yield from self._relay()
-        return (yield from workflows.read.operation(self.id))
-
-    def _relay(self) -> Operation[None]:
-        """Stores the workflow, if it is waiting in a framework's outbox."""
-        if (outbox := self._core.outbox) and not (yield from read_record(WORKFLOW + self.id)):
+    def _flow(self) -> Operation[Flow | None]:
+        """If it waits in a framework's outbox, that stores it, or finds that its key is taken."""
+        flow = yield from workflows.flow_of.operation(self.id)
+        if (outbox := self._core.outbox) and not flow:
             yield Blocking(lambda _: outbox.relay(self.id))
+            self.id = yield Blocking(lambda _: outbox.original(self.id))
+            flow = yield from workflows.flow_of.operation(self.id)
+        return flow
 
 
 def find_workflow(core: Core, flow_id: str) -> Operation[WorkflowHandle | None]:
     handle = WorkflowHandle(core, storable(str(flow_id), 100))
-    yield from handle._relay()
-    return handle if (yield from read_record(WORKFLOW + handle.id)) else None
+    return handle if (yield from handle._flow()) else None
 
 
 class Workflow(WorkflowHandle):
     """Nothing is stored until `start`, which stores every step or none."""
 
-    def __init__(self, core: Core, name: str, keep: float) -> None:
+    def __init__(self, core: Core, name: str, keep: float, key: str | None = None) -> None:
         self._graph = Graph()
         super().__init__(core, self._graph.id)
         self._name = name
         self._keep = keep
+        self._key = key
         self._calls: list[Call] = []
+        self._handles: list[Handle[Any]] = []
         self._numbers: dict[str, int] = {}
         self._started = False
 
     def add(
-        self, call: Call, *, after: Handle[Any] | Iterable[Handle[Any]] = (), always: bool = False
+        self,
+        call: Call,
+        *,
+        after: Handle[Any] | Iterable[Handle[Any]] = (),
+        always: bool = False,
+        on_failure: bool = False,
     ) -> Handle[Any]:
-        """Add a step that runs once those in `after` are done, or with `always`, have ended."""
+        """Add a step that runs once those in `after` are done, or with `always`, have ended.
+
+        With `on_failure` it runs only if one of them ends without a result, and the flow fails.
+        """
         self._check_unstarted()
         enqueue.check_call(self._core, call)
         if call._options.idempotency_key or call._options.connection is not None:
@@ -141,13 +156,28 @@ class Workflow(WorkflowHandle):
             raise InvalidArguments("A step can't have group=. Put steps in order with after=.")
         parents = after if isinstance(after, Iterable) else [after]
         numbers = [self._number(parent) for parent in parents]
-        job_id = self._graph.add(numbers, bool(always), bool(call._definition.limits))
+        if on_failure and always:
+            raise InvalidArguments(
+                "A step can't have both always= and on_failure=. Keep always= to run it however "
+                "its parents end, or on_failure= to run it only if one of them fails."
+            )
+        if on_failure and not numbers:
+            raise InvalidArguments(
+                "A step with on_failure= and no parents could never run. "
+                "Give after= the steps whose failure it is for."
+            )
+        trigger: Trigger = "failure" if on_failure else "always" if always else "success"
+        job_id = self._graph.add(numbers, trigger, bool(call._definition.limits))
         self._numbers[job_id] = len(self._calls)
         self._calls.append(call)
-        return Handle(self._core, job_id)
+        self._handles.append(Handle(self._core, job_id))
+        return self._handles[-1]
 
     def start(self, *, connection: object = None) -> WorkflowHandle:
-        """With `connection`, the workflow is part of that connection's transaction."""
+        """With `connection`, the workflow is part of that connection's transaction.
+
+        If its key is taken it stores nothing, and its handles follow the flow that has the key.
+        """
         enqueue.deliver(self._core, self._batch(connection))
         self._started = True
         return self
@@ -175,7 +205,7 @@ class Workflow(WorkflowHandle):
             raise InvalidArguments("This workflow has no steps. Add one with flow.add(...).")
         graph, entries = self._graph, []
         keep = max(self._keep, *(call._definition.keep or 0 for call in self._calls))
-        records = graph.records(self._name or self._calls[-1]._definition.name, keep)
+        name, records = self._name or self._calls[-1]._definition.name, list[Put]()
         for job_id, number in self._numbers.items():
             call, lane = self._calls[number], graph.lanes[number]
             # A step with parents takes no unique key: while blocked, it would suppress equal jobs.
@@ -187,8 +217,20 @@ class Workflow(WorkflowHandle):
             entries.append(Entry(job_id, insert))
             if job.unique:  # A step always runs. Later equal enqueues return its handle.
                 records += retake_keys(job_id, read_meta(insert.meta))
-        by_key = {put.key: put for put in records}
-        return EnqueueBatch(self._calls, entries, connection, list(by_key.values()))
+        records += graph.records(name, keep, {entry.insert.queue for entry in entries})
+        records = list({put.key: put for put in records}.values())
+        batch = EnqueueBatch(self._calls, entries, connection, records)
+        if self._key:
+            shape = shape_of([call._definition.name for call in self._calls], graph.steps)
+            key = key_record(graph.id, name, self._key, shape, keep)
+            batch.records, batch.on_stored = [key, *records], partial(self._follow, key, shape)
+        return batch
+
+    def _follow(self, key: Put, shape: str) -> None:
+        self.id, first_shape = flow_and_shape(key.value)
+        # In a flow of another shape, a step's number could lead to the result of some other job.
+        for number, handle in enumerate(self._handles if first_shape == shape else ()):
+            handle.id = step_id(self.id, number)
 
 
 def inputs_of(core: Core, step: Step) -> list[Any]:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from duly.features.debounce.storing import Debounced
 from duly.features.debounce.transactional import DebouncedWriter
 from duly.features.entries import Entry, due_time, evict, for_holder, holder_in, later_expiry
+from duly.features.workflows.keys import key_in
 from duly.model.changes import Group, Insert, Move, Put
 from duly.model.codec import SerializationError
 from duly.model.definition import Definition
@@ -93,7 +94,10 @@ def store_entries(
 ) -> Operation[None]:
     """`records` go with entries that have no keys. With `durable`, the server is checked first."""
     if not has_keys(entries):
-        yield Write([[*records, *[entry.insert for entry in entries]]], durable)
+        whole: Group = [*records, *[entry.insert for entry in entries]]
+        while not (yield Write([whole], durable))[0] and (key := key_in(records)):
+            if (yield from _gives_way(key, entries[0].insert.id)):
+                break
         return
     some_stored = False
     try:
@@ -109,6 +113,13 @@ def store_entries(
     except Unavailable as error:
         error.uncertain |= some_stored
         raise
+
+
+def _gives_way(key: Put, first_step: str) -> Operation[bool]:
+    """For a workflow that was refused. False if its key has lapsed since, so it may try again."""
+    if value := (yield from read_record(key.key)):
+        key.value = value
+    return bool(value or (yield from read_job(first_step)))
 
 
 def _deduplicate(entry: Entry, jobs: Definitions) -> Operation[bool]:

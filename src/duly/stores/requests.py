@@ -76,8 +76,8 @@ class CountNumbered(Request):
     def perform(cls, store: JobStore, requests: Sequence[Self]) -> list[Counter[State]]:
         return [store.count_numbered(it.prefix, it.count, it.queues) for it in requests]
 
-    def key(self) -> Hashable:
-        return CountNumbered, self.prefix  # The store has no call that counts several.
+    def weight(self) -> int:
+        return max(self.count, 100)  # Each is a call of its own, so a batch has only a few.
 
     def identity(self) -> Hashable:
         return self.prefix

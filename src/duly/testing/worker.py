@@ -17,6 +17,7 @@ from duly.features.circuit_breaker import CircuitBreaker
 from duly.features.cron.scheduler import CronScheduler
 from duly.features.limits.lanes import DeclaredLimits
 from duly.features.limits.limiter import Limiter
+from duly.features.workflows.failure_steps import FailureSteps
 from duly.model.jobs import State, StoredJob
 from duly.model.keys import TIMER
 from duly.model.routes import split
@@ -50,6 +51,7 @@ class InlineWorker:
         breaker = CircuitBreaker(self.store, print)  # It is told of no outcomes, so it never opens.
         self._cycle = Cycle(core, StoreJobSource(self.store, OWNER), OWNER, breaker)
         self._limiter = Limiter(self.store, DeclaredLimits(core.definitions, core.catalog))
+        self._failure_steps = FailureSteps(self.store, is_paced=False)
         self._crons: set[str] = set()
         self._cron = CronScheduler(self.store, {})
         self._started = False
@@ -85,7 +87,7 @@ class InlineWorker:
 
     def urgency(self) -> tuple[float, str] | None:
         """The target and name of the most urgent queue that has a job to run now."""
-        while self._limiter.step() <= 0:
+        while self._failure_steps.step() <= 0 or self._limiter.step() <= 0:
             pass
         queues = self.core.catalog.queues
         return min(

@@ -79,7 +79,7 @@ def test_another_worker_recovers_a_dead_childs_job_if_its_supervisor_cannot(loca
 
 
 def test_a_crashed_childs_job_does_not_wait_for_workflows_to_be_closed(local):
-    hang = "workflows.read = lambda *_: (open('closing', 'w').close(), time.sleep(600))"
+    hang = "workflows.ending.read = lambda *_: (open('closing', 'w').close(), time.sleep(600))"
     patch_processes(local, hang)
     local.store.apply([Put(WORKFLOW_CHANGED + "endless", "")])
     local.shop.gated.enqueue("victim")

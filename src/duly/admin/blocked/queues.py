@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from duly.admin.blocked.reasons import Explainer, Kind, Reason, held_by
 from duly.client.core import Core
-from duly.features import held_flows
+from duly.features.workflows import held
 from duly.model.jobs import State, StoredJob
 from duly.model.keys import BREAKER_LANE, MOVING_LANE, PARKED_LANE
 from duly.model.routes import split
@@ -86,7 +86,7 @@ class Blockages:
         yield from self._held(queue)
 
     def _held(self, queue: str) -> Iterator[_Explained]:
-        for job, holder in held_flows.indexed(self._core.store, queue, _MOST_LANES):
+        for job, holder in held.indexed(self._core.store, queue, _MOST_LANES):
             yield job, held_by(holder)
 
     @cached_property

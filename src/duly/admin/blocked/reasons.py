@@ -7,7 +7,7 @@ from duly.admin.limits.key_values import values_in, written
 from duly.admin.limits.usage import Usage
 from duly.client.core import Core
 from duly.features import workflows
-from duly.features.held_flows import Holder, held_steps
+from duly.features.workflows.held import Holder, held_steps
 from duly.model import keys
 from duly.model.codec import SerializationError
 from duly.model.controls import Limit

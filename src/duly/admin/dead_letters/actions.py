@@ -13,12 +13,13 @@ from duly.admin.jobs import get_job
 from duly.admin.results import CutOff, Result
 from duly.client.core import Core
 from duly.features.debounce.replaced import give_way, is_replaceable, later_jobs
+from duly.features.workflows.failure_steps import past_retrying
 from duly.model import history
 from duly.model.changes import Group, Move, Put, Remove
 from duly.model.errors import Error, Unavailable
-from duly.model.finalizers import cancel_and_record, finalizers_of, retake_keys
+from duly.model.finalizers import cancel_and_record, finalizers_of, flow_changed, retake_keys
 from duly.model.jobs import Metadata, State, StoredJob, meta_of
-from duly.model.keys import PAUSED, WORKFLOW_CHANGED
+from duly.model.keys import PAUSED
 from duly.model.routes import split
 from duly.model.units import plural
 from duly.stores.protocol import JobStore
@@ -36,6 +37,8 @@ class Changed(Result):
     duplicates: int = 0  # An equal job holds its unique key.
     unknown: int = 0  # The code has no job of its name.
     paused: int = 0
+    # Of those that were not:
+    failed: int = 0  # Steps of workflows that have failed.
 
 
 class _Tally(Struct):
@@ -43,6 +46,7 @@ class _Tally(Struct):
     cancelled: int = 0
     replaced: int = 0
     duplicates: int = 0
+    failed: Counter[str] = field(default_factory=Counter)  # By workflow.
     in_doubt: int = 0  # Those in the write that is under way.
 
 
@@ -86,10 +90,13 @@ def unchanged(
 def retry_dead(store: JobStore, jobs: Sequence[StoredJob], tally: _Tally | None = None) -> int:
     """Each gets all its attempts back and keeps its failures, or is cancelled if it is out of date.
 
-    Returns how many left the dead letters.
+    A step of a failed workflow stays dead. Returns how many left the dead letters.
     """
     tally, now = tally or _Tally(), store.now()
-    dead = [(job, _afresh(job)) for job in jobs if job.state is State.DEAD]
+    jobs = [job for job in jobs if job.state is State.DEAD]
+    failed = past_retrying(store, jobs)
+    tally.failed.update(failed.values())
+    dead = [(job, _afresh(job)) for job in jobs if job.id not in failed]
     keys = [key for _, meta in dead for key in meta.keys]
     holders = store.read_records(keys) if keys else {}
     expired = {job.id for job, meta in dead if meta.is_expired(job.enqueued, now)}
@@ -161,7 +168,7 @@ def _delete(job: StoredJob, now: float) -> Group:
 
 
 def _tell_workflow(meta: Metadata) -> list[Put]:
-    return [Put(WORKFLOW_CHANGED + meta.step.flow, "")] if meta.step else []
+    return [flow_changed(meta.step.flow, meta.step.watched)] if meta.step else []
 
 
 def _apply(store: JobStore, groups: Sequence[Group], tally: _Tally) -> list[bool]:
@@ -187,9 +194,9 @@ def _change(
             message, uncertain=bool(tally.changed or tally.cancelled or tally.replaced or in_doubt)
         ) from error
     count, changed = tally.changed.total(), tally.changed.items()
-    skipped = counted - count - tally.cancelled - tally.replaced
+    skipped = counted - count - tally.cancelled - tally.replaced - tally.failed.total()
     result = Changed("", count, skipped, tally.cancelled, tally.replaced, tally.duplicates)
-    notes = []
+    result.failed, notes = tally.failed.total(), []
     if action == "retry":
         unknown, paused = Counter[str](), Counter[str]()
         for (queue, name), jobs_retried in changed:
@@ -198,13 +205,13 @@ def _change(
             if pauses & {queue, split(queue)[0]}:
                 paused[split(queue)[0]] += jobs_retried
         result.unknown, result.paused = unknown.total(), paused.total()
-        notes = _caveats(result, unknown, paused)
+        notes = [*_caveats(result, unknown, paused), *_left_dead(tally.failed)]
     result.message = " ".join([*_outcomes(action, result), *notes])
     return result
 
 
 def _outcomes(action: Action, result: Changed) -> Iterator[str]:
-    if result.count or not (result.cancelled or result.replaced or result.skipped):
+    if result.count or not (result.cancelled or result.replaced or result.skipped or result.failed):
         yield f"{'Retried' if action == 'retry' else 'Deleted'} {plural(result.count, 'job')}."
     elif not (result.cancelled or result.replaced):
         yield "Nothing was changed."
@@ -237,6 +244,15 @@ def _caveats(result: Changed, unknown: Counter[str], paused: Counter[str]) -> li
             f"{who(result.duplicates)} will run as well as an equal job that holds the unique key."
         )
     return notes
+
+
+def _left_dead(failed: Counter[str]) -> Iterator[str]:
+    if failed:
+        flows = f"{len(failed):,} workflows" if len(failed) > 1 else f"workflow {min(failed)}"
+        yield (
+            f"Not retried: {plural(failed.total(), 'step')} of {flows}, which failed and so took "
+            "the on_failure branch. To try again, start a new workflow."
+        )
 
 
 def _some(names: Counter[str]) -> str:

@@ -5,10 +5,18 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from duly.features.workflows import step_id
+from duly.features.workflows import WorkflowStatus, step_id
+from duly.features.workflows.graph import FAILURE_LANE
 from duly.model import keys
 from duly.model.changes import Change, Drop, Insert, Move, Put
-from duly.model.finalizers import finalizers_of, join_key, release_permits, retake_keys, to_front
+from duly.model.finalizers import (
+    finalizers_of,
+    flow_changed,
+    join_key,
+    release_permits,
+    retake_keys,
+    to_front,
+)
 from duly.model.jobs import ENDED, State, StoredJob, meta_of
 
 
@@ -74,8 +82,9 @@ def unblock(job: StoredJob) -> tuple[Move, list[Put]]:
     return move, retake_keys(job.id, meta)
 
 
-def unblock_steps(flow: str, jobs: Sequence[StoredJob]) -> list[Change]:
+def unblock_steps(status: WorkflowStatus) -> list[Change]:
     """Joins are counted afresh from the steps, since one may have been cancelled on the way."""
+    flow, jobs = status.id, status.jobs
     unblocked = [unblock(job) for job in moving(jobs)]
     states = {job.id: job.state for job in jobs} | {move.id: move.to for move, _ in unblocked}
     metas = {job.id: meta_of(job) for job in jobs}
@@ -84,16 +93,16 @@ def unblock_steps(flow: str, jobs: Sequence[StoredJob]) -> list[Change]:
     counts = {join_key(flow, "all"): len(to_end)}
     for move, _ in unblocked:
         if move.lane.startswith(keys.JOIN):
-            if move.lane not in counts:
+            if (join := move.lane.removesuffix(FAILURE_LANE)) not in counts:
                 parents = {step_id(flow, number) for number in steps[move.id].parents}
                 undone = {i for i in parents if states.get(i) is not State.DONE}
-                counts[move.lane] = len(parents & to_end if steps[move.id].always else undone)
-            if not counts[move.lane]:
+                counts[join] = len(parents & to_end if steps[move.id].always else undone)
+            if not counts[join] and join == move.lane:  # The mark sees to a failure step.
                 move.lane = metas[move.id].lane
                 move.to = State.BLOCKED if move.lane else State.READY
     return [
         *(move for move, _ in unblocked),
         *{put.key: put for _, puts in unblocked for put in puts}.values(),
         *(Put(key, str(count)) for key, count in counts.items() if count),
-        Put(keys.WORKFLOW_CHANGED + flow, ""),
+        flow_changed(flow, bool(status.flow.on_failure)),
     ]

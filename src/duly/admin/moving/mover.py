@@ -17,7 +17,7 @@ from duly.model.changes import Drop, Group, Remove
 from duly.model.errors import InvalidArguments
 from duly.model.finalizers import join_key
 from duly.model.jobs import State, StoredJob, meta_of
-from duly.model.keys import JOINED, MOVING_LANE, WORKFLOW, WORKFLOW_CHANGED
+from duly.model.keys import JOINED, MOVING_LANE, WORKFLOW, WORKFLOW_CHANGED, WORKFLOW_CHECK
 from duly.stores.protocol import PAGE, Store
 
 # In the order that a job passes through them, so that one which goes on meanwhile is met again.
@@ -52,7 +52,8 @@ class _Mover:
         records.copy_keys(self._source, self._destination)
         self._finish_stopped_move()
         for flow_id, flow in workflows.listed(source):
-            if not flow.ended and (status := workflows.read(source, flow_id)):
+            # A workflow that has failed may still have dead letters.
+            if flow.ended in (None, "failed") and (status := workflows.read(source, flow_id)):
                 self._move_workflow(status)
         for queue in source.stats().queues:
             for state in _STATES:
@@ -87,12 +88,14 @@ class _Mover:
 
     def _move_workflow(self, status: WorkflowStatus) -> None:
         source, jobs = self._source.store, status.jobs
-        if status.is_over or moving(jobs) or any(job.owner for job in jobs):
+        is_spent = all(job.state in (State.DONE, State.CANCELLED) for job in jobs)
+        if is_spent or moving(jobs) or any(job.owner for job in jobs):
             return
         now, joins = source.now(), source.all_records(join_key(status.id, ""))
         joins |= source.all_records(JOINED + status.id)
         blocks = [it for job in jobs for it in changes.block(job, self._destination.id, now)]
-        if self._source.apply([[*blocks, *map(Drop, [*joins, WORKFLOW_CHANGED + status.id])]])[0]:
+        marks = WORKFLOW_CHANGED + status.id, WORKFLOW_CHECK + status.id
+        if self._source.apply([[*blocks, *map(Drop, [*joins, *marks])]])[0]:
             for some in batches(jobs, PAGE):
                 self._transfer(moving(source.read([job.id for job in some])))
             self._unblock_workflows()
@@ -122,7 +125,7 @@ class _Mover:
                 destination.apply([[workflows.saved(flow_id, replace(flow, ended=None))]])
                 source.apply([[Drop(WORKFLOW + flow_id)]])
             while (it := workflows.read(destination.store, flow_id)) and moving(it.jobs):
-                if destination.apply([changes.unblock_steps(flow_id, it.jobs)])[0]:
+                if destination.apply([changes.unblock_steps(it)])[0]:
                     self._count(moving(it.jobs))
                     break
 

@@ -15,6 +15,7 @@ from duly.model.jobs import meta_of
 
 class StepSummary(JobSummary):
     after: list[str]
+    on_failure: bool
 
 
 class WorkflowDetails(WorkflowSummary):
@@ -26,10 +27,12 @@ def details(core: Core, flow_id: str) -> WorkflowDetails:
     flow = get_flow(core.store, flow_id)
     reading = StepReader(core.store, is_bounded=False).read(flow_id, flow)
     steps, reason = [], Explainer(core, is_thorough=True).reason
+    failure_steps = {step_id(flow_id, number) for number in flow.on_failure}
     for job in reading.status.jobs:
         step = meta_of(job).step
         after = [step_id(flow_id, number) for number in (step.parents if step else ())]
-        steps.append(StepSummary(**asdict(summary(job, reason(job))), after=after))
+        fields = asdict(summary(job, reason(job)))
+        steps.append(StepSummary(**fields, after=after, on_failure=job.id in failure_steps))
     deleted = {step_id(flow_id, number) for number in range(flow.steps)} - {it.id for it in steps}
     found = asdict(summarize(core.store, reading))
     return WorkflowDetails(**found, steps=steps, deleted=sorted(deleted))

@@ -40,6 +40,7 @@ class Node(Struct):
     last: int
     length: int  # How many of its steps come one after another.
     always: bool
+    on_failure: bool
     notable: list[NotableStep]  # The first few in each state that needs a look.
     filter: dict[str, str]  # The parameters that list its steps.
     after: list[int] = []
@@ -120,6 +121,7 @@ def _node(flow_id: str, number: int, stage: int, steps: Stage, chosen: dict[str,
         last=max(it.number for it in steps),
         length=len({it.depth for it in steps}),
         always=all(it.always for it in steps),
+        on_failure=all(it.on_failure for it in steps),
         notable=notable,
         filter=chosen,
     )

@@ -7,13 +7,13 @@ from msgspec import Struct
 from duly.admin.pagination import BAD_CURSOR
 from duly.admin.workflows.reading import Reading, StepReader, StepSearch, WorkflowSummary, summarize
 from duly.client.core import Core
-from duly.features import held_flows, workflows
-from duly.features.workflows import Flow, WorkflowStatus
+from duly.features import workflows
+from duly.features.workflows import Flow, WorkflowStatus, held
 from duly.model.errors import InvalidArguments
 from duly.model.jobs import State, StoredJob
 from duly.stores.protocol import Store
 
-STATES = ("held", "running", "cancelled", "done")
+STATES = ("held", "running", "failed", "cancelled", "done")
 MOST_STEPS = 15_000  # That a page reads to find flows' states. It may read as many for its rows.
 _COST_OF_A_CALL = 30  # In steps.
 _MOST_INDEXED, _MOST_HOLDERS = 1000, 10
@@ -62,7 +62,7 @@ def _in_order(states: dict[str, str], state: str, after: str) -> list[str]:
         raise InvalidArguments(BAD_CURSOR)
     if STATES.index(state) < STATES.index(last_state):
         return []
-    is_over = state in ("cancelled", "done")
+    is_over = state not in ("held", "running")
     ids = sorted((it for it, its in states.items() if its == state), reverse=is_over)
     return [it for it in ids if state != last_state or (it < last if is_over else it > last)]
 
@@ -115,7 +115,7 @@ class _Reader:
         self.is_complete = search.is_complete
         for queue, found in self._store.stats().queues.items():
             if found.count(State.BLOCKED):
-                for _, holder in held_flows.indexed(self._store, queue, _MOST_INDEXED):
+                for _, holder in held.indexed(self._store, queue, _MOST_INDEXED):
                     if reading := unread.get(holder.id.rpartition("-")[0]):
                         reading.gone.append(holder.id)
         gone = [job_id for reading in unread.values() for job_id in reading.gone]

@@ -10,6 +10,7 @@ from duly.admin.job_details import Redactor
 from duly.admin.pagination import offset_in
 from duly.admin.workflows.folding import Node, fold
 from duly.admin.workflows.reading import (
+    SKIPPED,
     Holder,
     StepReader,
     StepSearch,
@@ -110,7 +111,7 @@ def _row(flow_id: str, step: PlacedStep) -> StepRow:
         id=job.id,
         job=shown.job,
         state=step.state,
-        error=shown.error,
+        error=None if step.state == SKIPPED else shown.error,
         number=step.number,
         arguments=Redactor(job).json(job.payload, 120),
         since=job.at,

@@ -9,6 +9,7 @@ from duly.admin.outcomes import trouble_of
 from duly.admin.results import NotFound
 from duly.features import workflows
 from duly.features.workflows import Flow, WorkflowStatus, step_id
+from duly.features.workflows.branching import was_skipped
 from duly.model.finalizers import join_key
 from duly.model.ids import made_at
 from duly.model.jobs import State, StoredJob, meta_of, storable
@@ -16,7 +17,7 @@ from duly.model.terms import Term
 from duly.stores.protocol import Store
 
 MOST_BYTES = 32 * 2**20  # Of steps, for one page.
-DELETED = "deleted"
+DELETED, SKIPPED = "deleted", "skipped"
 _BATCH, _BATCH_BYTES = 500, 2**20  # Redis serves nobody else while it reads one.
 _SEARCH_SECONDS = 1.0
 
@@ -38,6 +39,9 @@ class WorkflowSummary(Struct):
     held_by: list[str]
     holder: Holder | None  # The first of those that is dead, or else the first.
     created: float
+    skipped: int  # Failure steps, and those after them, that were not needed.
+    is_over: bool  # Nothing in it will run again, as far as was read.
+    failed_by: Holder | None  # In a flow that has failed, the first step that has no result.
 
 
 class Reading(Struct):
@@ -53,13 +57,21 @@ class Reading(Struct):
     def holders(self) -> list[str]:
         if self.is_whole:
             return self.status.holders
+        if self.status.flow.failed:
+            return []
         return sorted({*self.gone, *(job.id for job in self.status.jobs if job.state == "dead")})
 
     @property
     def state(self) -> str:
         if self.status.flow.ended or self.is_whole:
             return self.status.flow.ended or self.status.state
-        return "held" if self.holders else "running"
+        return "failed" if self.status.flow.failed else "held" if self.holders else "running"
+
+    @property
+    def is_over(self) -> bool:
+        if self.status.flow.ended:
+            return True
+        return self.is_whole and (self.status.is_over or self.state == "done")
 
     def add(self, jobs: Collection[StoredJob]) -> None:
         by_id = {job.id: job for job in (*self.status.jobs, *jobs)}
@@ -130,18 +142,40 @@ def holder(job: StoredJob) -> Holder:
     return Holder(job.id, job.name[:200], job.state, trouble_of(job))
 
 
+def _failed_by(reading: Reading) -> Holder | None:
+    """The dead come first. A step that the failure itself cancelled comes after its cause."""
+    if reading.state != "failed":
+        return None
+    jobs = reading.status.jobs
+    if dead := next((job for job in jobs if job.state is State.DEAD), None):
+        return holder(dead)
+    read = {job.id: job for job in jobs}
+    for job_id in (step_id(reading.status.id, number) for number in range(reading.looked)):
+        if not (job := read.get(job_id)):
+            return Holder(job_id, None, DELETED, None)
+        if job.state is State.CANCELLED and not was_skipped(job):
+            return holder(job)
+    return None
+
+
 def summarize(store: Store, reading: Reading) -> WorkflowSummary:
     status, flow = reading.status, reading.status.flow
     done = status.counts[State.DONE] if reading.is_whole else None
+    skipped = len(status.branching.skipped) if reading.is_whole else 0
+    if flow.ended == "done":  # Its steps may not have been read.
+        done, skipped = flow.steps - len(flow.failure_branch), len(flow.failure_branch)
     left = 0 if flow.ended else int(store.record(join_key(status.id, "all")) or 0)
     return WorkflowSummary(
         id=status.id,
         name=flow.name,
         state=reading.state,
-        done=flow.steps if flow.ended == "done" else done,
+        done=done,
         ended=flow.steps - left,
         total=flow.steps,
         held_by=reading.holders,
         holder=next(iter(holders_of(reading, 1)), None),
         created=made_at(status.id),
+        skipped=skipped,
+        is_over=reading.is_over,
+        failed_by=_failed_by(reading),
     )

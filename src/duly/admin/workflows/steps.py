@@ -4,12 +4,13 @@ from collections import defaultdict
 
 from msgspec import Struct
 
-from duly.admin.workflows.reading import DELETED, Reading
+from duly.admin.workflows.reading import DELETED, SKIPPED, Reading
+from duly.features.workflows.branching import was_skipped
 from duly.model.jobs import Step, StoredJob, meta_of
 
 UNREAD = "unread"
 TROUBLE = ("dead", DELETED, "cancelled", "running")
-WORST_FIRST = (*TROUBLE, "ready", "scheduled", "blocked", "done", UNREAD)
+WORST_FIRST = (*TROUBLE, "ready", "scheduled", "blocked", "done", SKIPPED, UNREAD)
 Parents = tuple[int, ...]
 
 
@@ -19,6 +20,7 @@ class PlacedStep(Struct, gc=False):
     state: str
     parents: Parents
     always: bool
+    on_failure: bool
     depth: int  # One more than that of its deepest parent.
     job: StoredJob | None
 
@@ -29,14 +31,17 @@ def placed_steps(reading: Reading) -> list[PlacedStep]:
     total, depths = reading.status.flow.steps, dict[Parents, int]()
     guessed = _guess_parents(known, total) if len(known) < total else {}
     placed: list[PlacedStep] = []
+    failure_steps = set(reading.status.flow.on_failure)
     for number in range(total):
         job, step = jobs.get(number), known.get(number)
         parents = tuple(step.parents) if step else guessed[number]
         if parents not in depths:
             depths[parents] = max((placed[it].depth + 1 for it in parents), default=0)
         state = job.state.value if job else DELETED if number < reading.looked else UNREAD
-        name, always = job.name[:200] if job else "", bool(step and step.always)
-        placed.append(PlacedStep(number, name, state, parents, always, depths[parents], job))
+        state = SKIPPED if job and was_skipped(job) else state
+        name, on_failure = job.name[:200] if job else "", number in failure_steps
+        always, depth = bool(step and step.always) and not on_failure, depths[parents]
+        placed.append(PlacedStep(number, name, state, parents, always, on_failure, depth, job))
     return placed
 
 

@@ -18,6 +18,7 @@ from duly.features.limits.lanes import DeclaredLimits
 from duly.features.limits.limiter import Limiter
 from duly.features.limits.sweep import Sweep
 from duly.features.parking import Unparker
+from duly.features.workflows.failure_steps import FailureSteps
 from duly.model.keys import PAUSED
 from duly.runtime import logs, timing
 from duly.runtime.periodic import PeriodicTask
@@ -39,6 +40,7 @@ class Scheduler:
     def __init__(self, core: Core) -> None:
         self.limits = DeclaredLimits(core.definitions, core.catalog)
         self.limiter = Limiter(core.store, self.limits)
+        self.failure_steps = FailureSteps(core.store)
         self.sweep = Sweep(core.store, self.limits)
         self.cron = CronScheduler(core.store, core.definitions)
         self.breaker = CircuitBreaker(core.store, _log_breaker_opened)
@@ -51,6 +53,7 @@ class Scheduler:
         releasers: dict[str, _Releaser] = {
             "cron": self.cron,
             "circuit breaker": self.breaker,
+            "failure steps": self.failure_steps,
             "limiter": self.limiter,
             "limit sweep": self.sweep,
             "outbox": self.outbox,

@@ -1,9 +1,10 @@
 """The work that is left undone when a queue, or the whole app, has no worker."""
 
 from duly.client.core import Core
-from duly.features import held_flows, workflows
+from duly.features import workflows
 from duly.features.history.trimming import trim
 from duly.features.parking import Unparker
+from duly.features.workflows.held import Tour
 from duly.model.jobs import State
 from duly.model.routes import split
 from duly.runtime import timing
@@ -24,7 +25,7 @@ class Upkeep:
         self._history = core.history
         self._scheduler = scheduler
         self._unparker = Unparker(core.store, core.definitions)
-        self._tour = held_flows.Tour(core.store)
+        self._tour = Tour(core.store)
         self._has_workers = True
         self._closed_up_to = ""
         self._tasks: list[PeriodicTask] = []

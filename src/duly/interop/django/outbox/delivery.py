@@ -15,6 +15,8 @@ from duly.brokers.job_records import receipt
 from duly.client.core import Core
 from duly.features.entries import Entry
 from duly.features.unique import has_keys, store_entries
+from duly.features.workflows.keys import flow_and_shape, key_in
+from duly.features.workflows.records import number_of, step_id
 from duly.interop.django.outbox.rows import Body, Row
 from duly.model.changes import Drop, Insert, Put
 from duly.model.errors import InvalidArguments
@@ -78,7 +80,9 @@ def deliver(core: Core, batch: Sequence[LoadedRow]) -> list[LoadedRow]:
     if keyed:
         _store_keyed(core, [entry for loaded in batch for entry in loaded.body.entries])
     else:
-        core.store.apply_each([[_marker(loaded.row.key), *_changes(loaded)] for loaded in batch])
+        groups = [[_marker(loaded.row.key), *_changes(loaded)] for loaded in batch]
+        stored = zip(batch, core.store.apply_each(groups), strict=True)
+        return [loaded for loaded, is_stored in stored if is_stored or _is_settled(core, loaded)]
     return list(batch)
 
 
@@ -100,7 +104,26 @@ def original_of(core: Core, job_id: str) -> str:
         core.store.record(prefix + job_id) for prefix in (DJANGO_RELAYED, DJANGO_DUPLICATE_OF)
     )
     original = (lasting or marker or job_id).partition(" ")[0]
+    flow_id, _, number = job_id.rpartition("-")
+    is_step = flow_id and number.isdecimal()
+    if is_step and (first := core.store.record(DJANGO_DUPLICATE_OF + step_id(flow_id, 0))):
+        return step_id(first.rpartition("-")[0], number_of(job_id))
     return job_id if original == _SENDING else original
+
+
+def _is_settled(core: Core, loaded: LoadedRow) -> bool:
+    """For a row that was refused. It was relayed before, or is a workflow whose key is taken."""
+    if not (key := key_in(loaded.body.records)) or has_arrived(core, loaded, loaded.row.key):
+        return True
+    if not (value := core.store.record(key.key)):
+        return False  # The key has just lapsed, so the next try starts the workflow.
+    (ours, shape), (first, first_shape) = flow_and_shape(key.value), flow_and_shape(value)
+    ttl = (key.ttl or 0) + _DUPLICATE_TTL
+    records = [_marker(loaded.row.key), _leading(ours, first, ttl)]
+    if shape == first_shape:  # Its first step's record stands for all of its steps.
+        records.append(_leading(step_id(ours, 0), step_id(first, 0), ttl))
+    core.store.apply(records)
+    return True
 
 
 def _store_keyed(core: Core, entries: Sequence[Entry]) -> None:
@@ -131,7 +154,11 @@ def _redirect(core: Core, entry: Entry, original: str) -> Put:
     insert, job = entry.insert, core.definitions.get(entry.insert.name)
     wait = max(insert.delay, insert.at - time.time(), read_meta(insert.meta).due_by)
     ttl = wait + ((job and job.keep) or 0) + _DUPLICATE_TTL
-    return Put(DJANGO_DUPLICATE_OF + insert.id, f"{original} {time.time() + ttl:.0f}", ttl)
+    return _leading(insert.id, original, ttl)
+
+
+def _leading(duplicate: str, original: str, ttl: float) -> Put:
+    return Put(DJANGO_DUPLICATE_OF + duplicate, f"{original} {time.time() + ttl:.0f}", ttl)
 
 
 def _send(core: Core, batch: Sequence[LoadedRow]) -> list[LoadedRow]:

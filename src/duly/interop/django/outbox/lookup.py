@@ -11,6 +11,7 @@ from django.db import Error as DatabaseError
 from duly.brokers import job_records
 from duly.client.core import Core, Outbox
 from duly.features.workflows import step_id
+from duly.features.workflows.keys import key_in
 from duly.interop.django.outbox import delivery
 from duly.interop.django.outbox.delivery import LoadedRow
 from duly.interop.django.outbox.relay import Relay
@@ -38,7 +39,9 @@ class Lookup(Outbox):
         # In the order that a job moves, so that one which is being relayed is not missed.
         loaded = _with_databases(lambda: self._load(job_id))
         if loaded and not delivery.has_arrived(self._core, loaded, job_id):
-            return _as_stored(loaded, job_id)
+            if not key_in(loaded.body.records):
+                return _as_stored(loaded, job_id)
+            self.relay(job_id)  # Only that shows whether the step is an earlier workflow's.
         return job_records.find(self._core.store, delivery.original_of(self._core, job_id))
 
     def original(self, job_id: str) -> str:

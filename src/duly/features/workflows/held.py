@@ -7,9 +7,10 @@ names one step and its holder, and is checked as it is read.
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from duly.features import workflows
-from duly.features.workflows import WorkflowStatus, step_id
+from duly.features.workflows.records import flow_of, step_id
+from duly.features.workflows.status import WorkflowStatus, read
 from duly.model.changes import Drop, Put
+from duly.model.finalizers import flow_changed
 from duly.model.jobs import State, StoredJob, meta_of
 from duly.model.keys import HELD_FLOW, JOIN
 from duly.stores.protocol import PAGE, Store
@@ -25,13 +26,16 @@ class Holder(NamedTuple):
 
 def held_steps(status: WorkflowStatus) -> dict[str, Holder]:
     """Each step that can't start until a person acts, with the step that is the cause."""
+    if (branching := status.branching).has_failed:
+        return {}
     states = {job.id: job.state for job in status.jobs}
     held: dict[str, Holder] = {}
     by_lane: dict[str, Holder | None] = {}
 
     def holder_of(job: StoredJob) -> Holder | None:
         step = meta_of(job).step
-        for parent in [step_id(status.id, number) for number in step.parents] if step else ():
+        parents = [it for it in (step.parents if step else ()) if it not in branching.skipped]
+        for parent in [step_id(status.id, number) for number in parents]:
             if parent in held:
                 return held[parent]
             state = states.get(parent, State.UNKNOWN)
@@ -61,17 +65,23 @@ class Tour:
     def step(self) -> int:
         """Returns how many steps it read."""
         self._drop_stale_entries()
-        lanes, read = self._store.lanes(JOIN, self._after_lane, PAGE), 0
+        lanes, steps = self._store.lanes(JOIN, self._after_lane, PAGE), 0
         for flow_id in dict.fromkeys(lane.split("/")[1] for lane in lanes):
-            if status := workflows.read(self._store, flow_id):
+            if status := read(self._store, flow_id):
                 self._index(status)
-                read += status.flow.steps
+                self._mark_if_missed(status)
+                steps += status.flow.steps
             self._after_lane = f"{JOIN}{flow_id}/~"
-            if read >= _STEPS_IN_A_TURN:
-                return read
+            if steps >= _STEPS_IN_A_TURN:
+                return steps
         if len(lanes) < PAGE:
             self._after_lane = ""
-        return read
+        return steps
+
+    def _mark_if_missed(self, status: WorkflowStatus) -> None:
+        """The last release's workers may rewrite a step's finalizers, and leave its mark out."""
+        if (branching := status.branching).to_cancel or branching.to_release:
+            self._store.apply([flow_changed(status.id, has_failure_steps=True)])
 
     def _index(self, status: WorkflowStatus) -> None:
         held = held_steps(status)
@@ -98,5 +108,8 @@ def _still_held(store: Store, entries: Mapping[str, str]) -> dict[str, tuple[Sto
     for key, (waiting, holder) in pairs.items():
         state = jobs[holder].state if holder in jobs else State.UNKNOWN
         if (job := jobs.get(waiting)) and job.lane.startswith(JOIN) and state in _HOLDING:
-            found[key] = job, Holder(holder, state)
+            # A flow that was held may since have failed elsewhere.
+            flow = (step := meta_of(job).step) and step.watched and flow_of(store, step.flow)
+            if not (flow and flow.failed):
+                found[key] = job, Holder(holder, state)
     return found

@@ -232,7 +232,7 @@ def test_limited_steps_are_never_demand(desk):
 
 @pytest.mark.parametrize(("flows", "steps", "closed"), [(120, 1, [100, 120]), (3, 80, [2, 3])])
 def test_a_turn_closes_a_bounded_number_of_flows_and_steps(desk, monkeypatch, flows, steps, closed):
-    monkeypatch.setattr(workflows, "_STEPS_IN_A_PASS", 150)
+    monkeypatch.setattr(workflows.ending, "STEPS_IN_A_PASS", 150)
     call = desk.job().prepare()
     for _ in range(flows):
         flow = desk.app.workflow()
