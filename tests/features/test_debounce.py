@@ -9,10 +9,13 @@ import duly
 import duly.testing
 from duly.admin.blocked.reasons import Explainer
 from duly.admin.dead_letters.actions import change_by_id
+from duly.admin.moving.mover import move_jobs
 from duly.client.enqueue import send
 from duly.features.debounce import storing
 from duly.model import keys
 from duly.model.jobs import State, meta_of
+from duly.stores.memory import MemoryStore
+from tests.support.desk import Desk
 
 BY_PRODUCT = duly.Debounce("3s", key="product")
 
@@ -401,3 +404,54 @@ def test_the_testing_clock_drives_the_wait():
             jobs.drain(over="2s")
         jobs.drain(over="3s")
         assert (runs, jobs.enqueued()) == (["v11", "mended"], [])
+
+
+@pytest.fixture
+def elsewhere(desk):
+    return Desk(MemoryStore(desk.clock), desk.clock)
+
+
+def test_a_job_that_moves_keeps_its_wait_and_takes_calls_in_its_new_store(desk, elsewhere):
+    first = debounced(desk, duly.Debounce("3s", key="product", max_wait="4s")).enqueue("v1")
+    move_jobs(desk.store, elsewhere.store, lambda count: None)
+    job = debounced(elsewhere)
+    assert (elsewhere.run(after=2), job.enqueue("v2").id) == ([], first.id)
+    assert (elsewhere.run(after=1), elsewhere.run(after=1)) == ([], ["v2"])
+    assert (desk.store.all_records(keys.DEBOUNCE), elsewhere.leftovers()) == ({}, [])
+
+
+@pytest.mark.parametrize("later", ["moves too", "is there"])
+def test_a_job_that_moves_gives_way_to_a_later_one(desk, elsewhere, later):
+    job, there = debounced(desk), debounced(elsewhere)
+    first = job.enqueue("v1")
+    desk.claim(after=3)
+    second = (job if later == "moves too" else there).enqueue("v2")
+    desk.crash()
+    move_jobs(desk.store, elsewhere.store, lambda count: None)
+    assert (there.enqueue("v3").id, elsewhere.app.get(first.id).state()) == (second.id, "cancelled")
+    assert (elsewhere.run(after=3), elsewhere.drain(), elsewhere.leftovers()) == (["v3"], [], [])
+
+
+def test_a_dead_letter_that_moves_is_still_known_to_be_replaced(desk, elsewhere):
+    job = debounced(desk, retry=duly.Retry(attempts=1))
+    dead = job.enqueue("v1")
+    fail(desk, *desk.claim(after=3))
+    job.enqueue("v2"), desk.run(after=3)
+    move_jobs(desk.store, elsewhere.store, lambda count: None)
+    assert change_by_id(elsewhere.core, "retry", [dead.id]).replaced == 1
+
+
+def test_a_call_that_keeps_losing_races_counts_as_made_before_the_winner(desk, monkeypatch):
+    job, apply_each, rivals = debounced(desk), desk.store.apply_each, []
+    first = job.enqueue("v1")
+
+    def late(groups):
+        with monkeypatch.context() as patch:
+            patch.setattr(desk.store, "apply_each", apply_each)
+            rivals.append(job.enqueue(f"rival {len(rivals)}"))
+        return apply_each(groups)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(desk.store, "apply_each", late)
+        assert job.enqueue("loser") == first
+    assert (rivals, desk.run(after=3)) == ([first] * 2, ["rival 1"])

@@ -782,3 +782,28 @@ def test_a_search_says_how_many_jobs_wait_in_the_outbox(shop):
     """)
     said = shop.manage("duly", "jobs", "list", "--where", "a").stderr
     assert "2 jobs in the outbox can't be listed" in said
+
+
+def test_debounced_calls_keep_their_order_through_the_outbox(shop):
+    shop.script("""
+        from duly.interop.django.outbox.relay import Relay
+
+        @app.job(within="5s", name="reindex", debounce=duly.Debounce("1h", key=()))
+        def reindex(title: str) -> None: ...
+
+        with transaction.atomic():
+            first, second = reindex.enqueue("v1"), reindex.enqueue("v2")
+        with pytest.raises(ZeroDivisionError), transaction.atomic():
+            reindex.enqueue("undone"), 1 / 0
+        assert (app.get(second.id), store.job(first.id).payload) == (first, b'{"title":"v2"}')
+        assert store.job(first.id).due == pytest.approx(time.time() + 3600, abs=60)
+
+        with unrelayed():
+            reindex.enqueue("v3")
+        left_by_a_crash = rows.get()
+        last = reindex.enqueue("v4")
+        left_by_a_crash.save()
+        Relay(app._core).move_page("default")
+        assert (app.get(last.id), store.job(first.id).payload) == (first, b'{"title":"v4"}')
+        assert not rows.exists()
+    """)

@@ -210,7 +210,6 @@ class Workflow(WorkflowHandle):
             call, lane = self._calls[number], graph.lanes[number]
             # A step with parents takes no unique key: while blocked, it would suppress equal jobs.
             job = replace(call._definition, unique=None) if lane else call._definition
-            job = replace(job, debounce=None) if job.debounce else job  # Its arguments are its own.
             meta = Metadata(step=graph.steps[number])
             insert = make_entry(job_id, job, call._payload, call._options, meta).insert
             insert.lane = lane or insert.lane

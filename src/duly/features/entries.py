@@ -53,7 +53,7 @@ def make_entry(
         meta.keyed_by = keyed_by(job)
     if options.group:  # It waits for its limits once it is first in its group.
         insert.lane = meta.group = group_lane(job.queue, options.group)
-    if rule := job.debounce:
+    if (rule := job.debounce) and not meta.step:  # A step always runs, with its own arguments.
         same = digest({"": (digest(arguments, rule.key), options.to)}, None)
         meta.keys = [f"{DEBOUNCE}{name}/{same}" for name in job.names]
         entry.debounce, insert.delay = tuple(meta.keys), max(insert.delay, rule.quiet)

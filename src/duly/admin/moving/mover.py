@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from duly.admin.moving import changes, records
 from duly.admin.moving.changes import MoveLane, moving
+from duly.admin.moving.debounced import arrivals, is_debounced
 from duly.admin.moving.records import LockedStore
 from duly.features import workflows
 from duly.features.workflows import WorkflowStatus
@@ -114,8 +115,17 @@ class _Mover:
         copies = [copy for copy in copies if copy.id not in stayed]
         self._arrived |= {step.flow for copy in copies if (step := meta_of(copy).step)}
         lone = [copy for copy in copies if not meta_of(copy).step]
+        debounced = {it.id: it for it in lone if is_debounced(it)}
+        lone = [copy for copy in lone if copy.id not in debounced]
         groups: list[Group] = [[move, *keys] for move, keys in map(changes.unblock, lone)]
         self._count([*compress(lone, self._destination.apply(groups))])
+        self._unblock_debounced([*debounced.values()])
+
+    def _unblock_debounced(self, copies: Sequence[StoredJob]) -> None:
+        store = self._destination.store
+        while copies := sorted(copies, key=lambda job: job.id, reverse=True):
+            self._count([*compress(copies, self._destination.apply(arrivals(store, copies)))])
+            copies = moving(store.read([job.id for job in copies]))  # A call took their key.
 
     def _unblock_workflows(self) -> None:
         source, destination = self._source, self._destination
