@@ -5,18 +5,27 @@ from duly.client.enqueue import Call
 from duly.client.extensions import Alert, Event, Middleware, Outgoing
 from duly.client.handle import Handle
 from duly.client.job import Job
+from duly.client.run import Run, current
 from duly.client.workflow import Failed, Workflow, WorkflowHandle
 from duly.interop.systems import Celery, Sidekiq
 from duly.model.controls import Concurrency, Debounce, Rate, Unique
 from duly.model.cron import Cron
-from duly.model.errors import Error, InvalidArguments, InvalidJob, JobFailed, Timeout, Unavailable
+from duly.model.errors import (
+    Error,
+    InvalidArguments,
+    InvalidJob,
+    JobEnded,
+    JobFailed,
+    Timeout,
+    Unavailable,
+)
 from duly.model.jobs import Progress, State
 from duly.model.policies import Deadline, Depth, Fixed, Latency
 from duly.model.retry import Abort, Retry, Snooze
+from duly.model.steps import InvalidStep
 from duly.observe.alerts.channels import PagerDuty, Slack, Webhook
 from duly.observe.tracing import Tracing
 from duly.runtime.log_context import log_context
-from duly.runtime.run import Run, current
 from duly.web import dashboard
 
 __all__ = [
@@ -37,7 +46,9 @@ __all__ = [
     "Handle",
     "InvalidArguments",
     "InvalidJob",
+    "InvalidStep",
     "Job",
+    "JobEnded",
     "JobFailed",
     "Latency",
     "Middleware",

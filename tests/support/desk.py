@@ -63,7 +63,8 @@ class Desk:
         while self.must_sweep:
             self.must_sweep = self.scheduler.sweep.step() <= 0
         scheduler = self.scheduler
-        for chore in scheduler.cron, scheduler.breaker, scheduler.failure_steps, scheduler.limiter:
+        first = scheduler.cron, scheduler.breaker, scheduler.closer, scheduler.waker
+        for chore in *first, scheduler.failure_steps, scheduler.limiter:
             while chore.step() <= 0:
                 pass
         workflows.close_ended(self.store)

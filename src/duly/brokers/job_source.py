@@ -77,6 +77,9 @@ class BrokerJobSource(JobSource):
             was_watching = self._is_watching
             return messages.changed.wait_for(has_news, timeout)
 
+    def hand_off(self, job_id: str) -> None:
+        self._messages.hand_off_jobs([job_id], done=())
+
     def _watch(self, request: ClaimRequest, timeout: float) -> None:
         try:
             self._store.wait(request, timeout)

@@ -16,7 +16,6 @@ from duly.client.job import Job, checked_key
 from duly.client.workflow import Workflow, WorkflowHandle, find_workflow
 from duly.features.cron import schedules
 from duly.model.callables import entry_point, signature_of
-from duly.model.codec.custom import CustomTypes
 from duly.model.controls import (
     Concurrency,
     Debounce,
@@ -34,7 +33,6 @@ from duly.model.queues import Isolation
 from duly.model.retry import Retry
 from duly.model.signature import Signature
 from duly.model.units import Duration, optional_seconds, positive_seconds, whole_number
-from duly.runtime import off_loop
 from duly.runtime.operations import Operation
 from duly.stores import resolve
 
@@ -99,7 +97,6 @@ class App:
         url = os.environ.get("DULY_URL", "sqlite:///duly.db") if url is None else url
         self._core = Core(resolve(url), namespace, max_connections)
         self._core.history = declare.history_of(history)
-        self._custom_types = CustomTypes(off_loop.call)
 
     @overload
     def job(self, /, **options: Unpack[declare.JobOptions]) -> _Decorator: ...
@@ -159,7 +156,7 @@ class App:
                 name=own,
                 function=function,
                 is_async=inspect.iscoroutinefunction(entry_point(function)),
-                signature=Signature(function, own, supplied, self._custom_types),
+                signature=Signature(function, own, supplied, self._core.custom_types),
                 queue=declare.queue_for_job(core.catalog, own, within, queue),
                 timeout=limit,
                 keep=kept,
@@ -191,7 +188,7 @@ class App:
 
         `encode` returns any value that needs no annotation, and `decode` is given that value.
         """
-        self._custom_types.add(kind, encode, decode)
+        self._core.custom_types.add(kind, encode, decode)
 
     def queue(
         self,

@@ -17,11 +17,13 @@ from duly.brokers.combined import AllBackends, CombinedStats
 from duly.brokers.registry import Brokers, override_of
 from duly.client.extensions import Middleware
 from duly.features.history.reading import record_of
+from duly.model.codec.custom import CustomTypes
 from duly.model.definition import Definition
 from duly.model.errors import Error, InvalidJob, suggestion
 from duly.model.history import DEFAULT_KEPT, Record
 from duly.model.jobs import StoredJob
 from duly.model.queues import Catalog
+from duly.runtime import off_loop
 from duly.runtime.batching import Batcher
 from duly.runtime.operations import Blocking, Operation, run
 from duly.runtime.threads import join_calls
@@ -81,6 +83,7 @@ class Core:
         self.history: float | None = DEFAULT_KEPT  # How long an ended job's record stays.
         self.catalog = Catalog()
         self.definitions: dict[str, Definition] = {}  # By name and by alias.
+        self.custom_types = CustomTypes(off_loop.call)
         self.hooks: dict[str, list[Callable[..., Any]]] = defaultdict(list)
         self.middleware: list[Middleware] = []
         # Each imports jobs from outside, and returns the seconds until it should be called again.

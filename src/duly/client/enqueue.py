@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -12,24 +13,20 @@ from duly.client.core import Core
 from duly.client.extensions import Outgoing
 from duly.client.handle import Handles
 from duly.client.origins import current_origin
-from duly.client.storing import write, write_in_transaction
+from duly.client.storing import ain_transaction, in_transaction, write, write_in_transaction
 from duly.features.entries import Entry, make_entry
 from duly.model.batches import batches
 from duly.model.changes import Put
 from duly.model.definition import Definition, Options
-from duly.model.errors import InvalidArguments, Unavailable
+from duly.model.errors import InvalidArguments
 from duly.model.ids import broker_id, new_ids
 from duly.model.jobs import Metadata, read_meta
 from duly.model.routes import routed
 from duly.runtime.batching import Deadline
 from duly.runtime.log_context import bound_headers
-from duly.runtime.operations import Blocking
 from duly.runtime.run import running
 from duly.stores.caller_connection import (
-    AsyncCallerConnection,
-    CallerConnection,
     Script,
-    wrap_connection,
 )
 
 BATCH = 1000
@@ -83,52 +80,29 @@ async def asend(
 
 
 def deliver(core: Core, batch: EnqueueBatch) -> None:
-    with _through_middleware(core, batch):
+    with through_middleware(core, batch):
         if not (core.framework_transaction and core.framework_transaction.take(batch)):
             store_batch(core, batch, batch.connection)
 
 
 def store_batch(core: Core, batch: EnqueueBatch, connection: object) -> None:
-    if connection is None or not _in_plain_transaction(core, batch, connection):
+    if connection is None or not in_transaction(connection, partial(_script, core, batch)):
         core.run(write(core, batch.entries, batch.records))
     if batch.on_stored:
         batch.on_stored()
 
 
-def _in_plain_transaction(core: Core, batch: EnqueueBatch, connection: object) -> bool:
-    if not isinstance(caller := wrap_connection(connection), CallerConnection):
-        raise InvalidArguments("connection= is async. Await aenqueue or aenqueue_many instead.")
-    return caller.run(_in_transaction(core, batch, caller.database))
-
-
 async def adeliver(core: Core, batch: EnqueueBatch, deadline: Deadline | None = None) -> None:
     deadline = deadline or Deadline()
-    with _through_middleware(core, batch):
+    with through_middleware(core, batch):
         if core.framework_transaction and await core.framework_transaction.atake(batch, deadline):
             return
-        if batch.connection is None or not await _in_async_transaction(core, batch, deadline):
+        if batch.connection is None or not await ain_transaction(
+            core, batch.connection, partial(_script, core, batch), deadline
+        ):
             await core.batcher.arun(write(core, batch.entries, batch.records), deadline)
         if batch.on_stored:
             batch.on_stored()
-
-
-async def _in_async_transaction(core: Core, batch: EnqueueBatch, deadline: Deadline) -> bool:
-    async def call(function: Callable[[], object]) -> object:
-        deadline.restart()  # The caller's own statements have its driver's time-outs.
-        try:
-            return (await core.batcher.ask([Blocking(lambda _: function())], deadline))[0]
-        except Unavailable as error:
-            raise Unavailable(str(error)) from None  # The jobs go by the caller's connection.
-
-    if not isinstance(caller := wrap_connection(batch.connection), AsyncCallerConnection):
-        # On another thread, Django's would be another connection, outside the transaction.
-        raise InvalidArguments(
-            "connection= is not async. Call enqueue or enqueue_many instead, "
-            "on the thread that holds its transaction."
-        )
-    joined = await caller.run(_in_transaction(core, batch, caller.database), call)
-    deadline.restart()
-    return joined
 
 
 def send_many(core: Core, calls: Iterable[Call], connection: object) -> Handles:
@@ -166,7 +140,7 @@ def check_call(core: Core, call: Call) -> None:
         )
 
 
-def _in_transaction(core: Core, batch: EnqueueBatch, database: str) -> Script[bool]:
+def _script(core: Core, batch: EnqueueBatch, database: str) -> Script[bool]:
     for call in batch.calls:
         if call._options.group:
             check_options(core.catalog, call._definition, replace(call._options, connection=True))
@@ -210,7 +184,7 @@ def _noting_progress(core: Core) -> Iterator[Handles]:
 
 
 @contextmanager
-def _through_middleware(core: Core, batch: EnqueueBatch) -> Iterator[None]:
+def through_middleware(core: Core, batch: EnqueueBatch) -> Iterator[None]:
     inserts = [entry.insert for entry in batch.entries]
     if (size := sum([len(insert.payload) for insert in inserts])) > MAX_BATCH_BYTES:
         raise InvalidArguments(

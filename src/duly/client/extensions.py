@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 
-from duly.runtime.run import Run
+if TYPE_CHECKING:
+    from duly.client.run import Run
 
 Moment = Literal["done", "retry", "dead", "alert", "worker_start", "worker_stop"]
 AlertKind = Literal[
@@ -71,5 +72,5 @@ class Middleware:
     def enqueue(self, outgoing: Outgoing, /) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def run(self, run: Run, /) -> AbstractContextManager[object]:
+    def run(self, run: "Run", /) -> AbstractContextManager[object]:
         return nullcontext()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Generic, TypeVar, overload
 
 from duly.brokers import job_records
+from duly.client import signals
 from duly.client.core import Core
 from duly.features.cancel import cancel, progress_of
 from duly.features.history.reach import reach_of
@@ -74,6 +75,17 @@ class Handle(Generic[R]):
 
     async def acancel(self, reason: str = "cancelled by request", *, force: bool = False) -> bool:
         return await self._core.arun(self._cancel(reason, force))
+
+    def send(self, name: str, value: object = None, *, connection: object = None) -> None:
+        """Give the job a signal, which is kept until it calls `receive`.
+
+        With `connection`, it is part of that connection's transaction. Raises `JobEnded`.
+        """
+        signals.send(self._core, self.id, name, signals.encode(self._core, name, value), connection)
+
+    async def asend(self, name: str, value: object = None, *, connection: object = None) -> None:
+        text = signals.encode(self._core, name, value)
+        await signals.asend(self._core, self.id, name, text, connection)
 
     def result(self, timeout: Duration | None = None) -> R:
         """Wait for the job to end. Raises `JobFailed` if it is dead or cancelled."""

@@ -1,7 +1,7 @@
 """Writing a batch of jobs: to the store, to their brokers, or in the caller's transaction."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from duly.brokers.job_records import receipt
@@ -11,13 +11,49 @@ from duly.features.entries import Entry
 from duly.features.unique import has_keys, store_entries, store_in_transaction
 from duly.features.workflows.keys import key_in
 from duly.model.changes import Drop, Put
-from duly.model.errors import Unavailable
+from duly.model.errors import InvalidArguments, Unavailable
 from duly.model.keys import OUTBOX_LANE
 from duly.model.wake_ups import wake_ups_for
-from duly.runtime.operations import Operation
+from duly.runtime.batching import Deadline
+from duly.runtime.operations import Blocking, Operation
 from duly.runtime.run import running
-from duly.stores.caller_connection import Script
+from duly.stores.caller_connection import (
+    AsyncCallerConnection,
+    CallerConnection,
+    Script,
+    wrap_connection,
+)
 from duly.stores.requests import apply
+
+
+def in_transaction(connection: object, script: Callable[[str], Script[bool]]) -> bool:
+    """`script` is given the kind of database, and says whether there was a transaction to join."""
+    if not isinstance(caller := wrap_connection(connection), CallerConnection):
+        raise InvalidArguments(
+            "connection= is async. Await aenqueue, aenqueue_many, astart or asend instead."
+        )
+    return caller.run(script(caller.database))
+
+
+async def ain_transaction(
+    core: Core, connection: object, script: Callable[[str], Script[bool]], deadline: Deadline
+) -> bool:
+    async def call(function: Callable[[], object]) -> object:
+        deadline.restart()  # The caller's own statements have its driver's time-outs.
+        try:
+            return (await core.batcher.ask([Blocking(lambda _: function())], deadline))[0]
+        except Unavailable as error:
+            raise Unavailable(str(error)) from None  # The writes go by the caller's connection.
+
+    if not isinstance(caller := wrap_connection(connection), AsyncCallerConnection):
+        # On another thread, Django's would be another connection, outside the transaction.
+        raise InvalidArguments(
+            "connection= is not async. Call enqueue, enqueue_many, start or send instead, "
+            "on the thread that holds its transaction."
+        )
+    joined = await caller.run(script(caller.database), call)
+    deadline.restart()
+    return joined
 
 
 def write_in_transaction(
@@ -27,7 +63,7 @@ def write_in_transaction(
     store = core.store
     transaction = store.transactional(database)
     yield from transaction.begin()
-    if _must_be_durable():
+    if must_be_durable():
         yield store.require_durable
     for entry in entries:
         if entry.for_broker:
@@ -54,7 +90,7 @@ def write(core: Core, entries: Sequence[Entry], records: Sequence[Put]) -> Opera
             yield from _send_to_brokers(core, entries, records)
         else:
             yield from store_entries.operation(
-                entries, records, core.definitions, _must_be_durable()
+                entries, records, core.definitions, must_be_durable()
             )
     except Unavailable as error:
         raise explained(error, entries) from None
@@ -72,7 +108,7 @@ def explained(error: Unavailable, entries: Sequence[Entry]) -> Unavailable:
     return uncertain
 
 
-def _must_be_durable() -> bool:
+def must_be_durable() -> bool:
     # A running job is let through. Refused, it would repeat its work until it was dead.
     return not running.possible_callers()
 
@@ -97,7 +133,7 @@ def _send_to_brokers(
     try:
         if staying := [entry for entry in entries if not entry.for_broker]:
             yield from store_entries.operation(
-                staying, records, core.definitions, _must_be_durable()
+                staying, records, core.definitions, must_be_durable()
             )
     except Unavailable as error:
         error.uncertain = True

@@ -18,6 +18,7 @@ from duly.brokers.handoff import hand_off_first
 from duly.brokers.registry import REDELIVERED_WITHIN, Brokers, announced_routes
 from duly.features import statistics
 from duly.features.history.reading import record_of
+from duly.features.steps.closing import close_if_over
 from duly.model.errors import Error
 from duly.model.ids import is_broker_id, made_at, may_belong_to
 from duly.model.jobs import ENDED, Cancellation, Progress, State, storable
@@ -52,14 +53,21 @@ def cancel(
     One that went by a broker may be impossible to find. Then it says no, and still bars its start.
     """
     if not is_broker_id(job_id):
-        return (yield from cancel_stored.operation(job_id, reason, force))
+        return (yield from _cancel_with_children(job_id, reason, force))
     job = yield from job_records.find.operation(job_id)
     if job.state in ENDED if job else (yield from record_of.operation(job_id)):
         return False
     if job and job.version and not job.lane.startswith(OUTBOX_LANE):
-        return (yield from cancel_stored.operation(job_id, reason, force))
+        return (yield from _cancel_with_children(job_id, reason, force))
     stop = partial(_cancel_message, job_id, job.queue if job else None, reason, force, brokers)
     return bool((yield Blocking(stop, seconds=2 * ANSWER_WITHIN)))
+
+
+def _cancel_with_children(job_id: str, reason: str, force: bool) -> Operation[bool]:
+    """A scheduler would cancel them too, but some might start first."""
+    if was_unfinished := (yield from cancel_stored.operation(job_id, reason, force)):
+        yield from close_if_over(job_id)
+    return was_unfinished
 
 
 def _cancel_message(

@@ -56,7 +56,7 @@ def covers(
         return False
     if meta.cancel or not _is_equal(jobs.get(new.name), new.payload, holder.payload):
         return False
-    if holder.running:
+    if holder.running or meta.has_steps:
         # A job that enqueues its own equal is asking for another run.
         return not entry.until_start and holder_id not in entry.enqueued_by
     if meta.is_expired(holder.enqueued, now):

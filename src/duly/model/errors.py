@@ -46,6 +46,10 @@ class JobFailed(Error):
     """A result was asked of a job that ended without one."""
 
 
+class JobEnded(Error):
+    """A signal was not sent, since its job has ended or was never stored."""
+
+
 class LeaseLost(Error):
     """The store no longer recognises this owner, so its jobs belong to others now."""
 

@@ -15,6 +15,7 @@ from duly.model.keys import (
     JOINED,
     MOVING_LANE,
     OUTBOX_LANE,
+    STEPS_ENDED,
     WORKFLOW_CHANGED,
     WORKFLOW_CHECK,
 )
@@ -30,7 +31,11 @@ def finalizers_of(job_id: str, meta: Metadata, has_result: bool = False) -> tupl
     changes += release_permits(meta)
     if meta.group:
         changes.append(Drop(GROUP_HOLDER + meta.group, job_id, optional=True))
-    if step := meta.step:
+    if (step := meta.step) and step.is_child:
+        lane = children_lane(step.flow)
+        wake_parent = children_revised(step.flow, job_id), Release(lane)
+        changes += wake_parent if step.counted else [CountDown(lane, wake_parent)]
+    elif step:
         changed = flow_changed(step.flow, step.watched)
         if step.counted:
             changes.append(changed)
@@ -50,6 +55,21 @@ def flow_changed(flow: str, has_failure_steps: bool) -> Put:
 def join_key(flow: str, join: int | str) -> str:
     """Names both the count of a join's parents and the lane where its steps wait."""
     return f"{JOIN}{flow}/{join}"
+
+
+def children_lane(flow: str) -> str:
+    """Where a job waits for the children of a gather. It also names the count of those left."""
+    return join_key(flow, 0)
+
+
+def children_revised(flow: str, token: str) -> Put:
+    """A parent blocks only if this has not changed since it saw that some had yet to end."""
+    return Put(join_key(flow, "revision"), token, CANCELLED_KEPT)
+
+
+def close_steps(job_id: str, meta: Metadata) -> list[Put]:
+    """Marks a job that is over, so that its saved steps are deleted and its children cancelled."""
+    return [Put(STEPS_ENDED + job_id, "")] if meta.has_steps else []
 
 
 def arrive(flow: str, join: int) -> CountDown:
@@ -98,11 +118,11 @@ def wait_again(
 
 
 def cancel_and_record(job: StoredJob, meta: Metadata, now: float) -> list[Change]:
-    return [cancelled(job, meta), history.cancellation(job, meta, now)]
+    return [cancelled(job, meta), history.cancellation(job, meta, now), *close_steps(job.id, meta)]
 
 
 def cancelled(job: StoredJob, meta: Metadata) -> Move:
-    keep = None if meta.step else CANCELLED_KEPT
+    keep = None if meta.step and not meta.step.is_child else CANCELLED_KEPT
     move = Move(job.id, job.version, State.CANCELLED, meta=meta.dump(), keep=keep)
     if freed := lanes_served(job, meta):
         move.finalizers = *finalizers_of(job.id, meta), *wake_ups(dict.fromkeys(freed), time.time())

@@ -5,7 +5,7 @@ kinds and fields. A store searches entries as text, so times are whole milliseco
 and defaults are left out: a search for a small number then finds few that it should not.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import msgspec
@@ -25,10 +25,12 @@ from duly.model.jobs import (
     meta_of,
     storable,
 )
-from duly.model.secrets import masked, scrub
+from duly.model.secrets import masked, scrub, secrets_in
+from duly.model.steps import Saved
 
 DEFAULT_KEPT = 86400.0
 LOG_LINES = 50
+_STEPS_KEPT = 100
 _LONGEST_ERROR = 2000
 
 _encode = msgspec.json.Encoder().encode
@@ -55,6 +57,17 @@ class Attempt(Struct, array_like=True):
     error: str
     traceback: str
     logs: list[LogLine]
+
+
+class Steps(Struct, array_like=True):
+    """The last steps of a job that has ended, without what they saved."""
+
+    id: str
+    entry: Literal["steps"]
+    count: int
+    last: list[
+        tuple[str, str, int, bool]
+    ]  # Each one's kind and name, a time, and if it ended then.
 
 
 class PastFailure(Struct, array_like=True):
@@ -163,6 +176,15 @@ def attempt(job: StoredJob, failure: Failure, logs: Sequence[LogLine] = ()) -> A
     run = failure.attempt, failure.kind, due, started, ended, failure.worker
     entry = Attempt(job.id, "attempt", *run, failure.error, failure.traceback, list(logs))
     return Append(job.id, _encode(entry))
+
+
+def steps(job: StoredJob, meta: Metadata, saved: Iterable[Saved]) -> Append:
+    latest = {it.step: it for it in sorted(saved, key=lambda it: (it.order, it.part == "result"))}
+    secrets, last = secrets_in(job.payload, meta.headers), []
+    for it in [*latest.values()][-_STEPS_KEPT:]:
+        name = scrub(it.step.name, secrets)
+        last.append((str(it.step.kind), name, milliseconds(it.at), it.part == "result"))
+    return Append(job.id, _encode(Steps(job.id, "steps", len(latest), last)))
 
 
 def _record(

@@ -26,6 +26,7 @@ STORED = tuple(state for state in State if state is not State.UNKNOWN)
 NOT_STORED = 0  # The version of a job that is still only a broker's message.
 LOG_CONTEXT = "log."  # Begins the name of each header that is a field of the log context.
 CANARY = "duly.canary"  # A drill's job, which every worker knows and which does nothing.
+CHILDREN = "u"  # Ends the `flow` of the children of a gather. No other id ends with it.
 STORED_NAMES = {"meta": "trail", "finalizers": "ending"}  # In columns, scripts and messages.
 _EXPIRED = "it expired before it could"
 _UNKNOWN = "(unknown)"  # Where an `_Extensible` keeps such fields in memory. Never stored.
@@ -80,7 +81,7 @@ class Cancellation(_Extensible):
 
 
 class Step(_Extensible):
-    """A job's place in a workflow. Steps and joins go by number."""
+    """A job's place in a workflow, or in a gather. Steps and joins go by number."""
 
     flow: str
     parents: list[int] = []
@@ -89,6 +90,11 @@ class Step(_Extensible):
     joins_on_end: list[int] = []
     counted: bool = False  # It has ended once already, and was retried.
     watched: bool = False  # Its workflow has failure steps.
+    keep: float | None = None  # How long a child stays once its parent has its result.
+
+    @property
+    def is_child(self) -> bool:
+        return self.flow.endswith(CHILDREN)
 
 
 class Origin(Struct, array_like=True, frozen=True):
@@ -138,10 +144,13 @@ class Metadata(_Extensible, rename={"permit_token": "ticket", "breaker_wait": "h
     probe: bool = False  # This run tests whether its breaker can close.
     group: str = ""  # The lane of its FIFO group.
     origin: Origin | None = None
+    has_steps: bool = False  # An earlier run used them, so the next resumes its work.
 
     @property
     def enqueued_by(self) -> Origin | None:
-        return Origin("workflow", id=self.step.flow) if self.step else self.origin
+        if self.step and not self.step.is_child:
+            return Origin("workflow", id=self.step.flow)
+        return self.origin
 
     def is_expired(self, enqueued: float, now: float) -> bool:
         return self.expires is not None and now > enqueued + self.expires

@@ -44,6 +44,14 @@ JOINED = "joined/"
 HELD_FLOW = "flow-held/"
 WORKFLOW_KEY = IDEMPOTENCY + "(workflow)/"
 
+# Steps, sleeps, signals and children.
+SAVED = "saved/"  # Followed by a job's id. All that it has saved, and its unread signals.
+HAS_STEPS = "has-steps/"
+STEPS_ENDED = "steps-ended/"
+STEPS_TOUR = "steps-tour"
+SIGNAL_LANE = "signal/"
+WAIT_ENDS = "wait-ends/"
+
 # The circuit breaker.
 BREAKER = "storm/"
 BREAKER_OPEN = BREAKER + "hold/"

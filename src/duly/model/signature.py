@@ -123,6 +123,9 @@ class Signature:
     def encode(self, name: str, value: object) -> bytes:
         return self._codecs[name].encode(value)
 
+    def codec_of(self, name: str) -> Codec:
+        return self._codecs[name]
+
     def join(self, encoded: Mapping[str, bytes], positional: int) -> bytes:
         """The payload of a call that passed this many of its arguments by position."""
         members: dict[str, Any] = {}

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from duly.client.extensions import Middleware, Outgoing
+from duly.client.run import Run
 from duly.model.errors import needs_extra
 from duly.model.retry import Snooze
-from duly.runtime.run import Run
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider

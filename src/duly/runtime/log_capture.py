@@ -8,7 +8,7 @@ from functools import cache
 from duly.model.history import LOG_LINES, LogLine, milliseconds
 from duly.model.jobs import storable
 from duly.model.secrets import scrub, secrets_in
-from duly.runtime.run import Run, current_run
+from duly.runtime.run import BaseRun, current_run
 
 _LONGEST_LINE = 1000
 
@@ -28,7 +28,7 @@ def install() -> None:
     logging.Logger.callHandlers = call_and_keep  # type: ignore[method-assign]
 
 
-def lines_of(run: Run) -> list[LogLine]:
+def lines_of(run: BaseRun) -> list[LogLine]:
     """Masked, and oldest first."""
     return masked_lines(list(run._control.log_lines or ()), run._payload, run.headers)
 
@@ -40,7 +40,7 @@ def masked_lines(
     return [LogLine(it.at, it.level, it.logger, _safe(it.message, secrets)) for it in lines]
 
 
-def _keep(run: Run, record: logging.LogRecord) -> None:
+def _keep(run: BaseRun, record: logging.LogRecord) -> None:
     control, text = run._control, _text_of(record)
     # A cut could split a secret. A line that needs none is masked only if the run fails.
     if len(text) > _LONGEST_LINE or not text.isascii():

@@ -1,4 +1,4 @@
-"""A running job's view of itself."""
+"""What passes between a run and its worker, and the part of a `Run` that needs no store."""
 
 import math
 import time
@@ -11,6 +11,7 @@ from duly.model.errors import Error, InvalidArguments
 from duly.model.history import LogLine
 from duly.model.jobs import ENDED, Metadata, Progress, State, StoredJob, storable
 from duly.model.secrets import scrub, secrets_in
+from duly.model.steps import Records
 
 _LONGEST_MESSAGE = 1000
 
@@ -38,7 +39,8 @@ class RunControl:
     share_log_line: Callable[[int, LogLine], None] | None = None
     progress: Progress | None = None
     awaited: Awaited | None = None
-    on_change: Callable[[], None] | None = None  # Of those last two.
+    deferred: Records | None = None  # What its steps have left for the worker to save.
+    on_change: Callable[[], None] | None = None  # Of those last three.
 
     def time_left(self) -> float:
         now = time.monotonic()
@@ -56,14 +58,13 @@ class RunControl:
             self.on_change()
 
 
-class Run:
-    """One attempt at a job."""
-
+class BaseRun:
     __slots__ = (
         "_control",
         "_inputs",
         "_meta",
         "_payload",
+        "_stored",
         "attempt",
         "headers",
         "id",
@@ -75,6 +76,7 @@ class Run:
         self.id = stored.id
         self.job = job
         self.queue = stored.queue
+        self._stored = stored
         self._payload = stored.payload
         self.attempt = meta.attempts + 1
         self.headers: Mapping[str, str] = meta.headers
@@ -86,11 +88,6 @@ class Run:
     def inputs(self) -> Sequence[Any]:
         """The results of the steps that this one came after, in order. Read at first use."""
         return self._inputs()
-
-    @property
-    def idempotency_key(self) -> str:
-        """The same in every attempt: the key that the job was enqueued with, or else its id."""
-        return self._meta.idempotency_key or self.id
 
     @property
     def stopping(self) -> bool:
@@ -117,11 +114,10 @@ class Run:
         self._control.changed()
 
 
-current_run: ContextVar[Run] = ContextVar("duly.current")
+current_run: ContextVar[BaseRun] = ContextVar("duly.current")
 
 
-def current() -> Run:
-    """The job that this code is running in."""
+def current_base() -> BaseRun:
     try:
         return current_run.get()
     except LookupError:
@@ -146,10 +142,12 @@ class Running:
     """The runs of this process, for code on a thread that has no `current` one."""
 
     def __init__(self) -> None:
-        self.runs: Callable[[], Sequence[Run]] = tuple  # A worker sets these.
+        self.runs: Callable[[], Sequence[BaseRun]] = tuple  # A worker sets these.
+        self.is_draining: Callable[[], bool] = bool  # It is stopping, or takes no more jobs.
+        self.hand_off: Callable[[str], None] = lambda _: None  # Stores a broker's running job.
         self.on_other_thread_waiting: Callable[[Awaited | None], None] = lambda _: None
 
-    def possible_callers(self) -> Sequence[Run]:
+    def possible_callers(self) -> Sequence[BaseRun]:
         return [run] if (run := current_run.get(None)) else self.runs()
 
 

@@ -33,6 +33,10 @@ class JobSource(Protocol):
     def wait(self, request: ClaimRequest, timeout: float) -> bool:
         """Block until a claim may be worth trying."""
 
+    def hand_off(self, job_id: str) -> None:
+        """Have the store hold a job that the owner is running, if it came from elsewhere."""
+        return
+
 
 class StoreJobSource(JobSource):
     def __init__(self, store: Store, owner: str) -> None:

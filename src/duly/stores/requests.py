@@ -83,6 +83,28 @@ class CountNumbered(Request):
         return self.prefix
 
 
+class ReadPrefixes(Request):
+    """Answered with the first records under each."""
+
+    prefixes: tuple[str, ...]
+    limit: int
+
+    @classmethod
+    def perform(cls, store: RecordStore, requests: Sequence[Self]) -> list[list[dict[str, str]]]:
+        prefixes = [prefix for request in requests for prefix in request.prefixes]
+        found = iter(store.records_under(prefixes, requests[0].limit))
+        return [list(islice(found, len(request.prefixes))) for request in requests]
+
+    def key(self) -> Hashable:
+        return ReadPrefixes, self.limit
+
+    def limits(self) -> Limits:
+        return Limits(32)  # Each may have thousands.
+
+    def identity(self) -> Hashable:
+        return self.prefixes
+
+
 class ReadHistory(Request):
     """Answered with a job's entries, oldest first."""
 
@@ -182,6 +204,8 @@ def _first_key(request: Write) -> str:
 
 
 def _size(change: Change) -> int:
+    if type(change) is Put:
+        return _CHANGE_COST + len(change.value)
     if type(change) is Move and change.contents:
         return _CHANGE_COST + len(change.contents.payload)
     return _CHANGE_COST + (len(change.payload) + len(change.meta) if type(change) is Insert else 0)

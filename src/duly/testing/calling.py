@@ -7,6 +7,7 @@ from contextvars import Context
 from typing import Any, TypeVar, cast
 
 from duly.model.errors import Error
+from duly.model.steps import Suspended
 
 T = TypeVar("T")
 # Yields each piece of users' code, and is sent its result or thrown its exception.
@@ -23,7 +24,7 @@ def follow(steps: Steps[T], runner: asyncio.Runner) -> T:
                 if inspect.isawaitable(result):
                     _refuse_inside_loop()
                     result = runner.run(_awaited(result), context=context)
-            except Exception as error:
+            except (Exception, Suspended, BaseExceptionGroup) as error:
                 call = steps.throw(error)
             else:
                 call = steps.send(result)
@@ -40,7 +41,7 @@ async def afollow(steps: Steps[T]) -> T:
                 result = (context := Context()).run(call)
                 if inspect.isawaitable(result):
                     result = await asyncio.create_task(_awaited(result), context=context)
-            except Exception as error:
+            except (Exception, Suspended, BaseExceptionGroup) as error:
                 call = steps.throw(error)
             else:
                 call = steps.send(result)

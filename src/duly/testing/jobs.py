@@ -226,7 +226,7 @@ class Jobs:
         seen, waiting = [], []
         for run in ("first", "second"):
             meta = Metadata(idempotency_key=call._options.idempotency_key)
-            task = Task(stored, meta, replace(job, limits=()))
+            task = Task(call._core, stored, meta, replace(job, limits=()))
             yield from worker.run(task)
             if error := task.error or task.decode_error:
                 error.add_note(f"Raised by the {run} run of {job.name}.")

@@ -17,10 +17,13 @@ from duly.features.circuit_breaker import CircuitBreaker
 from duly.features.cron.scheduler import CronScheduler
 from duly.features.limits.lanes import DeclaredLimits
 from duly.features.limits.limiter import Limiter
+from duly.features.steps.closing import Closer
+from duly.features.steps.waking import Waker
 from duly.features.workflows.failure_steps import FailureSteps
 from duly.model.jobs import State, StoredJob
 from duly.model.keys import TIMER
 from duly.model.routes import split
+from duly.model.steps import Suspended
 from duly.model.units import LONGEST
 from duly.model.wake_ups import time_of
 from duly.runtime import log_capture
@@ -52,6 +55,7 @@ class InlineWorker:
         self._cycle = Cycle(core, StoreJobSource(self.store, OWNER), OWNER, breaker)
         self._limiter = Limiter(self.store, DeclaredLimits(core.definitions, core.catalog))
         self._failure_steps = FailureSteps(self.store, is_paced=False)
+        self._waker, self._closer = Waker(self.store), Closer(self.store)
         self._crons: set[str] = set()
         self._cron = CronScheduler(self.store, {})
         self._started = False
@@ -83,11 +87,13 @@ class InlineWorker:
         moments = [found.scheduled[0][0] for found in queues if found.scheduled]
         moments += [*lanes.values(), *(at for _, at in self._cron.upcoming(now))]
         moments += map(time_of, self.store.all_records(TIMER))
+        moments.append(self._waker.next_due())
         return min((at for at in moments if at > now), default=math.inf)
 
     def urgency(self) -> tuple[float, str] | None:
         """The target and name of the most urgent queue that has a job to run now."""
-        while self._failure_steps.step() <= 0 or self._limiter.step() <= 0:
+        tasks = self._closer, self._waker, self._failure_steps, self._limiter
+        while any(task.step() <= 0 for task in tasks):
             pass
         queues = self.core.catalog.queues
         return min(
@@ -127,8 +133,8 @@ class InlineWorker:
                 task.returned((yield partial(self._call, task, *arguments)))
         except WrongDriver:
             raise
-        except Exception as error:
-            task.error = error
+        except (Exception, Suspended, BaseExceptionGroup) as error:
+            task.unwound(error)
 
     def stop(self) -> Steps[None]:
         if self._started:

@@ -76,7 +76,8 @@ _WAITED = struct.Struct("dd")  # From the supervisor: the run's start, and its w
 _SLOT = struct.Struct("800x64sQQQQddd8xQddd")
 _STOP_AT, _WAITED_AT = _JOB.size, _JOB.size + _STOP.size
 _NOT_OWED_AT, _DEADLINE_AT = _JOB.size - 4 * 8, _JOB.size - 2 * 8
-_FIRST_SLOT_AT = _HEADER.size + _OWNER.size
+_DRAINING_AT = _HEADER.size + _OWNER.size  # From the dispatcher: a byte, padded to a word.
+_FIRST_SLOT_AT = _DRAINING_AT + 8
 _NO_DEADLINE = bytes(8)
 
 
@@ -118,6 +119,12 @@ class RunningJobs:
     def must_stop(self, slot: int) -> bool:
         return bool(_STOP.unpack_from(self._memory, _offset(slot) + _STOP_AT)[0])
 
+    def set_draining(self, is_draining: bool) -> None:
+        self._memory[_DRAINING_AT] = is_draining
+
+    def is_draining(self) -> bool:
+        return bool(self._memory[_DRAINING_AT])
+
     def add_gil_wait(self, job: RunningJob, seconds: float) -> None:
         at = _offset(job.slot) + _WAITED_AT
         started, waited = _WAITED.unpack_from(self._memory, at)
@@ -145,7 +152,7 @@ class RunningJobs:
 
     def set_step_owner(self, name: str, job_id: str, thread: Thread) -> None:
         owner = _OWNER.pack(name.encode(), job_id.encode(), *thread)
-        self._memory[_HEADER.size : _FIRST_SLOT_AT] = owner
+        self._memory[_HEADER.size : _DRAINING_AT] = owner
 
     def step_owner(self) -> StepOwner:
         name, job_id, *thread = _OWNER.unpack_from(self._memory, _HEADER.size)

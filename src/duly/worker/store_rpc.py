@@ -21,6 +21,7 @@ from duly.brokers.job_source import BrokerJobSource
 from duly.model.changes import Change, Group
 from duly.model.errors import Error, LeaseLost, Unavailable
 from duly.runtime import logs
+from duly.runtime.run import running
 from duly.stores.job_source import JobSource, Reply, StoreJobSource
 from duly.stores.protocol import ClaimRequest, OnWait, Store
 
@@ -43,6 +44,10 @@ class _Trim(Struct, array_like=True, tag=True):
     before: float
 
 
+class _HandOff(Struct, array_like=True, tag=True):
+    job_id: str
+
+
 class _Response(Struct, array_like=True):
     reply: Reply = msgspec.field(default_factory=lambda: Reply(0))
     answers: list[bool] = []
@@ -51,7 +56,7 @@ class _Response(Struct, array_like=True):
     uncertain: bool = False
 
 
-_Call = _Apply | _Exchange | _Wait | _Trim
+_Call = _Apply | _Exchange | _Wait | _Trim | _HandOff
 _decode_call = msgspec.msgpack.Decoder(_Call).decode
 _decode_response = msgspec.msgpack.Decoder(_Response).decode
 
@@ -71,7 +76,7 @@ def job_source(store: Store, owner: str, has_brokers: bool, rpc_socket: int) -> 
     if not (has_brokers or store.writes_in_steps):
         return StoreJobSource(store, owner)
     remote = _Client(socket.socket(fileno=rpc_socket), None if has_brokers else store)
-    store.remote_writer = remote.apply_each
+    store.remote_writer, running.hand_off = remote.apply_each, remote.hand_off
     if store.writes_in_steps:
         store.history.remote_trim = remote.trim
     return remote
@@ -100,6 +105,9 @@ def _respond(store: Store, source: JobSource, call: _Call) -> _Response:
             return _Response(answers=[source.wait(call.request, call.timeout)])
         if isinstance(call, _Trim):
             return _Response(answers=[store.history.trim(call.before)])
+        if isinstance(call, _HandOff):
+            source.hand_off(call.job_id)
+            return _Response()
         return _Response(answers=store.apply_each(call.groups))
     except Error as error:
         uncertain = isinstance(error, Unavailable) and error.uncertain
@@ -121,6 +129,9 @@ class _Client(JobSource):
 
     def apply_each(self, groups: Sequence[Group]) -> list[bool]:
         return self._call(_Apply(groups)).answers
+
+    def hand_off(self, job_id: str) -> None:
+        self._call(_HandOff(job_id))
 
     def trim(self, before: float) -> bool:
         return self._call(_Trim(before)).answers[0]

@@ -17,7 +17,13 @@ from duly.features.workflows.failure_steps import past_retrying
 from duly.model import history
 from duly.model.changes import Group, Move, Put, Remove
 from duly.model.errors import Error, Unavailable
-from duly.model.finalizers import cancel_and_record, finalizers_of, flow_changed, retake_keys
+from duly.model.finalizers import (
+    cancel_and_record,
+    close_steps,
+    finalizers_of,
+    flow_changed,
+    retake_keys,
+)
 from duly.model.jobs import Metadata, State, StoredJob, meta_of
 from duly.model.keys import PAUSED
 from duly.model.routes import split
@@ -145,6 +151,7 @@ def _afresh(job: StoredJob) -> Metadata:
         keyed_by=old.keyed_by,
         limited_at=round(time.time() - job.enqueued, 3) if old.lane else 0,
         origin=old.origin,
+        has_steps=old.has_steps,
         unknown=old.unknown,
     )
 
@@ -164,7 +171,12 @@ def _expire(job: StoredJob, meta: Metadata, now: float) -> Group:
 
 
 def _delete(job: StoredJob, now: float) -> Group:
-    return [Remove(job.id, job.version), history.deletion(job, now), *_tell_workflow(meta_of(job))]
+    return [
+        Remove(job.id, job.version),
+        history.deletion(job, now),
+        *close_steps(job.id, meta_of(job)),
+        *_tell_workflow(meta_of(job)),
+    ]
 
 
 def _tell_workflow(meta: Metadata) -> list[Put]:

@@ -10,10 +10,10 @@ from django.db import connections
 
 from duly.client.app import App
 from duly.client.extensions import Middleware
+from duly.client.run import Run
 from duly.interop.django import manual_commits
 from duly.interop.django.sandbox import under_test
 from duly.runtime import off_loop
-from duly.runtime.run import Run
 
 
 def install(app: App) -> None:

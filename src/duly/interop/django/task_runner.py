@@ -12,6 +12,7 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 
+from duly.client.run import current
 from duly.interop.django import results
 from duly.interop.django.results import HEADER, TaskInfo, result_of, set_frozen
 from duly.interop.django.tasks_api import base, normalize_json, signals
@@ -19,7 +20,6 @@ from duly.model.callables import signature_of
 from duly.model.codec.tags import readable
 from duly.model.jobs import State
 from duly.model.retry import Retry, Snooze
-from duly.runtime.run import current
 from duly.stores.records import dump
 from duly.worker.executors.lazy_results import unrun
 

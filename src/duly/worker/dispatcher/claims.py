@@ -19,7 +19,7 @@ class ClaimPlanner:
         self.routed = RoutedQueues(assignment.addresses, assignment.plan.caps)
         self._plan = assignment.plan
         self._shares = Shares(assignment.plan)
-        self._quiet_key = QUIET + assignment.worker
+        self.quiet_key = QUIET + assignment.worker
 
     def to_claim(self, tasks: Collection[Task], paused: set[str], is_open: bool) -> ClaimRequest:
         request = self._request(tasks, is_open)
@@ -42,4 +42,4 @@ class ClaimPlanner:
             free = 0
         running = Counter(task.job.queue for task in tasks) if self._plan.caps else {}
         steps = self._shares.steps(free, running) + [(name, free) for name in self.inherited]
-        return ClaimRequest(free, steps, self._quiet_key)
+        return ClaimRequest(free, steps, self.quiet_key)

@@ -5,16 +5,17 @@ from duly.features.limits.lanes import RELEASED_AT_ONCE, keyed_by
 from duly.features.parking import lane_of, parked_too_long
 from duly.model.changes import Move, Release, Remove
 from duly.model.errors import Corrupt, JobFailed
-from duly.model.finalizers import arrive, cancel_and_record, finalizers_of, wait_again
+from duly.model.finalizers import arrive, cancel_and_record, close_steps, finalizers_of, wait_again
 from duly.model.jobs import OTHER_ARGUMENTS, Failure, State, storable
 from duly.model.secrets import scrub, secrets_in
 from duly.worker.dispatcher import retries
 from duly.worker.dispatcher.outcome import Outcome
+from duly.worker.dispatcher.waiting import waiting
 from duly.worker.executors.task import Task
 
 _UNSTORABLE = (
     "The step ran, but its result can't be stored: {}. Mend its return type or what it returns. "
-    "`duly dead retry` then runs it again, and resumes its workflow."
+    "`duly dead retry` then runs it again, and resumes what waits for it."
 )
 
 
@@ -37,8 +38,12 @@ def classify(breaker: CircuitBreaker, task: Task, now: float) -> Outcome:
         outcome = _lacks_permits(task, now)
     elif task.crash:
         outcome = retries.crashed(job, meta, now, task.crash)
+    elif task.report and task.report.wait:
+        outcome = waiting(job, meta, attempt, task.report.wait, now)
     elif not task.has_failed:
         outcome = _done(task, now)
+        if meta.has_steps and outcome.kind == "done":
+            outcome.changes += task.report.closing if task.report else close_steps(job.id, meta)
         if meta.probe:
             outcome.changes.append(close_breaker(task.definition.name, job.queue, now))
     elif task.stopped:

@@ -19,6 +19,7 @@ from duly.model.changes import Drop, Put
 from duly.model.jobs import ENDED, NOT_STORED, Metadata, StoredJob, meta_of
 from duly.model.keys import PROGRESS
 from duly.model.routes import PROCESS, split
+from duly.model.steps import saving
 from duly.runtime import logs
 from duly.stores.job_source import JobSource, Reply
 from duly.stores.protocol import ClaimRequest, OnWait
@@ -72,7 +73,11 @@ class Cycle:
             is_short = len(reply.jobs) < request.slots
             self._free_since = min(self._free_since, reply.now) if is_short else math.inf
         if reply.refused or reply.handed_off:
-            self.doubted.update(it.job.id for it in self.buffer.answered(reply.refused))
+            for outcome in self.buffer.answered(reply.refused):
+                if outcome.otherwise:
+                    self.buffer.add(outcome.otherwise.changes, outcome.otherwise)
+                else:
+                    self.doubted.add(outcome.job.id)
             self.doubted.update(self.tasks.keys() & reply.handed_off)
         woke_lanes = self.handover.answered(reply.applied, reply.refused, reply.now)
         return Exchanged(reply, self.buffer.answered(reply.applied), woke_lanes)
@@ -114,7 +119,12 @@ class Cycle:
         if task.stopped == "lost":
             return
         held = copy(task.meta) if task.meta.permits or task.meta.group else None
+        if task.run._steps or task.control.deferred:
+            task.end_steps()
+            task.meta.has_steps = True
         outcome = classify(self._breaker, task, now)
+        if task.control.deferred and outcome.kind != "done":
+            self._write_deferred(task)
         if task.progress_written_at is not None:
             outcome.changes.append(Drop(PROGRESS + task.job.id))
         if task.meta.calls:
@@ -145,6 +155,19 @@ class Cycle:
             if progress and task.stopped != "lost" and (is_stale or progress != task.progress):
                 task.progress, task.progress_written_at = progress, now
                 self.buffer.add([Put(PROGRESS + task.job.id, dump(progress), _PROGRESS_KEPT)])
+
+    def write_deferred(self) -> bool:
+        """Says whether any running job has left records to be written, as a loop does."""
+        tasks = [it for it in self.tasks.values() if it.control.deferred and it.stopped != "lost"]
+        for task in tasks:
+            self._write_deferred(task)
+        return bool(tasks)
+
+    def _write_deferred(self, task: Task) -> None:
+        records, written = dict(task.control.deferred or {}), task.deferred or {}
+        if changed := dict(records.items() - written.items()):
+            task.deferred = records
+            self.buffer.add(saving(task.job, changed))
 
     def compare(self, versions: Mapping[str, int]) -> None:
         """Takes the versions of the jobs that the store says are this owner's."""

@@ -74,6 +74,7 @@ class Dispatcher:
         self._health = messages.Health(is_claiming=False)
         self._skew = 0.0  # From the monotonic clock to the store's.
         self._claim_at = self._flush_at = 0.0
+        self._has_loops = self._is_asked_to_drain = False
         running.runs = lambda: [task.run for task in list(self._cycle.tasks.values())]
 
     def run(self) -> None:
@@ -90,6 +91,7 @@ class Dispatcher:
                 self._flush()
             try:
                 self._take_over()
+                self._tell_loops()
                 if cycle.buffer.unsent or time.monotonic() >= self._claim_at:
                     self._exchange()
                 if cycle.doubted and not cycle.buffer.unsettled:
@@ -173,6 +175,7 @@ class Dispatcher:
                 self._shutdown.go_quiet(leave)
             case messages.Halt():
                 self._halt()
+        self._set_draining()
 
     def _halt(self) -> None:
         self._shutdown.halt()
@@ -181,8 +184,10 @@ class Dispatcher:
 
     def _flush(self) -> None:
         """Progress and statistics ride along with the next exchange."""
-        self._flush_at = time.monotonic() + timing.STATISTICS
         self._cycle.write_progress()
+        self._has_loops = self._cycle.write_deferred()
+        # Twice as often for a loop, whose cursor must be stored within a second.
+        self._flush_at = time.monotonic() + timing.STATISTICS / (1 + self._has_loops)
         self.reporter.catch_up()
         self._statistics.flush(self.reporter.targets, self._now())
         self._report_health(
@@ -190,6 +195,18 @@ class Dispatcher:
             waits_for=self._deadlocks.check(self._cycle.tasks.values()),
             slot_memory=self._slots.processes.memory() // _MEGABYTE * _MEGABYTE,
         )
+
+    def _tell_loops(self) -> None:
+        """A loop stops between two items once this worker is stopping, or is being scaled in."""
+        if self._has_loops:  # Read once after each flush, since only a claim would show it.
+            self._has_loops = False
+            self._is_asked_to_drain = self._core.store.record(self._claims.quiet_key) is not None
+            self._set_draining()
+
+    def _set_draining(self) -> None:
+        shutdown = self._shutdown
+        is_quiet = shutdown.is_leaving if self._assignment.is_quarantine else shutdown.is_quiet
+        self._slots.set_draining(is_quiet or self._is_asked_to_drain)
 
     def _report_health(self, **changes: object) -> None:
         if (health := replace(self._health, **changes)) != self._health:

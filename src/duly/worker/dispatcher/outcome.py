@@ -10,8 +10,18 @@ from duly.model.jobs import Failure, StoredJob
 from duly.worker.executors.task import Task
 
 # A parked job waits for code that can run it. A held one waits for a limit or the circuit breaker.
+# One that is waiting has asked to: for a time, a signal or its children.
 Kind = Literal[
-    "done", "retry", "dead", "crashed", "snoozed", "cancelled", "parked", "held", "handed back"
+    "done",
+    "retry",
+    "dead",
+    "crashed",
+    "snoozed",
+    "cancelled",
+    "parked",
+    "held",
+    "handed back",
+    "waiting",
 ]
 
 
@@ -25,6 +35,7 @@ class Outcome(Struct):
     delay: float | None = None
     note: str | None = None
     task: Task | None = None  # If it ran.
+    otherwise: "Outcome | None" = None  # To be tried if the store refuses this one.
 
     def event(self) -> Event:
         return Event(

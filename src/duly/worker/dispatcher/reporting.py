@@ -68,6 +68,10 @@ class Reporter:
                 )
                 if outcome.failure and breaker.failed(fields["job"], job, now):
                     self._scheduler.saw_failures()
+                if kind == "waiting" and outcome.otherwise and outcome.delay is not None:
+                    self._scheduler.hurry("time-outs", outcome.delay)
+                elif kind == "cancelled" and task and task.meta.has_steps:
+                    self._scheduler.hurry("closing steps")
             if kind in self.hooks.kinds:
                 self.hooks.add(outcome.event(), job)
         logs.log_many("job done", routine)
@@ -98,6 +102,8 @@ def _details(outcome: Outcome) -> dict[str, object]:
         "traceback": (failure and failure.traceback) or None,
     }
     details = {key: value for key, value in details.items() if value is not None}
+    if outcome.kind == "waiting" and "retry_in" in details:
+        details["resume_in"] = details.pop("retry_in")
     if outcome.note or failure:
         job = outcome.job
         return dict(masked(details, secrets_in(job.payload, meta_of(job).headers)))

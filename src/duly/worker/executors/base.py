@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any
 
 from duly.client.extensions import Middleware
+from duly.client.run import Run
 from duly.runtime import off_loop
-from duly.runtime.run import Run, current_run
+from duly.runtime.run import current_run
 from duly.worker.executors.task import Arguments, Task
 from duly.worker.process_setup import flush_output
 from duly.worker.running_jobs import Place, RunningJobs, Thread
@@ -47,17 +48,21 @@ class Caller:
                     task.result = call(task.definition.function, *arguments[0], **arguments[1])
                 task.returned(task.result)
         except BaseException as error:
-            task.error = error
+            task.unwound(error)
         self._end(task)
 
     async def arun(self, task: Task) -> None:
         try:
             if self._begin(task) and (arguments := await _adecode(task)):
                 with around(self._middleware, task.run):
-                    task.result = await task.definition.function(*arguments[0], **arguments[1])
+                    try:
+                        task.result = await task.definition.function(*arguments[0], **arguments[1])
+                    finally:  # If one of its concurrent steps raised, the others are still saved.
+                        for steps in task.run._steps:
+                            await steps.finish_calls()
                 task.returned(task.result)
         except BaseException as error:
-            task.error = error
+            task.unwound(error)
         self._end(task)
 
     def _begin(self, task: Task) -> bool:
@@ -82,6 +87,8 @@ class Caller:
 
     def _end(self, task: Task) -> None:
         task.finished = time.monotonic()
+        if task.run._steps:
+            task.end_steps()
         self._table.clear(task.slot, task.finished)
         flush_output()
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from duly.runtime.run import Run, current_run
+from duly.runtime.run import BaseRun, current_run
 from duly.worker.running_jobs import NO_SLOT, RunningJobs, Thread
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ class StepTimer:
     def __init__(self, loop: "asyncio.AbstractEventLoop", table: RunningJobs) -> None:
         import asyncio
 
-        self.slots: dict[Run | None, int] = {}  # Of the async jobs that are running.
+        self.slots: dict[BaseRun | None, int] = {}  # Of the async jobs that are running.
         self._table = table
         self._thread = Thread(threading.get_native_id(), threading.get_ident())
         self._show(None)
@@ -55,7 +55,7 @@ class StepTimer:
         loop.call_soon_threadsafe = partial(loop.call_soon_threadsafe, timed)
         loop.call_later = lambda delay, *call, **options: later(delay, timed, *call, **options)
 
-    def _step(self, run: Run | None, call: Callable[[Any], object], argument: object) -> None:
+    def _step(self, run: BaseRun | None, call: Callable[[Any], object], argument: object) -> None:
         slot = self.slots.get(run, NO_SLOT)
         if slot == NO_SLOT and run is not self._shown:
             self._show(run)
@@ -66,6 +66,6 @@ class StepTimer:
             # If the job has ended in this step, its slot may already be another's.
             self._table.end_step(self.slots.get(run, NO_SLOT), time.monotonic() - started)
 
-    def _show(self, run: Run | None) -> None:
+    def _show(self, run: BaseRun | None) -> None:
         self._shown = run
         self._table.set_step_owner(run.job if run else "", run.id if run else "", self._thread)

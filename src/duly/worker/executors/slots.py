@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from duly.client.core import Core
 from duly.features.isolation import declared_isolation, must_be_quarantined, needs_main_thread
 from duly.model.jobs import RESTART, Failure
+from duly.runtime.run import running
 from duly.worker.executors.base import Executor
 from duly.worker.executors.event_loop import LoopExecutor
 from duly.worker.executors.processes.executor import ProcessExecutor
@@ -37,6 +38,7 @@ class Slots:
         self._threads = ThreadExecutor(core.middleware, start_up, table, on_finish)
         self._loop = LoopExecutor(core.middleware, start_up, table, on_finish)
         self._executors: dict[int, Executor] = {}  # By slot.
+        self.set_draining, running.is_draining = table.set_draining, table.is_draining
 
     def start(self, tasks: list[Task]) -> None:
         batches: dict[Executor, list[Task]] = defaultdict(list)

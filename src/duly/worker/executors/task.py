@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from msgspec import Struct
 
 from duly.client.core import Core
+from duly.client.run import Run
 from duly.client.workflow import inputs_of
 from duly.features.limits.lanes import Lane, keyed_by
 from duly.model.codec import MAX_BYTES, SerializationError, tags
@@ -16,9 +17,10 @@ from duly.model.history import LogLine
 from duly.model.jobs import Metadata, Progress, StoredJob
 from duly.model.retry import Snooze
 from duly.model.secrets import secrets_in
+from duly.model.steps import Records, Report, is_suspension
 from duly.model.units import spell
 from duly.runtime.logs import describe
-from duly.runtime.run import Run, RunControl
+from duly.runtime.run import RunControl
 from duly.worker.executors.lazy_results import unrun
 
 if TYPE_CHECKING:
@@ -66,6 +68,8 @@ class Task:
     needs_other_executor = False  # It has not run, since no process slot could start.
     progress: Progress | None = None  # As last written.
     progress_written_at: float | None = None
+    deferred: Records | None = None  # As last written.
+    report: Report | None = None  # Of its steps, once it has ended.
     coroutine: "asyncio.Task[Any] | None" = None
     is_broadcast = False  # It is meant for this very process.
     is_counted = False
@@ -74,13 +78,13 @@ class Task:
     slot = 0
     started = finished = 0.0
 
-    def __init__(self, job: StoredJob, meta: Metadata, definition: Definition) -> None:
+    def __init__(self, core: Core, job: StoredJob, meta: Metadata, definition: Definition) -> None:
         self.job = job
         self.meta = meta
         self.definition = definition
         self.wait = job.wait
         self.control = RunControl()
-        self.run = Run(job, definition.name, meta, self.control)
+        self.run = Run(core, job, definition.name, meta, self.control)
 
     def decode(self) -> Arguments | None:
         """Returns the arguments to call its function with, or None if it must not be called."""
@@ -122,6 +126,15 @@ class Task:
         except BaseException as error:  # The work is done, whatever the app's types may raise.
             self.encode_error = error
 
+    def unwound(self, error: BaseException) -> None:
+        """It has not failed, if it raised only in order to wait."""
+        is_waiting = any(steps.journal.wait for steps in self.run._steps)
+        self.error = None if is_waiting and is_suspension(error) else error
+
+    def end_steps(self) -> None:
+        if self.run._steps and not self.report:
+            self.report = self.run._steps[0].report(self.meta, self.error, self.has_failed)
+
     @property
     def has_failed(self) -> bool:
         """A job that returns without having seen a stop has done its whole work, however late."""
@@ -149,7 +162,7 @@ class Task:
 
 
 def new_task(core: Core, job: StoredJob, meta: Metadata, definition: Definition) -> Task:
-    task = Task(job, meta, definition)
+    task = Task(core, job, meta, definition)
     if meta.step:
         task.run._inputs = cache(partial(inputs_of, core, meta.step))
     return task

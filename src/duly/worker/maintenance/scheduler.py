@@ -18,6 +18,8 @@ from duly.features.limits.lanes import DeclaredLimits
 from duly.features.limits.limiter import Limiter
 from duly.features.limits.sweep import Sweep
 from duly.features.parking import Unparker
+from duly.features.steps.closing import Closer
+from duly.features.steps.waking import Waker
 from duly.features.workflows.failure_steps import FailureSteps
 from duly.model.keys import PAUSED
 from duly.runtime import logs, timing
@@ -46,6 +48,8 @@ class Scheduler:
         self.breaker = CircuitBreaker(core.store, _log_breaker_opened)
         self.unparker = Unparker(core.store, core.definitions)
         self.outbox = Outbox(core.store, core.brokers, core.definitions)
+        self.waker = Waker(core.store)
+        self.closer = Closer(core.store)
         self.paused: set[str] = set()  # The store's claim doesn't check this for routed queues.
         self._store = core.store
         self._on_ready: Callable[[], None] = lambda: None
@@ -57,6 +61,8 @@ class Scheduler:
             "limiter": self.limiter,
             "limit sweep": self.sweep,
             "outbox": self.outbox,
+            "time-outs": self.waker,
+            "closing steps": self.closer,
         }
         self._tasks = {
             name: PeriodicTask(name, partial(self._release, it), timing.MAINTENANCE)
@@ -94,13 +100,16 @@ class Scheduler:
     def upcoming(self, now: float) -> dict[str, list[Slice]]:
         """Work that is due later, and that each queue does not yet show as scheduled."""
         found: dict[str, list[Slice]] = {}
-        for source in (self.cron, self.outbox):
+        for source in (self.cron, self.outbox, self.waker):
             for queue, at in source.upcoming(now):
                 # A tick that has just passed has no job yet, and policies take these as future.
                 found.setdefault(queue, []).append((max(at, now + 0.001), 1))
         for queue, admitted in demand.upcoming(self._store, self.limits, now):
             found.setdefault(queue, []).append(admitted)
         return found
+
+    def hurry(self, task: str, within: float = 0) -> None:
+        self._tasks[task].hurry(within)
 
     def hurry_limiter(self) -> None:
         self._tasks["limiter"].hurry(self.limiter.rest)

@@ -185,6 +185,7 @@ class _Runner(threading.Thread):
                 return True
             if isinstance(message, Update) and message.job_id == task.job.id:
                 task.control.progress, task.control.awaited = message.progress, message.awaited
+                task.control.deferred = message.deferred
         task.pid = 0
         how, entry = self._kill(), self._table.entry(task.slot)
         self._table.clear(task.slot, time.monotonic())

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from duly.model.history import LogLine
 from duly.model.jobs import Progress, StoredJob
+from duly.model.steps import Records, Report
 from duly.runtime.run import Awaited
 from duly.worker.executors.task import Raised
 from duly.worker.plan import Plan
@@ -51,6 +52,7 @@ class Update(_Message):
     job_id: str
     progress: Progress | None
     awaited: Awaited | None
+    deferred: Records | None
 
 
 class Ran(_Message):
@@ -67,6 +69,8 @@ class Ran(_Message):
     encode_error: str | None = None
     raised: Raised | None = None
     log_lines: list[LogLine] = []
+    deferred: Records | None = None
+    report: Report | None = None
     pickled: bytes = b""  # The result or the exception, if a hook needs it.
 
 

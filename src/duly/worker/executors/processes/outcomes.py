@@ -18,6 +18,8 @@ def pack(task: Task, hooks: Collection[str]) -> Ran:
     ran = Ran(task.started, task.finished, task.control.saw_stop)
     ran.limit_lane, ran.unrun_reason = task.limit_lane, task.unrun_reason
     ran.encoded_result, ran.plain_result = task.encoded_result, task.plain_result
+    task.end_steps()
+    ran.deferred, ran.report = task.control.deferred, task.report
     if error := task.decode_error:
         text = storable(str(error), _LONGEST)
         ran.decode_error = ("corrupt" if isinstance(error, Corrupt) else "mismatch", text)
@@ -39,6 +41,7 @@ def unpack(ran: Ran, task: Task) -> None:
     task.limit_lane, task.unrun_reason = ran.limit_lane, ran.unrun_reason
     task.encoded_result, task.plain_result = ran.encoded_result, ran.plain_result
     task.log_lines = ran.log_lines
+    task.control.deferred, task.report = ran.deferred, ran.report
     if ran.decode_error:
         kind, text = ran.decode_error
         task.decode_error = Corrupt(text) if kind == "corrupt" else SerializationError(text)

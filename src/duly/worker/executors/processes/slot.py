@@ -67,6 +67,7 @@ class Slot:
     def serve(self) -> bool:
         """Says whether to wait for the threads that jobs left. After a time-out they may hang."""
         running.on_other_thread_waiting = self._note_waiting
+        running.is_draining = self._table.is_draining
         # The child learns of this process's death from the socket, so no fork may keep it open.
         os.register_at_fork(after_in_child=self._channel.close)
         process_setup.survive_signals()
@@ -166,7 +167,10 @@ class Slot:
 
     def _send_update(self) -> None:
         if task := self._task:
-            self._channel.send(Update(task.job.id, task.control.progress, task.control.awaited))
+            control = task.control
+            self._channel.send(
+                Update(task.job.id, control.progress, control.awaited, control.deferred)
+            )
 
 
 def main() -> None:
