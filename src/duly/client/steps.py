@@ -2,9 +2,13 @@
 
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
+from functools import lru_cache, partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from duly.client.core import Core
+from duly.client.handle import Handle, Handles
+from duly.client.workflow import WorkflowHandle
 from duly.features.steps import closing, values
 from duly.features.steps.failures import Failures
 from duly.features.steps.journal import Journal
@@ -12,6 +16,7 @@ from duly.features.steps.loops import Loop
 from duly.features.steps.receiving import Receiver
 from duly.model import history
 from duly.model.codec import Codec, tags
+from duly.model.codec.custom import CustomTypes
 from duly.model.jobs import Metadata, StoredJob
 from duly.model.steps import InvalidStep, Report, Suspended, Wait
 from duly.runtime import off_loop
@@ -31,7 +36,7 @@ class Steps:
         self.run = core.run
         self.arun = core.arun
         self._core = core
-        self._custom = core.custom_types
+        self._custom = _with_handles(core, len(core.custom_types))
         self._in_flight: set[asyncio.Future[None]] = set()
 
     def result_codec(self, name: str, function: Callable[..., Any]) -> Codec:
@@ -101,6 +106,22 @@ class Steps:
         saved = [*journal.saved.values()]
         summary = [history.steps(journal.job, meta, saved)] if self._core.history else []
         return Report(None, [*closing.when_done(journal.job, saved), *summary])
+
+
+@lru_cache(16)
+def _with_handles(core: Core, _codecs: int) -> CustomTypes:
+    """So that a step can enqueue. It is made again once the app has more codecs."""
+
+    def handles(ids: list[str]) -> Handles:
+        (found := Handles(core)).add(ids)
+        return found
+
+    custom = CustomTypes()
+    custom.add(Handle, attrgetter("id"), partial(Handle, core))
+    custom.add(Handles, lambda found: [it.id for it in found], handles)
+    custom.add(WorkflowHandle, attrgetter("id"), partial(WorkflowHandle, core))
+    custom.update(core.custom_types)
+    return custom
 
 
 def _check_callable(label: str, function: object) -> None:

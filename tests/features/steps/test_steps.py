@@ -132,6 +132,29 @@ def test_a_deploy_may_add_drop_and_reorder_steps(desk, runner, calls):
     assert calls == ["a", "b", "c", "new"]
 
 
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_step_may_enqueue_and_returns_the_same_handles_in_every_run(
+    desk, runner, calls, is_wrapped
+):
+    def job():
+        def step(name, function, *args):
+            if is_wrapped:
+                return duly.current().step(name, lambda: function(*args))
+            return duly.current().step(name, function, *args)
+
+        (flow := desk.app.workflow()).add(other.prepare("flow"))
+        one = step("one", other.enqueue, "one")
+        many = step("many", desk.app.enqueue_many, [other.prepare("many")] * 2)
+        calls.append([one, *many, *step("flow", flow.start).steps()])
+        duly.current().sleep("pause", 1)
+
+    other = desk.job(name="other", keep="1h")
+    desk.job(job).enqueue()
+    assert runner.drain() + runner.drain(after=1) == ["waiting", *["done"] * 5]
+    assert calls[0] == calls[1]
+    assert [handle.result() for handle in calls[1]] == ["one", "many", "many", "flow"]
+
+
 def twice(run):
     run.step("a", int)
     run.sleep("a", 1)
