@@ -7,6 +7,7 @@ from itertools import count
 import pytest
 
 import duly
+from duly.admin.blocked.reasons import Explainer
 from duly.admin.dead_letters.actions import change_by_id, purge_dead, retry_dead
 from duly.admin.moving.mover import move_jobs
 from duly.features import workflows
@@ -197,6 +198,39 @@ class Killed(Exception):
     pass
 
 
+@pytest.mark.parametrize("error", [None, BAD])
+def test_a_look_in_the_middle_of_a_move_takes_no_step_for_deleted(monkeypatch, error):
+    def looks_before(write):
+        here, writes = in_memory(), count()
+        there, flow = Desk(MemoryStore(here.clock), here.clock), importing(here)
+        there.job(), here.run(error=error)
+        for store in here.store, there.store:
+
+            def apply_each(groups, real=store.apply_each):
+                if next(writes) == write:
+                    here.run_tasks(), there.run_tasks()
+                return real(groups)
+
+            monkeypatch.setattr(store, "apply_each", apply_each)
+        while move_jobs(here.store, there.store, lambda _: None).left:
+            pass
+        monkeypatch.undo()
+        assert there.drain() == ["restore" if error else "publish"]
+        assert there.app.get_workflow(flow.id).state() == ("failed" if error else "done")
+        assert there.leftovers() + here.leftovers() == []
+        return next(writes) > write
+
+    assert next(write for write in count() if not looks_before(write)) > 8
+
+
+def test_a_failed_flows_blocked_steps_need_no_person(desk):
+    flow = importing(desk)
+    desk.finish(*desk.claim(1), error=BAD)
+    reason = Explainer(desk.core, is_thorough=True).reason
+    waiting = desk.store.read([step.id for step in flow.steps()[2:]])
+    assert [reason(job).kind for job in waiting] == ["parents", "parents"]
+
+
 @pytest.mark.parametrize("event", ["crash", "retry", "rival"])
 def test_it_runs_once_whatever_happens_between_two_writes(event):
     def happens_before(write):
@@ -298,6 +332,17 @@ def test_the_commands_show_a_failed_flow_and_leave_its_step_dead(local):
     shown = local.cli("flows", "show", flow.id).stdout
     assert all(it in shown for it in ("import has failed", f"failed at {dead}", "(on failure)"))
     assert local.keys("end") == ["x restore"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["redis", "postgres"])
+def test_a_flow_of_ten_thousand_steps_fails_and_is_closed(project_on, url_of, store):
+    project = project_on(url_of(store))
+    flow = project.deploy(IMPORTS).start("large", 10_000)
+    project.worker()
+    wait_until(lambda: workflows.flow_of(project.store, flow.id).ended, "it to be closed", 120)
+    assert (flow.state(), project.keys("end")) == ("failed", ["large restore"])
+    assert flow.counts() == {"done": 10_000, "dead": 1, "cancelled": 1}
 
 
 @pytest.mark.slow
