@@ -4,6 +4,7 @@ import sys
 
 from benchmarks import (
     backlog,
+    batches,
     brokers,
     capacity,
     controls,
@@ -31,6 +32,7 @@ PARTS = {
     for part in (
         drain,
         history,
+        batches,
         workloads,
         slots,
         brokers,

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 URL, JOBS = os.environ["BENCH_URL"], int(os.environ["BENCH_JOBS"])
-WORK = os.environ["BENCH_WORK"]  # "no-op", "text", "1 ms", "async", "compute" or "fresh".
+WORK = os.environ["BENCH_WORK"]  # "no-op", "text", "1 ms", "async", "batch", "compute" or "fresh".
 PAUSE = 0.001 if WORK == "1 ms" else 0
 _calls = itertools.count(1)
 _seen = set()

@@ -13,6 +13,12 @@ if WORK == "async":
     @app.job(within="5s", name="Noop")
     async def noop(number: int) -> None:
         count(number)
+elif WORK == "batch":
+
+    @app.batch(within="5s", size=500, name="Noop")
+    def noop(numbers: list[int]) -> None:
+        for number in numbers:
+            count(number)
 elif WORK == "text":
 
     @app.job(within="5s", name="Noop")

@@ -1,6 +1,7 @@
 """Background jobs that start on time. These are the public names; everything else is private."""
 
 from duly.client.app import App
+from duly.client.batch import Batch
 from duly.client.enqueue import Call
 from duly.client.extensions import Alert, Event, Middleware, Outgoing
 from duly.client.handle import Handle
@@ -32,6 +33,7 @@ __all__ = [
     "Abort",
     "Alert",
     "App",
+    "Batch",
     "Call",
     "Celery",
     "Concurrency",

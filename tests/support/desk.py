@@ -64,7 +64,8 @@ class Desk:
             self.must_sweep = self.scheduler.sweep.step() <= 0
         scheduler = self.scheduler
         first = scheduler.cron, scheduler.breaker, scheduler.closer, scheduler.waker
-        for chore in *first, scheduler.failure_steps, scheduler.limiter:
+        last = scheduler.batch_sweep, scheduler.batcher
+        for chore in *first, scheduler.failure_steps, scheduler.limiter, *last:
             while chore.step() <= 0:
                 pass
         workflows.close_ended(self.store)

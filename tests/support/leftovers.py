@@ -20,6 +20,7 @@ _KEPT = (
     keys.BLOCKER,
     keys.SWEEP,
     keys.TIMER,
+    keys.BATCH_TURN,
 )
 
 

@@ -9,6 +9,8 @@ from duly.admin.blocked.queues import Blockage, Blockages
 from duly.admin.results import Result, UnknownQueue
 from duly.brokers import retention
 from duly.client.core import Core
+from duly.features.batches.batcher import Batcher
+from duly.features.batches.status import unformed
 from duly.features.circuit_breaker import open_breakers
 from duly.features.crashes import read_crashes
 from duly.features.limits import demand
@@ -72,6 +74,7 @@ def status(core: Core, stats: Stats | None = None) -> list[QueueStatus]:
     queues = [*catalog.queues.values(), *removed_queues(store, catalog, stats, State.DEAD)]
     queues += _routed_queues(catalog, stats, pauses)
     crashes, limits, rows = read_crashes(store), DeclaredLimits(core.definitions, catalog), []
+    items_wait = unformed(Batcher(store, core.definitions, catalog), stats.now)
     for queue in sorted(queues, key=lambda queue: queue.urgency):
         found = stats.queues.get(queue.name, QueueStats({}))
         base = split(queue.name)[0]
@@ -94,6 +97,7 @@ def status(core: Core, stats: Stats | None = None) -> list[QueueStatus]:
             expiring=expiring.get(queue.name, ""),
             deadlocked=queue.name in deadlocked and found.count(State.READY) > 0,
         )
+        row.latency = max(row.latency, items_wait.get(queue.name, 0))
         its_crashes = [crash for crash in crashes if crash.affects(catalog, queue.name)]
         # One failure beside working workers may be somebody's mistake at a terminal.
         if any(crash.repeated or not row.workers for crash in its_crashes):

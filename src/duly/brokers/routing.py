@@ -45,4 +45,4 @@ def goes_by_broker(url: str, job: Definition, options: Options) -> bool:
 
 def _needs_store(job: Definition, options: Options) -> bool:
     has_key = options.idempotency_key or job.unique or job.debounce
-    return bool(options.delay or options.at or has_key)
+    return bool(options.delay or options.at or has_key or job.batch)

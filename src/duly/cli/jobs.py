@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -12,6 +13,7 @@ from duly.admin.moving.mover import move_jobs
 from duly.cli import job_details, search
 from duly.cli.common import AppFlag, IdArgument, JsonFlag, open_app
 from duly.cli.output import print_json, print_result, progress, report, say
+from duly.client.batch import read_item
 from duly.client.core import nobody_commits
 from duly.client.job import Job
 from duly.client.origins import enqueued_by
@@ -49,7 +51,8 @@ def enqueue(
             named[match[1]] = match[2]
         else:
             positional.append(argument)
-    args, kwargs = definition.signature.read_typed(tuple(positional), named)
+    read = partial(read_item, definition) if definition.batch else definition.signature.read_typed
+    args, kwargs = read(tuple(positional), named)
     job: Job[..., object, object] = Job(core, definition)
     options = job.with_options(delay=delay, at=_read_time(at) if at else None, priority=priority)
     with nobody_commits(), enqueued_by(Origin("command")):

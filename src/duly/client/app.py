@@ -7,7 +7,7 @@ from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Mappin
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, cast, get_args, overload
 
 from duly.brokers import routing
-from duly.client import declare, pickling
+from duly.client import batch, declare, pickling
 from duly.client.core import Core
 from duly.client.enqueue import Call, asend_many, check_call, send_many
 from duly.client.extensions import Middleware, Moment
@@ -124,6 +124,7 @@ class App:
         expires: Duration | None = None,
         isolation: Isolation | None = None,
         injected: Sequence[str] = (),
+        _batch: int = 0,
     ) -> _Decorator | _InjectingDecorator:
         """Make a function a job that starts `within` a time of being due, or on a named `queue`.
 
@@ -169,17 +170,31 @@ class App:
                 fair_by=argument_names(fair_by, "fair_by"),
                 expires=optional_seconds(expires, "expires"),
                 isolation=declare.isolation_of(isolation),
+                batch=_batch,
             )
+            if _batch:
+                batch.check_function(definition)
             declare.check_rules(definition, core.definitions.values())
             core.place(definition.queue, None)
             routing.check_job(core.catalog, definition)
             core.definitions.update(dict.fromkeys(names, definition))
             core.catalog.job_isolations.setdefault(definition.queue, set()).add(isolation)
-            job: Job[..., Any, Any] = Job(core, definition)
+            job: Job[..., Any, Any] = (batch.Batch if _batch else Job)(core, definition)
             pickling.remember(job)
             return job
 
         return cast(_Decorator, decorate)
+
+    def batch(
+        self, _bare: None = None, /, *, size: int = 0, **options: Unpack[batch.BatchOptions]
+    ) -> batch.BatchDecorator:
+        """Make a job of a function that takes a list. It is enqueued one item at a time.
+
+        It is called once `size` items are due, or in time for the oldest one's target. If it
+        raises, it is called with fewer, until only the bad items are left to be retried.
+        """
+        batch.check_options(size, options)
+        return cast(batch.BatchDecorator, self.job(_bare, _batch=size, **options))  # type: ignore[call-overload]
 
     def codec(
         self, kind: type[T], /, *, encode: Callable[[T], object], decode: Callable[[Any], T]

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar, overload
 from duly.brokers import job_records
 from duly.client import signals
 from duly.client.core import Core
+from duly.features.batches.status import state_of
 from duly.features.cancel import cancel, progress_of
 from duly.features.history.reach import reach_of
 from duly.features.history.wording import why_no_result, why_unknown
@@ -16,6 +17,7 @@ from duly.model.codec import SerializationError, tags
 from duly.model.errors import Error, JobFailed, Timeout, Unavailable
 from duly.model.ids import ID_LENGTH
 from duly.model.jobs import ENDED, Progress, State, StoredJob, meta_of
+from duly.model.keys import BATCH_LANE, FILLING_LANE
 from duly.model.units import Duration, seconds
 from duly.runtime import off_loop
 from duly.runtime.batching import Deadline
@@ -103,8 +105,11 @@ class Handle(Generic[R]):
         return self._result(job)
 
     def _state(self) -> Operation[State]:
-        job = (yield from self._core.find(self.id)) or (yield from self._core.find_record(self.id))
-        return job.state if job else State.UNKNOWN
+        job = yield from self._core.find(self.id)
+        if job and job.lane.startswith((FILLING_LANE, BATCH_LANE)):
+            return (yield from state_of(job))
+        found = job or (yield from self._core.find_record(self.id))
+        return found.state if found else State.UNKNOWN
 
     def _progress(self) -> Operation[Progress | None]:
         return (yield from progress_of.operation((yield from self._stored_id())))

@@ -56,7 +56,8 @@ class Enqueuer(Generic[P, R]):
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Call:
         """Check the arguments now, for `app.enqueue_many` to store."""
-        payload = self._definition.signature.pack(args, kwargs)
+        job = self._definition
+        payload = _pack_item(job, args, kwargs) if job.batch else job.signature.pack(args, kwargs)
         return Call(self._core, self._definition, self._options, args, kwargs, payload)
 
     def with_options(
@@ -107,6 +108,8 @@ class Enqueuer(Generic[P, R]):
             changes.update(group=checked_key(group, "group"))
         if to is not None:
             changes.update(to=read_address(to))
+        if self._definition.batch and (group or to):
+            raise _not_for_items(self._definition, "take group=" if group else "take to=")
         options = replace(self._options, **changes)
         if rule := self._definition.debounce:
             rule._check_expiry(self._definition.name, options.expires, InvalidArguments)
@@ -120,6 +123,8 @@ class Enqueuer(Generic[P, R]):
 
     def _copies(self, call: Call) -> Operation[list[Call]]:
         """One for each process that a broadcast is for."""
+        if self._definition.batch:
+            raise _not_for_items(self._definition, "be broadcast")
         job, options = self._definition, self._options
         if job.debounce:
             raise InvalidArguments(
@@ -156,6 +161,28 @@ class Job(Enqueuer[P, R], Generic[P, R, Returned]):
 
     def __repr__(self) -> str:
         return f"<job {self.name} on {self.queue}>"
+
+
+def _pack_item(job: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+    """As a list of one, so that it is also a whole call of its function."""
+    if len(args) != 1 or kwargs:
+        raise InvalidArguments(
+            f"{job.name} was not enqueued: it takes one item, by position. For several, use "
+            "app.enqueue_many(job.prepare(item) for item in items)."
+        )
+    try:
+        return job.signature.pack(([args[0]],), {})
+    except InvalidArguments as error:
+        raise InvalidArguments(
+            f"{error} A batch job is enqueued with one item of its list."
+        ) from None
+
+
+def _not_for_items(job: Definition, what: str) -> InvalidArguments:
+    return InvalidArguments(
+        f"{job.name} can't {what}, since its items share calls on any worker. "
+        "Use an ordinary job for that."
+    )
 
 
 def _moment(at: datetime, what: str) -> float:

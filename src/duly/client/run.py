@@ -21,6 +21,7 @@ from duly.client.steps import Steps
 from duly.features.steps import calls, children, values
 from duly.features.steps.journal import inside
 from duly.features.steps.loops import Loop
+from duly.model.errors import Error
 from duly.model.jobs import Metadata, StoredJob
 from duly.model.steps import StepId
 from duly.model.units import Duration, seconds
@@ -56,6 +57,12 @@ class Run(BaseRun):
         if (step := inside.get()) and step[0] == self.id:
             return calls.idempotency_key(*step)
         return self._meta.idempotency_key or self.id
+
+    @property
+    def inputs(self) -> Sequence[Any]:
+        """The results of the steps that this one came after, in order. Read at first use."""
+        self._refuse_in_batch("inputs")
+        return self._inputs()
 
     def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call the function and save its result, unless an earlier run has."""
@@ -166,8 +173,16 @@ class Run(BaseRun):
         loop.scope.follow(items := self._aitems(loop, source))
         return items
 
+    def _refuse_in_batch(self, what: str) -> None:
+        if (job := self._core.definitions.get(self.job)) and job.batch:
+            raise Error(
+                f"{self.job} is a batch job, whose items share a run, so it can't use {what}. "
+                "Use an ordinary job for that, and have it enqueue the item."
+            )
+
     def _open(self) -> Steps:
         if not self._steps:
+            self._refuse_in_batch("step, sleep, receive, gather or iterate")
             self._steps.append(Steps(self._core, self._stored, self._control))
         return self._steps[0]  # If threads raced to open it, they all get the same one.
 

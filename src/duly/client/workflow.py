@@ -167,7 +167,8 @@ class Workflow(WorkflowHandle):
                 "Give after= the steps whose failure it is for."
             )
         trigger: Trigger = "failure" if on_failure else "always" if always else "success"
-        job_id = self._graph.add(numbers, trigger, bool(call._definition.limits))
+        has_own_lane = bool(call._definition.limits or call._definition.batch)
+        job_id = self._graph.add(numbers, trigger, has_own_lane)
         self._numbers[job_id] = len(self._calls)
         self._calls.append(call)
         self._handles.append(Handle(self._core, job_id))

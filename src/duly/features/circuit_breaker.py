@@ -15,7 +15,7 @@ from duly.model.changes import Change, Drop, Put
 from duly.model.finalizers import cancel_and_record, wait_again
 from duly.model.ids import new_id
 from duly.model.jobs import Metadata, StoredJob, meta_of
-from duly.model.keys import BREAKER, BREAKER_COUNTS, BREAKER_LANE, BREAKER_OPEN
+from duly.model.keys import BREAKER, BREAKER_COUNTS, BREAKER_LANE, BREAKER_OPEN, LIMIT_LANE
 from duly.stores.protocol import JobStore, RecordStore
 from duly.stores.records import dump, parse
 
@@ -176,7 +176,8 @@ def _released(job: StoredJob, now: float, probe: bool = False) -> list[Change]:
     meta = meta_of(job)
     meta.breaker_wait, meta.probe = round(meta.breaker_wait + max(now - job.due, 0), 3), probe
     # Its latency counts from now. In a limit's lane its old due time keeps its place instead.
-    return wait_again(job, meta, now, 0 if job.due < now and not meta.lane else None)
+    is_limited = meta.lane.startswith(LIMIT_LANE)
+    return wait_again(job, meta, now, 0 if job.due < now and not is_limited else None)
 
 
 def _is_failing(done: int, failed: int) -> bool:

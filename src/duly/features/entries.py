@@ -6,6 +6,7 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
+from duly.features.batches.lanes import Filling
 from duly.features.limits.lanes import Lane, group_lane, keyed_by
 from duly.model.changes import Drop, Insert, Put
 from duly.model.definition import Definition, Options
@@ -37,6 +38,10 @@ def make_entry(
     queue = routed(job.queue, options.to)
     insert = Insert(job_id, queue, job.name, payload, options.delay, options.at, options.priority)
     entry = Entry(job_id, insert)
+    if job.batch:
+        insert.lane = Filling(job.name, options.priority).name
+        if meta and meta.step:  # It goes there once its parents have ended.
+            meta.lane = insert.lane
     key, expires = options.idempotency_key, options.expires or job.expires
     if options.expires_at is not None:
         expires = round(options.expires_at - time.time(), 3)

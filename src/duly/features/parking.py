@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
+from duly.features.batches.lanes import is_batch
 from duly.model.changes import Move
 from duly.model.codec import SerializationError
 from duly.model.definition import Definition
@@ -57,6 +58,8 @@ class Unparker:
 
 def _is_due(job: StoredJob, definition: Definition, now: float) -> bool:
     """Whether a worker should see the job again: to run it, or to give up on it."""
+    if is_batch(job):
+        return True
     try:
         definition.signature.verify(job.payload)
     except (SerializationError, InvalidJob):

@@ -29,6 +29,7 @@ class Definition(Struct, frozen=True):
     fair_by: tuple[str, ...] = ()
     expires: float | None = None
     isolation: Isolation | None = None  # None leaves it to the job's queue.
+    batch: int = 0  # For a batch job, the most items in one call.
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -28,6 +28,11 @@ WAKE_UP = "wake-up/"
 TIMER = "wake-at/"
 SWEEP = "limit-sweep"
 
+# Batches.
+FILLING_LANE = "filling/"
+BATCH_LANE = "batch/"
+BATCH_TURN = "batch-turn/"
+
 # Cron.
 CRON_TICKS = "cron/"
 SCHEDULE = "schedule/"

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from duly.client.core import Core
+from duly.features.batches.lanes import is_batch
 from duly.features.cron import schedules
 from duly.model.codec import SerializationError
 from duly.model.errors import Corrupt, InvalidJob
@@ -59,7 +60,7 @@ def compare(core: Core, on_progress: Callable[[int, int], None]) -> Compatibilit
         for job in page:
             if _is_unmapped(job):
                 result.set_aside += 1
-            elif job.name not in ("", CANARY):
+            elif job.name not in ("", CANARY) and not is_batch(job):
                 queue = split(job.queue)[0]
                 for mismatch in _mismatches(core, job.name, queue, job.payload, job.id):
                     note(mismatch, job.state.value)

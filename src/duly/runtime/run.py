@@ -85,11 +85,6 @@ class BaseRun:
         self._inputs: Callable[[], Sequence[Any]] = tuple
 
     @property
-    def inputs(self) -> Sequence[Any]:
-        """The results of the steps that this one came after, in order. Read at first use."""
-        return self._inputs()
-
-    @property
     def stopping(self) -> bool:
         """True once the job should return: it timed out, was cancelled, or must be handed back.
 
@@ -107,8 +102,10 @@ class BaseRun:
                 f"progress({done!r}, {total!r}) needs numbers, like progress(3, 10, 'resizing')."
             )
         total = None if total is None else float(total)
-        # It is masked when it is shown, but by then a cut may have split a secret.
-        if len(message := str(message)) > _LONGEST_MESSAGE:
+        # It is masked when it is shown, but by then a cut may have split a secret. And a batch is
+        # shown without its items.
+        is_batch = self._payload is not self._stored.payload
+        if len(message := str(message)) > _LONGEST_MESSAGE or is_batch:
             message = scrub(message, secrets_in(self._payload, self.headers))
         self._control.progress = Progress(float(done), total, storable(message, _LONGEST_MESSAGE))
         self._control.changed()

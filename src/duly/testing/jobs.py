@@ -99,7 +99,7 @@ class Jobs:
         """Exactly one such call must be waiting. An argument may be `unittest.mock.ANY`."""
         __tracebackhide__ = True
         definition = _checked(job)._definition
-        bound = definition.signature.bind(args, kwargs)
+        bound = definition.signature.bind([[*args]] if definition.batch else args, kwargs)
         bound.apply_defaults()
         same = [it for it in self.enqueued(job) if bound.arguments == it.arguments]
         if len(same) != 1:
@@ -201,16 +201,24 @@ class Jobs:
 
     def _run_what_is_due(self) -> Steps[list[Outcome]]:
         __tracebackhide__ = True
-        outcomes = []
-        while due := [(at, it) for it in [*self._workers.values()] if (at := it.urgency())]:
+        outcomes, runs = [], 0
+        while due := self._due():
             (_, queue), worker = min(due, key=lambda pair: pair[0])
-            outcomes.append((yield from worker.run_next(queue)))
-            if len(outcomes) > MOST_AT_ONCE:
+            outcomes += (latest := (yield from worker.run_next(queue)))
+            if (runs := runs + 1) > MOST_AT_ONCE and latest:
                 raise Error(
                     f"drain() ran {MOST_AT_ONCE:,} jobs with no time passing, and the last was "
-                    f"{outcomes[-1].job.name}. If a job enqueues itself, give it a delay."
+                    f"{latest[-1].job.name}. If a job enqueues itself, give it a delay."
                 )
         return outcomes
+
+    def _due(self) -> list[tuple[tuple[float, str], InlineWorker]]:
+        """Batches are formed once nothing else can run, so that they have the most items."""
+        while True:
+            workers = [*self._workers.values()]
+            due = [(at, it) for it in workers if (at := it.urgency())]
+            if due or not any(it.form_batches() for it in workers):
+                return due
 
     def _run_twice(self, call: Call, observe: Callable[[], object]) -> Steps[None]:
         __tracebackhide__ = True

@@ -13,6 +13,8 @@ from msgspec.structs import replace
 
 from duly.client.core import Core
 from duly.client.extensions import Event
+from duly.features.batches.batcher import Batcher, Sweep
+from duly.features.batches.lanes import is_batch
 from duly.features.circuit_breaker import CircuitBreaker
 from duly.features.cron.scheduler import CronScheduler
 from duly.features.limits.lanes import DeclaredLimits
@@ -56,6 +58,8 @@ class InlineWorker:
         self._limiter = Limiter(self.store, DeclaredLimits(core.definitions, core.catalog))
         self._failure_steps = FailureSteps(self.store, is_paced=False)
         self._waker, self._closer = Waker(self.store), Closer(self.store)
+        self._batcher = Batcher(self.store, core.definitions, core.catalog)
+        self._sweep = Sweep(self.store, core.definitions)
         self._crons: set[str] = set()
         self._cron = CronScheduler(self.store, {})
         self._started = False
@@ -78,7 +82,8 @@ class InlineWorker:
 
     def waiting(self) -> Iterator[StoredJob]:
         for queue, state in itertools.product(self.store.stats().queues, _WAITING):
-            yield from itertools.chain.from_iterable(self.store.pages((queue, state)))
+            for page in self.store.pages((queue, state)):
+                yield from (job for job in page if not is_batch(job))
 
     def next_moment(self) -> float:
         """The first time at which something more could run."""
@@ -105,7 +110,12 @@ class InlineWorker:
             default=None,
         )
 
-    def run_next(self, queue: str) -> Steps[Outcome]:
+    def form_batches(self) -> bool:
+        """Of all the items that are due, however few. Says whether there were any."""
+        return self._sweep.step() <= 0 or self._batcher.step(may_fill=False) <= 0
+
+    def run_next(self, queue: str) -> Steps[list[Outcome]]:
+        """Gives the job's outcome, or for a batch, those of its items."""
         __tracebackhide__ = True
         cycle, now = self._cycle, self._clock()
         for task in cycle.prepare(cycle.exchange(ClaimRequest(1, [(queue, 1)])).reply.jobs, now):
@@ -114,14 +124,15 @@ class InlineWorker:
         if not (settled := cycle.exchange(_NO_JOBS).settled):  # It was cancelled as it ran.
             cycle.reconcile(self._clock())
             settled = cycle.exchange(_NO_JOBS).settled
-        [outcome] = settled
+        outcomes = [it for it in settled if not it.items]
         if cycle.doubted:  # It is debounced, and a later call may have replaced it.
             cycle.reconcile(self._clock())
             cycle.exchange(_NO_JOBS)
         if cycle.handover.is_pending:
             cycle.exchange(_NO_JOBS)
-        yield from self._call_hooks(outcome.kind, outcome.event())
-        return outcome
+        for outcome in outcomes:
+            yield from self._call_hooks(outcome.kind, outcome.event())
+        return outcomes
 
     def run(self, task: Task) -> Steps[None]:
         __tracebackhide__ = True

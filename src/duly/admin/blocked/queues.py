@@ -23,6 +23,7 @@ _LABELS: dict[Kind, str] = {
     "parked": "Unknown job or arguments",
     "limit": "Blocked by a limit",
     "group": "Blocked by a group",
+    "batch": "In a batch",
     "delayed": "Not yet due",
     "parents": "Blocked by a workflow",
     "held_flow": "A workflow is held",

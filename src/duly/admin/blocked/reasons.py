@@ -19,6 +19,7 @@ Kind = Literal[
     "parked",
     "limit",
     "group",
+    "batch",
     "delayed",
     "parents",
     "held_flow",
@@ -68,6 +69,8 @@ class Explainer:
         match prefix := job.lane.partition("/")[0] + "/":
             case keys.PARKED_LANE:
                 return self._parked(job)
+            case keys.FILLING_LANE | keys.BATCH_LANE:
+                return self._batched(job)
             case keys.JOIN:
                 return self._step(job)
             case keys.LIMIT_LANE | keys.GROUP_LANE:
@@ -120,6 +123,15 @@ class Explainer:
             values = self._names_keys and limit.key and values_in(job, definition, limit.key)
             names.append(_spelt(limit) + (f" for {written(values)}" if values else ""))
         return Reason("limit", f"a permit from {' and '.join(names)}")
+
+    def _batched(self, job: StoredJob) -> Reason:
+        if job.name not in self._core.definitions:
+            return _unknown(job, "batch")
+        if job.lane.startswith(keys.BATCH_LANE):
+            return Reason("batch", f"the run of job {job.lane.removeprefix(keys.BATCH_LANE)}")
+        if job.due > self._now:
+            return Reason("delayed", "its due time, and then its batch to fill")
+        return Reason("batch", "its batch to fill, or half of its target to pass")
 
     def _grouped(self, job: StoredJob) -> Reason:
         first = self._may_look_up() and self._core.store.record(keys.GROUP_HOLDER + job.lane)

@@ -22,6 +22,7 @@ from duly.autoscale.policies.observation import observe
 from duly.autoscale.policies.rules import Rules, read_override, rules_for
 from duly.client.core import Core
 from duly.features import statistics
+from duly.features.batches.status import unserved
 from duly.features.crashes import read_crashes
 from duly.features.limits import demand
 from duly.features.removed_queues import remember_targets
@@ -246,6 +247,8 @@ class Autoscaler:
         with self._isolated("the schedules and limits"):
             upcoming = self._scheduler.upcoming(stats.now)
             owed = demand.owed_by_queue(self._store, self._scheduler.limits, stats)
+            for queue, batch in unserved(self._scheduler.batcher, stats):
+                owed.setdefault(queue, []).append(batch)
         collector = LoadCollector(self._store, self._core.catalog, stats, upcoming, owed)
         # Each pool's minimum is reserved, and what is left goes to the most urgent first.
         spare = self._connections_left(workers)

@@ -1,5 +1,6 @@
 """Turns a finished task into its outcome. None of the app's own code is called here."""
 
+from duly.features.batches.lanes import retry_lane
 from duly.features.circuit_breaker import CircuitBreaker, close_breaker
 from duly.features.limits.lanes import RELEASED_AT_ONCE, keyed_by
 from duly.features.parking import lane_of, parked_too_long
@@ -26,8 +27,8 @@ def classify(breaker: CircuitBreaker, task: Task, now: float) -> Outcome:
         meta.parked_at = None
     if was_called:
         meta.started = meta.expires is not None or meta.calls > 0
-    if meta.lane and not task.definition.limits:
-        meta.lane = ""
+    if (meta.lane or task.definition.batch) and not task.definition.limits:
+        meta.lane = retry_lane(task.definition, job, meta)
     if meta.cancel:
         outcome = Outcome(
             "cancelled", job, attempt, cancel_and_record(job, meta, now), note=meta.cancel.reason

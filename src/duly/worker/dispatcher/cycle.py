@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from copy import copy
+from functools import partial
 from typing import NamedTuple
 
 from duly.client.core import Core
@@ -25,10 +26,12 @@ from duly.stores.job_source import JobSource, Reply
 from duly.stores.protocol import ClaimRequest, OnWait
 from duly.stores.records import dump
 from duly.worker.dispatcher import history
+from duly.worker.dispatcher.batches import BatchClassifier
 from duly.worker.dispatcher.buffer import OutcomeBuffer
 from duly.worker.dispatcher.classify import classify
 from duly.worker.dispatcher.outcome import Kind, Outcome
 from duly.worker.dispatcher.prepare import prepare
+from duly.worker.executors.batch import BatchTask
 from duly.worker.executors.task import StopReason, Task
 from duly.worker.maintenance.recovery import hand_back
 
@@ -59,6 +62,7 @@ class Cycle:
         self._source = source
         self._owner = owner
         self._breaker = breaker
+        self._batches = BatchClassifier(core.catalog, partial(classify, breaker))
         self._stop = stop
         self._with_history = history.drop_entries if core.history is None else history.add_entries
         self._free_since = -math.inf  # Every claim from then on has left a slot empty.
@@ -118,6 +122,9 @@ class Cycle:
         del self.tasks[task.job.id]
         if task.stopped == "lost":
             return
+        if type(task) is BatchTask:
+            self._finish_batch(task, now)
+            return
         held = copy(task.meta) if task.meta.permits or task.meta.group else None
         if task.run._steps or task.control.deferred:
             task.end_steps()
@@ -133,6 +140,15 @@ class Cycle:
         self.buffer.add(outcome.changes, outcome)
         if held:
             self.handover.stopped(task.job, held, outcome.kind in ENDED, task.idle, now)
+
+    def _finish_batch(self, task: BatchTask, now: float) -> None:
+        *items, own = self._batches.outcomes(task, now)
+        for outcome in items:
+            self._with_history(outcome, now)
+            self.buffer.add(outcome.changes, outcome)
+        if task.progress_written_at is not None:
+            own.changes.append(Drop(PROGRESS + task.job.id))
+        self.buffer.add(own.changes, own)
 
     def _settle(self, outcome: Outcome, now: float) -> None:
         """For a job that has no task here."""

@@ -124,7 +124,7 @@ class Dispatcher:
             item = self._next_item(until)
             now = self._now()
             while True:
-                if type(item) is Task:
+                if isinstance(item, Task):
                     finished |= self._finish(item, now)
                 else:
                     self._obey(item)

@@ -22,6 +22,7 @@ Kind = Literal[
     "held",
     "handed back",
     "waiting",
+    "split",
 ]
 
 
@@ -36,15 +37,18 @@ class Outcome(Struct):
     note: str | None = None
     task: Task | None = None  # If it ran.
     otherwise: "Outcome | None" = None  # To be tried if the store refuses this one.
+    items: int = 0  # If it is a batch's own outcome, how many it has.
+    batch: Task | None = None  # If it is an item's, the run that it was part of.
 
     def event(self) -> Event:
+        task = self.batch or self.task
         return Event(
             kind=self.kind,
             id=self.job.id,
-            job=self.task.definition.name if self.task else self.job.name,
+            job=task.definition.name if task else self.job.name,
             queue=self.job.queue,
             attempt=self.attempt,
-            result=self.task.result if self.task and self.kind == "done" else None,
+            result=task.result if task and self.kind == "done" else None,
             error=self.failure.error if self.failure else None,
             exception=self.exception,
         )

@@ -1,6 +1,7 @@
 """Decides whether a claimed job may run. None of the app's own code is called here."""
 
 from duly.client.core import Core
+from duly.features.batches.lanes import is_batch
 from duly.features.circuit_breaker import CircuitBreaker
 from duly.features.isolation import CRASHES_TO_DIE
 from duly.features.parking import lane_of
@@ -9,8 +10,10 @@ from duly.model.errors import Corrupt
 from duly.model.finalizers import cancel_and_record, wait_again
 from duly.model.jobs import CANARY, Metadata, State, StoredJob, meta_of, parse_meta
 from duly.model.signature import members_of
+from duly.worker.dispatcher.batches import without_running
 from duly.worker.dispatcher.outcome import Outcome
 from duly.worker.dispatcher.retries import corrupt, retry_or_dead
+from duly.worker.executors.batch import BatchTask
 from duly.worker.executors.task import Raised, Task, new_task, timeout_of
 
 
@@ -25,7 +28,7 @@ def _prepare(
     core: Core, breaker: CircuitBreaker, job: StoredJob, meta: Metadata, now: float
 ) -> Task | Outcome:
     attempt = meta.attempts + 1
-    if meta.crashes >= CRASHES_TO_DIE:
+    if meta.crashes >= CRASHES_TO_DIE and not is_batch(job):
         dead = Move(job.id, job.version, State.DEAD)
         return Outcome("dead", job, attempt, [dead], next(reversed(meta.failures), None))
     definition = core.definitions.get(job.name)
@@ -37,6 +40,8 @@ def _prepare(
         members_of(job.payload)
         park = wait_again(job, meta, now, lane=lane_of(job))
         return Outcome("parked", job, attempt, park, note="this worker has no job of that name")
+    if is_batch(job):
+        return without_running(job, meta, definition) or BatchTask(core, job, meta, definition)
     if worker := meta.timed_out_on:
         meta.timed_out_on = None
         raised = Raised.of(error := timeout_of(definition), definition, job, meta)

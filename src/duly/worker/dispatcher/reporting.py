@@ -14,7 +14,7 @@ from duly.worker.dispatcher.outcome import Outcome
 from duly.worker.executors.task import Task
 from duly.worker.maintenance.scheduler import Scheduler
 
-_LEVELS = dict.fromkeys(("done", "retry", "parked"), logging.WARNING) | {
+_LEVELS = dict.fromkeys(("done", "retry", "parked", "split"), logging.WARNING) | {
     "dead": logging.ERROR,
     "crashed": logging.ERROR,
     "held": logging.DEBUG,
@@ -56,10 +56,18 @@ class Reporter:
     def _report(self, outcomes: list[Outcome], now: float) -> None:
         routine, breaker = [], self._scheduler.breaker
         for outcome in outcomes:
+            if outcome.batch and outcome.kind == "done" and not outcome.note:
+                if "done" in self.hooks.kinds:  # Its batch's line in the log stands for it.
+                    self.hooks.add(outcome.event(), outcome.job)
+                continue
             kind, job, task = outcome.kind, outcome.job, outcome.task
             fields = _fields(job, outcome.attempt, task)
             if task:
                 fields["runtime"] = (task.finished - task.started) * 1e6 // 1 / 1e6
+            if outcome.items:
+                fields["items"] = outcome.items
+                if kind == "done":  # It counts each item that fails. The batch counts as one below.
+                    breaker.succeeded(fields["job"], outcome.items - 1, now)
             if kind == "done" and not outcome.note:
                 routine.append(fields)
             else:
@@ -72,7 +80,7 @@ class Reporter:
                     self._scheduler.hurry("time-outs", outcome.delay)
                 elif kind == "cancelled" and task and task.meta.has_steps:
                     self._scheduler.hurry("closing steps")
-            if kind in self.hooks.kinds:
+            if kind in self.hooks.kinds and not outcome.items:
                 self.hooks.add(outcome.event(), job)
         logs.log_many("job done", routine)
         names = [fields["job"] for fields in routine if fields["attempt"] == 1]

@@ -73,7 +73,12 @@ class StatisticsBuffer:
         buffer, runs, noted = self._cycle.buffer, [], self._noted
         outcomes = buffer.unsettled
         for number in buffer.unsent:
-            if number > noted and (it := outcomes[number]) and (it.task or it.failure):
+            if (
+                number > noted
+                and (it := outcomes[number])
+                and (it.task or it.failure)
+                and not it.batch
+            ):
                 runs.append(_end_of(it, number, now))
         if runs:
             self._noted = runs[-1].write

@@ -101,7 +101,7 @@ def decode(task: Task) -> Arguments | None:
 
 
 async def _adecode(task: Task) -> Arguments | None:
-    if task.definition.signature.uses_codecs(task.job.payload):
+    if task.decode_blocks or task.definition.signature.uses_codecs(task.job.payload):
         return await off_loop.acall(partial(decode, task))
     return decode(task)
 

@@ -52,6 +52,7 @@ class Raised(Struct):
 class Task:
     # Most tasks end without most of these being set.
     arguments: Arguments | None = None
+    decode_blocks = False  # So that it must not be done on the event loop.
     decode_error: Exception | None = None
     limit_lane = ""  # Where it must wait for permits, instead of running.
     result: Any = None
@@ -112,8 +113,10 @@ class Task:
         self.result = result
         if result is not None:
             self.unrun_reason = unrun(result)
-        if self.unrun_reason or (self.definition.keep is None and not self.meta.step):
-            return
+        if not self.unrun_reason and (self.definition.keep is not None or self.meta.step):
+            self.encode(result)
+
+    def encode(self, result: Any) -> None:
         try:
             data = (codec := self.definition.signature.result).encode(result)
             if len(data) > MAX_BYTES:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from duly.features.batches.lanes import is_batch
 from duly.features.isolation import CRASHES_TO_DIE, CRASHES_TO_RUN_ALONE, QUARANTINED
 from duly.model import history
 from duly.model.changes import Change, Drop, Group, Move, Revoke
@@ -165,7 +166,7 @@ def hand_back(
         meta.add_failure(failure)
         changed = meta.dump()
     rest: list[Change] = [Drop(PROGRESS + job.id)]
-    if failure:
+    if failure and not is_batch(job):  # Its lines may have its items' secrets, unknown here.
         rest.append(history.attempt(job, failure, masked_lines(lines, job.payload, meta.headers)))
     if meta.permits:
         return [*wait_again(job, meta, now), *rest]

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from duly.brokers.outbox import Outbox
 from duly.client.core import Core
+from duly.features.batches import batcher
 from duly.features.circuit_breaker import CircuitBreaker
 from duly.features.cron.scheduler import CronScheduler
 from duly.features.limits import demand
@@ -46,6 +47,8 @@ class Scheduler:
         self.sweep = Sweep(core.store, self.limits)
         self.cron = CronScheduler(core.store, core.definitions)
         self.breaker = CircuitBreaker(core.store, _log_breaker_opened)
+        self.batcher = batcher.Batcher(core.store, core.definitions, core.catalog)
+        self.batch_sweep = batcher.Sweep(core.store, core.definitions)
         self.unparker = Unparker(core.store, core.definitions)
         self.outbox = Outbox(core.store, core.brokers, core.definitions)
         self.waker = Waker(core.store)
@@ -60,6 +63,8 @@ class Scheduler:
             "failure steps": self.failure_steps,
             "limiter": self.limiter,
             "limit sweep": self.sweep,
+            "batcher": self.batcher,
+            "batch sweep": self.batch_sweep,
             "outbox": self.outbox,
             "time-outs": self.waker,
             "closing steps": self.closer,
@@ -100,7 +105,7 @@ class Scheduler:
     def upcoming(self, now: float) -> dict[str, list[Slice]]:
         """Work that is due later, and that each queue does not yet show as scheduled."""
         found: dict[str, list[Slice]] = {}
-        for source in (self.cron, self.outbox, self.waker):
+        for source in (self.cron, self.batcher, self.outbox, self.waker):
             for queue, at in source.upcoming(now):
                 # A tick that has just passed has no job yet, and policies take these as future.
                 found.setdefault(queue, []).append((max(at, now + 0.001), 1))

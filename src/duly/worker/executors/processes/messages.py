@@ -10,6 +10,7 @@ from duly.model.history import LogLine
 from duly.model.jobs import Progress, StoredJob
 from duly.model.steps import Records, Report
 from duly.runtime.run import Awaited
+from duly.worker.executors.batch import Contents
 from duly.worker.executors.task import Raised
 from duly.worker.plan import Plan
 
@@ -71,6 +72,7 @@ class Ran(_Message):
     log_lines: list[LogLine] = []
     deferred: Records | None = None
     report: Report | None = None
+    contents: Contents | None = None  # Of a batch.
     pickled: bytes = b""  # The result or the exception, if a hook needs it.
 
 

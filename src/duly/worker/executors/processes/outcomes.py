@@ -8,6 +8,7 @@ from duly.model.codec import SerializationError
 from duly.model.errors import Corrupt, JobFailed
 from duly.model.jobs import storable
 from duly.runtime import log_capture, logs
+from duly.worker.executors.batch import BatchTask
 from duly.worker.executors.processes.messages import Ran
 from duly.worker.executors.task import Task
 
@@ -20,6 +21,8 @@ def pack(task: Task, hooks: Collection[str]) -> Ran:
     ran.encoded_result, ran.plain_result = task.encoded_result, task.plain_result
     task.end_steps()
     ran.deferred, ran.report = task.control.deferred, task.report
+    if isinstance(task, BatchTask):
+        ran.contents = task.contents
     if error := task.decode_error:
         text = storable(str(error), _LONGEST)
         ran.decode_error = ("corrupt" if isinstance(error, Corrupt) else "mismatch", text)
@@ -42,6 +45,8 @@ def unpack(ran: Ran, task: Task) -> None:
     task.encoded_result, task.plain_result = ran.encoded_result, ran.plain_result
     task.log_lines = ran.log_lines
     task.control.deferred, task.report = ran.deferred, ran.report
+    if ran.contents and isinstance(task, BatchTask):
+        task.contents = ran.contents
     if ran.decode_error:
         kind, text = ran.decode_error
         task.decode_error = Corrupt(text) if kind == "corrupt" else SerializationError(text)

@@ -18,6 +18,7 @@ import msgspec
 
 from duly.client.core import Core
 from duly.client.loading import load_app
+from duly.features.batches.lanes import is_batch
 from duly.model.errors import Error, Timeout
 from duly.model.jobs import meta_of
 from duly.runtime import logs
@@ -26,6 +27,7 @@ from duly.runtime.run import Awaited, running
 from duly.worker import process_setup, store_rpc
 from duly.worker.executors import event_loop
 from duly.worker.executors.base import Caller
+from duly.worker.executors.batch import BatchTask
 from duly.worker.executors.processes import outcomes
 from duly.worker.executors.processes.messages import (
     LOOK_AT_TABLE,
@@ -91,7 +93,8 @@ class Slot:
         if not (definition := self._core.definitions.get(job.name)):
             mismatch = "the code on disk has changed, and no longer has this job"
             return Ran(0, 0, decode_error=("mismatch", mismatch))
-        task = new_task(self._core, job, meta_of(job), definition)
+        kind = BatchTask if definition.batch and is_batch(job) else new_task
+        task = kind(self._core, job, meta_of(job), definition)
         task.slot, task.control.on_change = request.slot, self._send_update_soon
         if signal.getsignal(LOOK_AT_TABLE) != self._look_at_table:  # A job may have taken it.
             signal.signal(LOOK_AT_TABLE, self._look_at_table)
