@@ -807,3 +807,19 @@ def test_debounced_calls_keep_their_order_through_the_outbox(shop):
         assert (app.get(last.id), store.job(first.id).payload) == (first, b'{"title":"v4"}')
         assert not rows.exists()
     """)
+
+
+def test_a_debounced_call_joins_the_transaction_if_the_store_is_its_database(shop_on, tmp_path):
+    shop = shop_on(store=f"sqlite:///{tmp_path}/db.sqlite3")
+    shop.script("""
+        @app.job(within="5s", name="reindex", debounce=duly.Debounce("1h", key=()))
+        def reindex(title: str) -> None: ...
+
+        first = reindex.enqueue("v1")
+        with transaction.atomic():
+            assert reindex.enqueue("v2") == first
+            with pytest.raises(ZeroDivisionError), transaction.atomic():
+                reindex.enqueue("undone"), 1 / 0
+            assert not rows.exists()
+        assert store.job(first.id).payload == b'{"title":"v2"}'
+    """)

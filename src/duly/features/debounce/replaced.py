@@ -14,7 +14,7 @@ _NONE_SINCE = "none"
 
 def is_replaceable(meta: Metadata) -> bool:
     """Whether it is debounced, and would start afresh if it ran again."""
-    return meta.calls > 0
+    return meta.calls > 0 and not meta.has_steps
 
 
 def ending(job_id: str, meta: Metadata, state: str) -> list[Put]:

@@ -10,7 +10,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
+
+from msgspec.structs import replace
 
 from duly.features.batches.lanes import is_batch
 from duly.features.isolation import CRASHES_TO_DIE, CRASHES_TO_RUN_ALONE, QUARANTINED
@@ -20,6 +23,7 @@ from duly.model.errors import Unavailable
 from duly.model.finalizers import cancel_and_record, wait_again
 from duly.model.jobs import RESTART, VANISHED, Failure, State, StoredJob, meta_of
 from duly.model.keys import PROGRESS
+from duly.model.steps import journal_prefix
 from duly.runtime.log_capture import masked_lines
 from duly.runtime.logs import log
 from duly.runtime.periodic import PeriodicTask
@@ -107,6 +111,7 @@ def recover(
     runs.count_unowned(jobs)
     while jobs:
         now, groups = store.now(), []
+        _note_saved_steps(store, jobs)
         for job in jobs:
             cause_of_end = crash, job.id in timed_out, restarted.get(job.id)
             group = hand_back(job, now, *cause_of_end, runs.log_of(job))
@@ -119,6 +124,14 @@ def recover(
                 log(logging.WARNING if cause else logging.INFO, "job handed back", **fields)
         jobs = store.jobs_of(owner)
     store.apply([Revoke(owner, force=True)])
+
+
+def _note_saved_steps(store: Store, jobs: Sequence[StoredJob]) -> None:
+    """Only a run's outcome notes them. Without that, an equal call would take the job for new."""
+    keyed = [job for job in jobs if job.meta and meta_of(job).keys]
+    found = store.records_under([journal_prefix(job.id) for job in keyed], 1) if keyed else []
+    for job in compress(keyed, found):
+        job.meta = replace(meta_of(job), has_steps=True).dump()
 
 
 def _kind(job: StoredJob, crash: str | None, timed_out: bool, restart: str | None) -> str:
@@ -140,7 +153,7 @@ def hand_back(
     meta, changed, failure = meta_of(job), None, None
     if meta.cancel:
         return [*cancel_and_record(job, meta, now), Drop(PROGRESS + job.id)]
-    if meta.expires is not None:
+    if meta.expires is not None or meta.calls or meta.has_steps:
         meta.started = True
         changed = meta.dump()
     if timed_out:
