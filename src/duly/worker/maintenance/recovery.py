@@ -10,7 +10,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from itertools import compress
 from typing import Any
 
 from msgspec.structs import replace
@@ -22,8 +21,7 @@ from duly.model.changes import Change, Drop, Group, Move, Revoke
 from duly.model.errors import Unavailable
 from duly.model.finalizers import cancel_and_record, wait_again
 from duly.model.jobs import RESTART, VANISHED, Failure, State, StoredJob, meta_of
-from duly.model.keys import PROGRESS
-from duly.model.steps import journal_prefix
+from duly.model.keys import HAS_STEPS, PROGRESS
 from duly.runtime.log_capture import masked_lines
 from duly.runtime.logs import log
 from duly.runtime.periodic import PeriodicTask
@@ -127,11 +125,11 @@ def recover(
 
 
 def _note_saved_steps(store: Store, jobs: Sequence[StoredJob]) -> None:
-    """Only a run's outcome notes them. Without that, an equal call would take the job for new."""
-    keyed = [job for job in jobs if job.meta and meta_of(job).keys]
-    found = store.records_under([journal_prefix(job.id) for job in keyed], 1) if keyed else []
-    for job in compress(keyed, found):
-        job.meta = replace(meta_of(job), has_steps=True).dump()
+    """A run's outcome notes them in the job's metadata, and these runs stored no outcome."""
+    found = store.read_records([HAS_STEPS + job.id for job in jobs])
+    for job in jobs:
+        if HAS_STEPS + job.id in found:
+            job.meta = replace(meta_of(job), has_steps=True).dump()
 
 
 def _kind(job: StoredJob, crash: str | None, timed_out: bool, restart: str | None) -> str:
