@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 
 from tests.chaos.backends import BROKERS
 from tests.chaos.constants import (
@@ -14,17 +14,15 @@ from tests.chaos.constants import (
     PARTS,
     PER_PERIOD,
     PERIOD,
+    ROUNDING,
     SLOTS,
 )
+from tests.chaos.lasting_checks import LastingChecks
+from tests.chaos.ledger import grouped
 
 BROKER_BATCH = 10
-
-
-def grouped(items, key):
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups
+# Outcomes of a run after which another is expected, with the same number of attempts.
+UNFINISHED = "interrupted", "aborted"
 
 
 def touches(fault, span, settling):
@@ -38,6 +36,10 @@ def name_of(span):
     return span.id if span.kind == "unique" else span.key
 
 
+def document_of(edit):
+    return edit.key.partition(":")[0]
+
+
 class Checker:
     def __init__(self, ledger, backend):
         self._ledger, self._has_broker = ledger, backend in BROKERS
@@ -45,8 +47,10 @@ class Checker:
         self._settling = LEASE if backend == "mongodb" else MARGIN
         self._runs, self._calls = ledger.runs, ledger.calls
         self._runs_of = grouped(self._runs, name_of)
+        self._edits = grouped((call for call in self._calls if call.kind == "edit"), document_of)
 
     def breaches(self):
+        lasting = LastingChecks(self._ledger, lambda run: self._harms(run, self._settling))
         checks = {
             "lost": self.lost,
             "phantom": self._phantoms,
@@ -57,30 +61,61 @@ class Checker:
             "rate": self._rushes,
             "join": self._joins,
             "tick": self._ticks,
+            "step": lasting.steps,
+            "wait": lasting.waits,
+            "signal": lasting.signals,
+            "child": lasting.children,
+            "item": lasting.items,
+            "debounce": self._stale_edits,
+            "branch": self._branches,
         }
         return [f"{name}: {breach}" for name, check in checks.items() for breach in check()]
 
     def figures(self):
-        attempts = {(name_of(run), run.attempt) for run in self._runs}
+        tries = self._tries()
+        done = [(run.key, it.name) for run in self._runs for it in run.marks if it.what == "did"]
         return {
             "faults": len(self._ledger.faults),
             "accepted": sum(call.outcome == "accepted" for call in self._calls),
             "runs": len(self._runs),
             "runs near no fault": len(self._unharmed(self._runs)),
-            "repeats": len(self._runs) - len(attempts),
+            "repeats": sum(map(len, tries.values())) - len(tries),
+            "steps and items": len(done),
+            "of which repeats": len(done) - len(set(done)),
+            "signals": sum(signal.outcome == "accepted" for signal in self._ledger.signals),
         }
 
     def lost(self):
         for call in self._calls:
-            if call.outcome == "accepted" and not self._finished(name_of(call)):
+            if call.outcome == "accepted" and not any(map(self._finished, self._stand_ins(call))):
                 yield f"{call} never finished"
         # A call that was in doubt may have stored nothing, but not half of something.
         for name, [run, *_] in self._runs_of.items():
-            if not self._finished(name.partition("/")[0]):
+            if run.kind != "edit" and not self._finished(name.partition("/")[0]):
                 yield f"{run} began what was never finished"
+
+    def _stand_ins(self, call):
+        """The names of the runs that would do this call's work."""
+        if call.kind != "edit":
+            return [name_of(call)]
+        # A call that was in doubt may have reached the store after a later one.
+        return (
+            other.key
+            for other in self._edits[document_of(call)]
+            if other.start >= call.start
+            or (
+                other.outcome != "accepted"
+                and any(run.start >= call.start for run in self._runs_of.get(other.key, ()))
+            )
+        )
+
+    def _tries(self):
+        runs = (run for run in self._runs if run.outcome not in UNFINISHED)
+        return grouped(runs, lambda run: (name_of(run), run.attempt))
 
     def _finished(self, name):
         ended = (run for run in self._runs_of.get(name, ()) if run.end)
+        ended = (run for run in ended if run.outcome not in UNFINISHED)
         return any(run.outcome != "failed" or run.attempt == ATTEMPTS for run in ended)
 
     def _harms(self, span, settling=MARGIN):
@@ -98,7 +133,7 @@ class Checker:
         # A broker can't tell a message from its twin, which is sent when a confirm is lost.
         resent = {call.key for call in self._calls if self._has_broker and self._harms(call)}
         charged = Counter()
-        for (name, _), runs in grouped(self._runs, lambda r: (name_of(r), r.attempt)).items():
+        for (name, _), runs in self._tries().items():
             if len(runs) == 1 or name in resent:
                 continue
             harms = [self._harms(run, self._settling) for run in runs]
@@ -132,7 +167,7 @@ class Checker:
     def _early(self):
         for call in self._calls:
             for run in self._runs_of.get(call.key, ()) if call.kind == "delayed" else ():
-                if run.start < call.start + DELAY - 0.002:  # Stores keep whole milliseconds.
+                if run.start < call.start + DELAY - ROUNDING:
                     yield f"{run} was not yet due"
 
     def _twins(self):
@@ -145,12 +180,13 @@ class Checker:
                     yield f"{later} made a job while {earlier.id} was unfinished"
 
     def _crowds(self):
-        runs = [run for run in self._unharmed(self._runs, "narrow") if run.end]
-        steps = sorted([*((run.start, 1) for run in runs), *((run.end, -1) for run in runs)])
-        running = itertools.accumulate(step for _, step in steps)
-        for (at, _), count in zip(steps, running, strict=True):
-            if count > AT_ONCE:
-                yield f"{count} ran at once at {at}"
+        for kind in ("narrow", "leaf"):
+            runs = [run for run in self._unharmed(self._runs, kind) if run.end]
+            steps = sorted([*((run.start, 1) for run in runs), *((run.end, -1) for run in runs)])
+            running = itertools.accumulate(step for _, step in steps)
+            for (at, _), count in zip(steps, running, strict=True):
+                if count > AT_ONCE:
+                    yield f"{count} ran at once at {at}"
 
     def _rushes(self):
         starts = sorted(run.start for run in self._unharmed(self._runs, "paced"))
@@ -170,6 +206,33 @@ class Checker:
         for key, runs in self._runs_of.items():
             if runs[0].kind == "join" and len({run.id for run in runs}) > 1:
                 yield f"{key} fired twice"
+
+    def _stale_edits(self):
+        made = {call.key: call.start for call in self._calls if call.outcome == "accepted"}
+        edits = [run for run in self._unharmed(self._runs, "edit") if run.end and run.key in made]
+        for runs in grouped(edits, document_of).values():
+            for earlier, later in itertools.pairwise(sorted(runs, key=lambda run: run.start)):
+                if later.start < earlier.end:
+                    yield f"{later} overlapped {earlier}"
+                elif made[later.key] < made[earlier.key]:
+                    yield f"{later} ran after the newer {earlier}"
+
+    def _branches(self):
+        starts = [c for c in self._calls if c.kind == "keyed" and c.outcome == "accepted"]
+        for key, calls in grouped(starts, name_of).items():
+            if len({call.id for call in calls}) > 1:
+                yield f"the key {key} gave two workflows"
+        for key, runs in self._runs_of.items():
+            if runs[0].kind in ("risky", "branch") and len({run.id for run in runs}) > 1:
+                yield f"{key} ran as two jobs: {runs}"
+            elif runs[0].kind == "branch":
+                parts = [self._runs_of.get(f"{key}/{number}", []) for number in range(2)]
+                is_earned = {
+                    "success": all(any(r.end and not r.outcome for r in part) for part in parts),
+                    "failure": any(r.outcome or self._harms(r) for part in parts for r in part),
+                }
+                if not all(is_earned[run.outcome] for run in runs if run.end):
+                    yield f"{key} took the wrong branch after {parts}"
 
     def _ticks(self):
         ids = {run.id for run in self._runs if run.kind == "tick"}

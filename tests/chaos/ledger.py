@@ -14,9 +14,26 @@ def note(path, event, **details):
     os.close(descriptor)
 
 
+def grouped(items, key):
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+@dataclass
+class Mark:
+    """That a run "reached" a wait, "did" a step or an item, or "passed" a step or a wait."""
+
+    at: float
+    what: str
+    name: str
+    value: object = None
+
+
 @dataclass
 class Span:
-    """A job's run, or a call to enqueue one. It has no `end` if its process died first."""
+    """A job's run, or a call to enqueue or signal one. It has no `end` if its process died."""
 
     kind: str
     key: str
@@ -27,6 +44,7 @@ class Span:
     id: str = ""
     attempt: int = 1
     outcome: object = None
+    marks: list[Mark] = field(default_factory=list, repr=False)
 
 
 @dataclass
@@ -60,6 +78,10 @@ class Ledger:
     def calls(self):
         return list(self._spans["call"].values())
 
+    @property
+    def signals(self):
+        return list(self._spans["signal"].values())
+
     def refresh(self):
         with self.path.open("rb") as file:
             file.seek(self._read)
@@ -72,6 +94,8 @@ class Ledger:
     def _enter(self, event, at, of="", token="", **details):
         if event == "tick":
             self.ticks[details["id"]] = details["due"]
+        elif event == "mark":
+            self._spans["run"][token].marks.append(Mark(at, **details))
         elif event == "start":
             self._spans[of][token] = Span(start=at, **details)
         else:

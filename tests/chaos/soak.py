@@ -16,7 +16,7 @@ SAMPLES = 90
 # How much each may grow from the run's second third to its last. The first is for warming up.
 ALLOWED = {"MB": 2, "descriptors": 5, "jobs stored": 50, "records": 50, "store MB": 2}
 # These are kept for days on purpose, and a run of minutes can't see them level off.
-_BY_THE_CLOCK = "history", "autoscaler/", "alert"
+_BY_THE_CLOCK = "history", "autoscaler/", "alert", "once/"
 
 
 def soak(folders, seed, seconds):

@@ -15,7 +15,7 @@ from duly.model.jobs import ENDED, State, meta_of
 from tests.chaos import faults, settings
 from tests.chaos.backends import BROKERS
 from tests.chaos.checker import Checker
-from tests.chaos.constants import ATTEMPTS, KINDS, LEASE, PER_PERIOD
+from tests.chaos.constants import ATTEMPTS, LEASE, PER_PERIOD
 from tests.chaos.fleet import AUTOSCALER, WORKER, Fleet
 from tests.chaos.ledger import Fault
 from tests.support.leftovers import leftovers
@@ -25,6 +25,9 @@ CALLS_A_SECOND = 15
 # Some end before anyone notices, and some outlast a lease.
 LENGTHS = 0.2, 0.5, 1, 2, LEASE + 2
 BETWEEN_FAULTS = 1.2
+# Faults begin once each of the first has run often enough to show a breach, and the rest have run.
+OFTEN = "plain awaited apart delayed scaled failing unique narrow paced part join tick"
+ONCE = "steps steps_awaited steps_apart listener leaf loop edit risky"
 
 
 def run_trial(backend, folder, seed, count, build=None, timeout=120):
@@ -61,7 +64,7 @@ def run_trial(backend, folder, seed, count, build=None, timeout=120):
 
 def _every_kind_has_run(ledger):
     runs = Counter(run.kind for run in ledger.runs if run.end)
-    return len(runs) == KINDS and min(runs.values()) > PER_PERIOD
+    return all(runs[it] > PER_PERIOD for it in OFTEN.split()) and runs.keys() >= {*ONCE.split()}
 
 
 def _schedule(targets, seed, count):
@@ -109,9 +112,10 @@ def _wait_for_the_end(fleet, nodes, backend, timeout):
         nonlocal revived
         for node in nodes:
             node.revive()
-        # By the guarantees, a job that was in three crashes is dead.
+        # By the guarantees, a job that was in three crashes is dead. So, in time, is its parent.
         dead = find(fleet.store, [State.DEAD])
-        revived += retry_dead(fleet.store, [job for job in dead if meta_of(job).crashes >= 3])
+        dead = [it for it in dead if meta_of(it).crashes >= 3 or it.name.endswith("parent")]
+        revived += retry_dead(fleet.store, dead)
         time.sleep(0.5)
         if any(Checker(fleet.ledger.refresh(), backend).lost()):
             return False
@@ -124,7 +128,8 @@ def _wait_for_the_end(fleet, nodes, backend, timeout):
 
 def _misrecorded(fleet):
     """Each job that has run is dead by now, and has no record, or else has exactly one."""
-    runs = {run.id: run for run in fleet.ledger.runs}
+    # A failed workflow's dead letters are purged with it, so those are left out.
+    runs = {run.id: run for run in fleet.ledger.runs if run.kind != "risky"}
     dead = {job.id for job in find(fleet.store, [State.DEAD])}
     for ids in batches(runs, 500):
         entries = fleet.store.history.read(ids)
@@ -147,7 +152,8 @@ def _unfinished(fleet):
     for job in find(fleet.store, [state for state in State if state not in ENDED]):
         yield job
     for job in find(fleet.store, [State.DEAD]):
-        if not job.name.endswith("failing") or meta_of(job).attempts != ATTEMPTS:
+        is_doomed = job.name.endswith("failing") and meta_of(job).attempts == ATTEMPTS
+        if not is_doomed and not job.name.endswith("risky"):
             yield job
     for row in fleet.cli("status", "--json")["queues"]:
         if row["ready"] or row["running"]:

@@ -1,43 +1,33 @@
-"""The app that faults are thrown at. Run as a program, it enqueues a seeded stream of its jobs."""
+"""The jobs that faults are thrown at. Run as a program, it enqueues a seeded stream of them."""
 
 import asyncio
 import itertools
-import os
 import random
 import sys
+import threading
 import time
-import uuid
-from contextlib import contextmanager
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 import duly
+from duly.admin.dead_letters.actions import retry_dead
 from duly.features.cron.scheduler import CronScheduler
-from tests.chaos.constants import AT_ONCE, ATTEMPTS, DELAY, PARTS, PER_PERIOD, PERIOD, SCALED, SLOTS
+from tests.chaos import lasting
+from tests.chaos.app import LEDGER, app, call, running, work
+from tests.chaos.constants import (
+    AT_ONCE,
+    ATTEMPTS,
+    DELAY,
+    PARTS,
+    PER_PERIOD,
+    PERIOD,
+    QUIET,
+    SCALED,
+    SIGNALS,
+    TIME_OUT,
+)
 from tests.chaos.ledger import note
-
-LEDGER, NODE = os.environ["CHAOS_LEDGER"], os.environ["CHAOS_NODE"]
-PIDS = [os.getpid(), os.getppid()]  # A forked slot inherits its child's.
-
-app = duly.App()
-app.queue(within="5s", concurrency=SLOTS)
-app.queue(SCALED, concurrency=SLOTS, max_workers=2, scaling=duly.Depth(3, cooldown="2s"))
-
-
-@contextmanager
-def span(of, kind, key, **details):
-    token, ending = uuid.uuid4().hex, {}
-    who = {"node": NODE, "pids": [os.getpid(), *PIDS]}
-    note(LEDGER, "start", of=of, token=token, kind=kind, key=key, **who, **details)
-    yield ending
-    note(LEDGER, "end", of=of, token=token, **ending)
-
-
-def running(kind, key):
-    return span("run", kind, key, id=duly.current().id, attempt=duly.current().attempt)
-
-
-def work(kind, key, seconds):
-    with running(kind, key):
-        time.sleep(seconds)
 
 
 @app.job(within="5s")
@@ -102,6 +92,28 @@ def join(key: str) -> None:
         ending["outcome"] = inputs
 
 
+@app.job(within="5s")
+def risky(key: str, fails: bool) -> None:
+    """It fails only once, so a retry of its dead letter would lead to the success branch."""
+    failure = Path(f"failed {key.replace('/', ' ')}")
+    with running("risky", key) as ending:
+        ending["outcome"] = "aborted" if fails and not failure.exists() else None
+    if ending["outcome"]:
+        failure.touch()
+        raise duly.Abort(key)
+
+
+@app.job(within="5s")
+def branch(key: str, name: str) -> None:
+    with running("branch", key) as ending:
+        ending["outcome"] = name
+
+
+@app.job(within="5s", debounce=duly.Debounce(QUIET, key="document", max_wait=4 * QUIET))
+def edit(key: str, document: str, seconds: float) -> None:
+    work("edit", key, seconds)
+
+
 @app.job(within="5s", cron=duly.Cron("* * * * * *", overlap=True))
 def tick() -> None:
     work("tick", duly.current().id, 0)
@@ -124,6 +136,42 @@ def start_workflow(key, seconds):
     return flow.start()
 
 
+def start_keyed_workflow(key, fails):
+    flow = app.workflow("keyed", key=key, keep="30s")
+    parts = [flow.add(risky.prepare(f"{key}/{n}", fails and not n)) for n in range(2)]
+    flow.add(branch.prepare(key, "success"), after=parts)
+    flow.add(branch.prepare(key, "failure"), after=parts, on_failure=True)
+    return flow.start()
+
+
+def retry_first_step(flow):
+    """As soon as it is dead, to race the release of the failure step."""
+    store = app._core.store
+    with suppress(duly.Unavailable):
+        for _ in range(50):
+            if retry_dead(store, store.read([f"{flow.id}-0"])):
+                return
+            time.sleep(0.1)
+
+
+def meanwhile(function, *arguments):
+    threading.Thread(target=function, args=arguments, daemon=True).start()
+
+
+def act(rng, kind, key, doomed):
+    """Enqueues a job, and does whatever else its caller would."""
+    if kind == "keyed":
+        start = partial(start_keyed_workflow, key, fails := rng.random() < 0.5)
+        _, flow = call(kind, key, start), call(kind, key, start)
+        if flow and fails:
+            meanwhile(retry_first_step, flow)
+        return
+    handle = call(kind, key, partial(send, rng, kind, key, doomed))
+    if kind == "listener" and handle:
+        pauses = rng.choices([0, 0, 0.02, 0.3, TIME_OUT], k=rng.randint(1, SIGNALS))
+        meanwhile(lasting.send_signals, key, handle, pauses)
+
+
 def send(rng, kind, key, doomed):
     seconds = rng.choice([0, 0.01, 0.2, 0.5, 0.8])
     if kind == "join":
@@ -132,6 +180,12 @@ def send(rng, kind, key, doomed):
         return failing.enqueue(key, rng.choice([0, 0, 0, 1, ATTEMPTS if doomed else 1]))
     if kind == "delayed":
         return delayed.with_options(delay=DELAY).enqueue(key, seconds)
+    if kind == "edit":
+        return edit.enqueue(key, key.partition(":")[0], seconds)
+    if kind == "parent":
+        return lasting.parent.enqueue(key, 1)
+    if kind in vars(lasting):
+        return vars(lasting)[kind].enqueue(key, seconds)
     return globals()[kind].enqueue(key, 0.1 if kind == "narrow" else seconds)
 
 
@@ -141,17 +195,15 @@ def produce(seed, rate, doomed):
     # These come in bursts, so that limits bind and a pool has to grow.
     bursts = {"narrow": 2 * AT_ONCE + 1, "paced": 2 * PER_PERIOD, "scaled": 10}
     weights |= {"apart": 3, "narrow": 0.3, "paced": 0.06, "scaled": 0.15}
+    weights |= dict.fromkeys(["steps", "steps_awaited", "steps_apart", "keyed"], 0.5)
+    weights |= {"listener": 0.8, "parent": 0.3, "loop": 0.2, "edit": 3}
     numbers = itertools.count()
     drawn = (rng.choices([*weights], [*weights.values()])[0] for _ in itertools.count())
-    rare = [*bursts, *["join"] * (PER_PERIOD + 1)]  # Faults wait until each kind has run.
+    rare = [*weights, *["join"] * PER_PERIOD]  # Faults wait until each kind has run.
     for kind in itertools.chain(rare, drawn):
         for _ in range(bursts.get(kind, 1)):
             key = f"{seed}-{next(numbers)}" if kind != "unique" else f"shared-{rng.randrange(3)}"
-            with span("call", kind, key) as ending:
-                try:
-                    ending |= {"id": send(rng, kind, key, doomed).id, "outcome": "accepted"}
-                except duly.Unavailable as error:
-                    ending["outcome"] = "unknown" if error.job_id else "refused"
+            act(rng, kind, f"{rng.choice('ab')}:{key}" if kind == "edit" else key, doomed)
         time.sleep(rng.expovariate(rate))
 
 
