@@ -143,7 +143,7 @@ class Checker:
             if harms.count([]) > 1:
                 yield f"no fault explains {runs}"
             elif len(faults := {id(fault) for some in harms for fault in some}) == 1:
-                charged.update(faults)
+                charged.update(faults if runs[0].kind != "batched" else ())  # Those share a slot.
         held = SLOTS + BROKER_BATCH * self._has_broker
         for fault in self._ledger.faults:
             workers = 2 if fault.node.startswith("autoscaler") else 1

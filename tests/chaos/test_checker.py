@@ -1,4 +1,4 @@
-"""Each check of the newer jobs, given a sound ledger and then the same with one thing wrong."""
+"""The checker is given a sound ledger, and then the same one with one thing wrong."""
 
 import pytest
 
@@ -86,6 +86,14 @@ def branching(story, branches=("failure",), part="aborted", second_start="flow")
         story.run("branch", "job", 20, id=name, outcome=name)
 
 
+def batching(story, calls=(("one", "two"),)):
+    for key in ("one", "two"):
+        story.call("batched", key, 1)
+    for number, keys in enumerate(calls):
+        for key in keys:
+            story.run("batched", key, 10 + number, id=f"batch {number}")
+
+
 BREACHES = [
     (killed_in_a_step, {"first_passed": True}, "step", "ran again after it was saved"),
     (killed_in_a_step, {"killed": False}, "step", "no fault explains"),
@@ -111,6 +119,8 @@ BREACHES = [
     (branching, {"part": None}, "branch", "wrong branch"),
     (branching, {"branches": ()}, "lost", "never finished"),
     (branching, {"second_start": "twin"}, "branch", "two workflows"),
+    (batching, {"calls": [["one"]]}, "lost", "'two'"),
+    (batching, {"calls": [["one", "two"], ["two"]]}, "repeated", "'two'"),
 ]
 
 

@@ -27,7 +27,7 @@ LENGTHS = 0.2, 0.5, 1, 2, LEASE + 2
 BETWEEN_FAULTS = 1.2
 # Faults begin once each of the first has run often enough to show a breach, and the rest have run.
 OFTEN = "plain awaited apart delayed scaled failing unique narrow paced part join tick"
-ONCE = "steps steps_awaited steps_apart listener leaf loop edit risky"
+ONCE = "steps steps_awaited steps_apart listener leaf loop edit risky batched"
 
 
 def run_trial(backend, folder, seed, count, build=None, timeout=120):
@@ -128,8 +128,9 @@ def _wait_for_the_end(fleet, nodes, backend, timeout):
 
 def _misrecorded(fleet):
     """Each job that has run is dead by now, and has no record, or else has exactly one."""
-    # A failed workflow's dead letters are purged with it, so those are left out.
-    runs = {run.id: run for run in fleet.ledger.runs if run.kind != "risky"}
+    # A failed workflow's dead letters are purged with it, and a batch's records are its items'.
+    runs = {run.id: run for run in fleet.ledger.runs if run.kind not in ("risky", "batched")}
+    runs |= {call.id: call for call in fleet.ledger.calls if call.kind == "batched" and call.id}
     dead = {job.id for job in find(fleet.store, [State.DEAD])}
     for ids in batches(runs, 500):
         entries = fleet.store.history.read(ids)

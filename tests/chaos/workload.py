@@ -6,7 +6,7 @@ import random
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import duly
 from duly.admin.dead_letters.actions import retry_dead
 from duly.features.cron.scheduler import CronScheduler
 from tests.chaos import lasting
-from tests.chaos.app import LEDGER, app, call, running, work
+from tests.chaos.app import LEDGER, app, call, running, span, work
 from tests.chaos.constants import (
     AT_ONCE,
     ATTEMPTS,
@@ -114,6 +114,16 @@ def edit(key: str, document: str, seconds: float) -> None:
     work("edit", key, seconds)
 
 
+@app.batch(within="5s", size=4)
+def batched(keys: list[str]) -> None:
+    if len(keys) > 1 and any(key.endswith("7") for key in keys):
+        raise OSError("This batch must be split.")
+    with ExitStack() as stack:
+        for key in keys:
+            stack.enter_context(span("run", "batched", key, id=duly.current().id))
+        time.sleep(0.3)
+
+
 @app.job(within="5s", cron=duly.Cron("* * * * * *", overlap=True))
 def tick() -> None:
     work("tick", duly.current().id, 0)
@@ -182,6 +192,8 @@ def send(rng, kind, key, doomed):
         return delayed.with_options(delay=DELAY).enqueue(key, seconds)
     if kind == "edit":
         return edit.enqueue(key, key.partition(":")[0], seconds)
+    if kind == "batched":
+        return batched.enqueue(key)
     if kind == "parent":
         return lasting.parent.enqueue(key, 1)
     if kind in vars(lasting):
@@ -191,12 +203,12 @@ def send(rng, kind, key, doomed):
 
 def produce(seed, rate, doomed):
     rng = random.Random(seed)
-    weights = {"plain": 8, "awaited": 3, "delayed": 2, "failing": 3, "unique": 3, "join": 1}
+    weights = {"plain": 5, "awaited": 3, "delayed": 2, "failing": 3, "unique": 3, "join": 1}
     # These come in bursts, so that limits bind and a pool has to grow.
-    bursts = {"narrow": 2 * AT_ONCE + 1, "paced": 2 * PER_PERIOD, "scaled": 10}
+    bursts = {"narrow": 2 * AT_ONCE + 1, "paced": 2 * PER_PERIOD, "scaled": 10, "batched": 5}
     weights |= {"apart": 3, "narrow": 0.3, "paced": 0.06, "scaled": 0.15}
-    weights |= dict.fromkeys(["steps", "steps_awaited", "steps_apart", "keyed"], 0.5)
-    weights |= {"listener": 0.8, "parent": 0.3, "loop": 0.2, "edit": 3}
+    weights |= dict.fromkeys(["steps", "steps_awaited", "steps_apart", "keyed"], 0.8)
+    weights |= {"listener": 1.2, "parent": 0.5, "loop": 0.3, "edit": 3, "batched": 0.6}
     numbers = itertools.count()
     drawn = (rng.choices([*weights], [*weights.values()])[0] for _ in itertools.count())
     rare = [*weights, *["join"] * PER_PERIOD]  # Faults wait until each kind has run.
