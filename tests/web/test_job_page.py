@@ -128,3 +128,38 @@ def test_cancel_and_run_now_say_what_happened(desk, visitor):
     desk.store.apply([Put(PAUSED + "within_5_minutes", "")])
     assert "is paused" in act(plain.enqueue(), "run")
     assert "History reaches back" in visitor.get("/api/jobs/never").json()["error"]
+
+
+LASTING = """
+    @app.job(within="5s")
+    def render(page: int) -> str:
+        return f"{page}.png"
+
+    @app.job(within="5s")
+    def fulfil() -> None:
+        run = duly.current()
+        run.step("charge", lambda: {"id": "ch_" + "3Nf" * 40, "cents": 1250})
+        run.gather("pages", [render.prepare(n) for n in range(30)])
+        for _ in run.iterate("notify", lambda last: [] if last else [7, 8, 9]):
+            pass
+        run.receive("approval", bool, timeout="1d")
+"""
+
+
+@pytest.mark.slow
+def test_a_waiting_job_is_approved_from_its_page(local, browse, complaints):
+    handle = local.deploy(LASTING).fulfil.enqueue()
+    handle.send("note", {"from": "<b>Ann</b>"})
+    local.worker()
+    page = browse(local)
+    page.goto(f"jobs/{handle.id}")
+    value = page.get_by_label("Value, of type bool")
+    value.fill("yes")
+    press(page, "Send", "true or false")
+    assert "400" in complaints.pop()
+    assert_fits(page)
+    value.fill("true")
+    press(page, "Send", "which the job was waiting for")
+    expect(page.locator("h1 .pill")).to_have_text("done")
+    steps = page.get_by_role("list", name="Steps").get_by_role("listitem")
+    expect(steps).to_contain_text(["charge", "pages", "notify", "approval"])

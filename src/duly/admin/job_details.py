@@ -1,106 +1,22 @@
 """A job as it is shown, in a list or in full: secrets are masked, and large values can be cut."""
 
-import base64
-from collections.abc import Sequence
-from functools import cached_property
-from itertools import islice
 from typing import Any
 
-import msgspec
 from msgspec import UNSET, Struct, UnsetType
-from msgspec.structs import asdict, astuple
+from msgspec.structs import asdict
 
 from duly.admin.blocked.reasons import Explainer, Kind, Reason
+from duly.admin.redaction import Redactor
+from duly.admin.steps.showing import Awaited, StepView, UnreadSignal, steps_of
 from duly.admin.timeline import Event, timeline
 from duly.client.core import Core
 from duly.features.cancel import progress_of
 from duly.features.history.reach import Reach, reach_of
 from duly.features.history.reading import JobHistory, history_of
 from duly.features.history.wording import why_no_result
-from duly.model.codec.tags import readable
-from duly.model.errors import Corrupt
 from duly.model.history import Record
 from duly.model.jobs import NOT_STORED, Metadata, State, StoredJob, meta_of
-from duly.model.secrets import MASK, masked, members, scrub, secrets_in, showable
-from duly.model.signature import members_of
 from duly.runtime.log_context import log_fields
-
-_MORE = "…"
-_DEEPEST = 20
-_UNREADABLE = "(It can't be read. `duly jobs show` prints its bytes.)"
-
-
-class Redactor:
-    """For one job. A method's `limit` is roughly how many characters of the value to keep."""
-
-    def __init__(self, job: StoredJob, show_secrets: bool = False) -> None:
-        self._job = job
-        self._show_secrets = show_secrets
-
-    @cached_property
-    def _secrets(self) -> Sequence[str]:
-        return secrets_in(self._job.payload, meta_of(self._job).headers)
-
-    def value(self, value: object, limit: int = 0, also: Sequence[str] = ()) -> Any:
-        if value is None or self._show_secrets:
-            return value
-        plain, secrets = msgspec.to_builtins(value), [*self._secrets, *also]
-        return _Truncator(secrets, limit).value(plain) if limit else masked(plain, secrets)
-
-    def json(self, data: bytes, limit: int = 0) -> Any:
-        """Without a limit, JSON that has no secret is kept as stored, so no number is rounded."""
-        also = () if data is self._job.payload else secrets_in(data)
-        data = readable(data) if self._show_secrets else showable(data)
-        try:
-            value = msgspec.json.decode(data)
-        except (ValueError, RecursionError):
-            return _UNREADABLE if limit else self.value(data.decode(errors="backslashreplace"))
-        shown = self.value(value, limit, also)
-        return msgspec.Raw(data) if not limit and shown == value else shown
-
-    def arguments(self, limit: int) -> dict[str, Any]:
-        """The fields of `JobDetails` that come from the payload."""
-        payload = self._job.payload
-        try:
-            if not limit:
-                payload.decode()
-                members_of(payload)
-        except (Corrupt, UnicodeDecodeError):
-            shown = self.value(text := payload.decode(errors="backslashreplace"))
-            encoded = base64.b64encode(payload).decode() if shown == text else None
-            return {"arguments": None, "payload": shown, "payload_base64": encoded}
-        return {"arguments": self.json(payload, limit)}
-
-
-class _Truncator:
-    """Masks as it goes, so that the part of a large value that is dropped costs nothing."""
-
-    def __init__(self, secrets: Sequence[str], limit: int) -> None:
-        self._secrets = secrets
-        self._left = limit
-
-    def value(self, value: Any, depth: int = 0) -> Any:
-        self._left -= 4
-        if isinstance(value, str):
-            return self._text(value)
-        if not isinstance(value, dict | list):
-            return masked(value, self._secrets)
-        if depth > _DEEPEST:
-            return _MORE
-        shown: list[tuple[str, Any]] = []
-        for name, member, hide in islice(members(value), 200):
-            # The first 20 arguments always show, so that a large one can't crowd out an id.
-            if self._left <= 0 and (depth or len(shown) >= 20):
-                break
-            shown.append((self._text(name or ""), MASK if hide else self.value(member, depth + 1)))
-        shown += [(_MORE, _MORE)] if len(shown) < len(value) else []
-        return dict(shown) if isinstance(value, dict) else [member for _, member in shown]
-
-    def _text(self, text: str) -> str:
-        limit = max(self._left, 40)
-        text = scrub(text, self._secrets)  # Before the cut, which could drop what marks a secret.
-        self._left -= min(len(text), limit)
-        return text[:limit] + _MORE if len(text) > limit else text
 
 
 class JobSummary(Struct):
@@ -130,6 +46,7 @@ class JobDetails(JobSummary, kw_only=True):
     blocked_in: str | None
     fix: str | None  # What a person must do, for it to run.
     workflow: str | None
+    parent: str | None  # The id of the job whose `gather` started it.
     progress: dict[str, Any] | None
     cancelled: str | None
     headers: dict[str, str]
@@ -145,6 +62,13 @@ class JobDetails(JobSummary, kw_only=True):
     is_stored: bool  # If not, only its record in history is left.
     arguments_cut: bool
     timeline: list[Event]
+    awaits: Awaited | None
+    steps: list[StepView]  # Oldest first.
+    step_count: int
+    steps_complete: bool  # If not, it has saved too much to read, and may have more.
+    earlier_steps: int | None  # The `before` that gives those ahead of these.
+    signals: list[UnreadSignal]
+    signal_count: int
     reach: Reach
 
 
@@ -166,30 +90,40 @@ def preview(job: StoredJob, reason: Reason | None = None) -> JobPreview:
     return JobPreview(**asdict(summary(job, reason, redactor, 200)), **redactor.arguments(120))
 
 
-def details(core: Core, job: StoredJob, limit: int = 0, show_secrets: bool = False) -> JobDetails:
-    """With a `limit`, each value is truncated to about that many characters."""
+def details(
+    core: Core, job: StoredJob, limit: int = 0, show_secrets: bool = False, before: int = 0
+) -> JobDetails:
+    """With a `limit`, each value is truncated to about that many characters.
+
+    The steps are then only a page: the last ones, or the last that are numbered below `before`.
+    """
     store, meta, redactor = core.store, meta_of(job), Redactor(job, show_secrets)
     reason = Explainer(core, is_thorough=not limit).reason(job)
     past = history_of(store, job.id) if core.history else JobHistory()
     # The job may have ended since it was read, or a broker may have delivered it again.
     record = past.record = past.record if past.record and past.record.state is job.state else None
     only_record = record if job.version == NOT_STORED else None
+    # This comes first, since an error may quote a secret that a step returned.
+    steps = steps_of(store, job, past.steps, redactor, is_page=bool(limit), before=before)
     for failure in meta.failures:
         failure.error, failure.traceback = redactor.value([failure.error, failure.traceback])
     if meta.cancel:
         meta.cancel.reason = redactor.value(meta.cancel.reason, limit)
     events = timeline(job, meta, past, store.now()) if job.enqueued else []
+    if reason and reason.kind in ("signal", "overdue_wait"):
+        reason = reason._replace(waiting_for=redactor.value(reason.waiting_for))
     history = [asdict(failure) for failure in meta.failures]
     if history and not history[-1]["traceback"]:  # A record leaves it to the attempt's entry.
         history[-1]["traceback"] = next((e.traceback for e in events[::-1] if e.error), "") or ""
     headers, is_running = redactor.value(meta.headers, limit), job.state is State.RUNNING
     return JobDetails(
-        *astuple(summary(job, reason, redactor, limit)),
+        **asdict(summary(job, reason, redactor, limit)),
         priority=job.priority,
         worker=job.owner or (record.worker if record else None) or None,
-        blocked_in=job.lane or None,
+        blocked_in=redactor.value(job.lane) or None,
         fix=reason.fix or None if reason else None,
         workflow=origin.id if (origin := meta.enqueued_by) and origin.kind == "workflow" else None,
+        parent=origin.id if origin and origin.kind == "parent" else None,
         progress=redactor.value(progress_of(store, job.id), limit) if is_running else None,
         cancelled=meta.cancel.reason if meta.cancel else None,
         headers=headers,
@@ -203,6 +137,7 @@ def details(core: Core, job: StoredJob, limit: int = 0, show_secrets: bool = Fal
         is_stored=not only_record,
         arguments_cut=only_record.extras.cut if only_record else 0 < limit < len(job.payload),
         timeline=events,
+        **asdict(steps),
         reach=reach_of(store, core.history),
     )
 

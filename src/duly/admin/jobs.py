@@ -6,6 +6,7 @@ from duly.admin.blocked.reasons import Explainer
 from duly.admin.pagination import scan
 from duly.admin.queues import check_queue
 from duly.admin.results import NotFound, Result
+from duly.admin.steps.reading import JournalReader, awaited
 from duly.brokers import job_records
 from duly.client.core import Core
 from duly.features.cancel import cancel
@@ -123,6 +124,9 @@ def _obstacle(core: Core, job: StoredJob, now: float) -> str:
     queue = split(job.queue)[0]
     if meta_of(job).is_expired(job.enqueued, now):
         return ", but it has expired, so a worker will cancel it"
+    sleeps = JournalReader(core.store, job.id).of_kind("sleep") if meta_of(job).has_steps else []
+    if awaited(job, sleeps, now):
+        return ", but its sleep has not ended, so it will sleep again unless its code has changed"
     if (moved := core.store.job(job.id)) and (reason := Explainer(core).reason(moved)):
         return f", but it still waits for {reason.waiting_for}"
     if core.store.record(PAUSED + queue) is not None:

@@ -9,6 +9,7 @@ from duly.features.history.reading import JobHistory
 from duly.features.history.wording import enqueuer
 from duly.model.history import Attempt, Record
 from duly.model.jobs import ENDED, VANISHED, Failure, Metadata, State, StoredJob
+from duly.model.keys import JOIN, SIGNAL_LANE
 
 _OUTCOMES = {"timeout": "timed out", "crash": "crashed", "restart": "restarted"}
 
@@ -43,8 +44,11 @@ def timeline(job: StoredJob, meta: Metadata, past: JobHistory, now: float) -> li
         due = first.at - first.wait if first.wait is not None else job.enqueued
     else:
         due = job.due if job.state not in ENDED or job.due <= job.at else job.enqueued
-    if due - job.enqueued >= 0.01:
-        events.append(Event("due", round(due, 3)))
+    # A job that waits for a signal or its children is dated by when it began to.
+    is_waiting = meta.has_steps and job.lane.startswith((SIGNAL_LANE, JOIN))
+    if due - job.enqueued >= 0.01 and (first or not is_waiting):
+        detail = "to resume" if meta.has_steps and not first else None
+        events.append(Event("due", round(due, 3), detail))
     events += failed + last
     if job.state is State.DONE:
         events.append(Event("done", job.at))
@@ -52,7 +56,7 @@ def timeline(job: StoredJob, meta: Metadata, past: JobHistory, now: float) -> li
         events.append(Event("dead", job.at))
     elif job.state is State.CANCELLED:
         events.append(Event("cancelled", job.at, meta.cancel.reason if meta.cancel else None))
-    elif failed and not last and job.due > failed[-1].at:
+    elif failed and not (last or is_waiting) and job.due > failed[-1].at:
         events.append(Event("due", job.due))
     if past.record and past.record.extras.deleted:
         events.append(Event("deleted", past.record.extras.deleted / 1000))

@@ -10,12 +10,14 @@ from duly.admin.job_details import JobDetails, details
 from duly.admin.timeline import Event
 from duly.cli.common import AppFlag, IdArgument, JsonFlag, open_app
 from duly.cli.output import local_time, print_json, say
+from duly.cli.steps import print_steps
 from duly.model.jobs import ENDED
 from duly.model.units import spell
 
 # The timeline has these, or else they are only for programs.
 _NOT_LISTED = {"traceback", "history", "payload_base64", "timeline", "reach", "origin", "context"}
-_NOT_LISTED |= {"is_stored", "arguments_cut"}
+_NOT_LISTED |= {"is_stored", "arguments_cut", "awaits", "signals", "signal_count"}
+_NOT_LISTED |= {"steps", "step_count", "steps_complete", "earlier_steps"}
 _TIMES = {"enqueued", "due", "since"}
 
 
@@ -25,7 +27,7 @@ def show(
     app: AppFlag = None,
     json: JsonFlag = False,
 ) -> None:
-    """Show a job's state, arguments and timeline, even after it has ended."""
+    """Show a job's state, arguments, steps and timeline, even after it has ended."""
     core = open_app(app)
     job = details(core, jobs.get_job_or_record(core, job_id), show_secrets=show_secrets)
     if json:
@@ -36,6 +38,7 @@ def show(
         if value not in (None, msgspec.UNSET, {}) and key not in _NOT_LISTED and not is_past:
             text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
             say(f"{key:11} {local_time(value) if key in _TIMES else text}")
+    print_steps(job)
     say("")
     for event in job.timeline:
         _print_event(job, event)

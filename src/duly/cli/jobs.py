@@ -10,7 +10,7 @@ import typer
 
 from duly.admin import jobs
 from duly.admin.moving.mover import move_jobs
-from duly.cli import job_details, search
+from duly.cli import job_details, search, steps
 from duly.cli.common import AppFlag, IdArgument, JsonFlag, open_app
 from duly.cli.output import print_json, print_result, progress, report, say
 from duly.client.batch import read_item
@@ -23,9 +23,7 @@ from duly.stores import open_store, resolve
 from duly.stores.urls import redact
 from duly.worker.maintenance.recovery import recover
 
-group = typer.Typer(
-    help="Look jobs up, cancel them, or move them to another store.", no_args_is_help=True
-)
+group = typer.Typer(help="Look jobs up, and signal, cancel or move them.", no_args_is_help=True)
 
 
 def enqueue(
@@ -70,6 +68,9 @@ group.command("list", epilog="duly jobs list --where ride_id=123 --since 2h")(se
 
 
 show = group.command(epilog="duly jobs show 01k2f3g4h5j6k7m8n9p0qr")(job_details.show)
+
+
+group.command(epilog="duly jobs send 01k2f3g4h5j6k7m8n9p0qr approval true")(steps.send)
 
 
 @group.command(epilog="duly jobs cancel 01k2f3g4h5j6k7m8n9p0qr --reason 'order withdrawn'")

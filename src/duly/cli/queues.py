@@ -123,6 +123,7 @@ def _remarks(queue: QueueStatus) -> str:
         "no workers": queue.ready and not queue.workers,
         "parked jobs": any(it.reason == "parked" for it in queue.blocked_by),
         "held workflows": any(it.reason == "held_flow" for it in queue.blocked_by),
+        "overdue waits": any(it.reason == "overdue_wait" for it in queue.blocked_by),
         "workers crashing": queue.crash,
         f"retries held for {' and '.join(queue.held)}": queue.held,
         "broker unavailable": queue.trouble,

@@ -36,7 +36,8 @@ class Children:
 
     @contextmanager
     def enqueue(self, flow: str, first: int) -> Iterator[tuple[int, list[Change]]]:
-        calls, origin = self._calls[first : first + BATCH], current_origin()
+        calls, parent = self._calls[first : first + BATCH], current_origin()
+        origin = replace(parent, kind="parent") if parent else None
         sizes = accumulate(len(call._payload) for call in calls)
         calls = calls[: sum(size <= _BATCH_BYTES for size in sizes)]
         entries, keys = [], dict[str, Change]()

@@ -26,6 +26,7 @@ AlertKind = Literal[
     "held_flow",
     "retries_held",
     "moving",
+    "overdue_wait",
 ]
 
 

@@ -65,9 +65,8 @@ class Steps(Struct, array_like=True):
     id: str
     entry: Literal["steps"]
     count: int
-    last: list[
-        tuple[str, str, int, bool]
-    ]  # Each one's kind and name, a time, and if it ended then.
+    # Each one's kind and name, a time, and whether it ended then.
+    last: list[tuple[str, str, int, bool]]
 
 
 class PastFailure(Struct, array_like=True):
@@ -119,9 +118,10 @@ class Record(Struct, array_like=True):
     @property
     def was_kept(self) -> bool:
         """Whether the job itself stayed in the store for a time after this was written."""
-        is_step = self.extras.origin is not None and self.extras.origin.kind == "workflow"
+        origin = self.extras.origin
+        is_awaited = origin is not None and origin.kind in ("workflow", "parent")
         return self.outcome == "cancelled" or (
-            self.outcome == "done" and (is_step or bool(self.extras.kept))
+            self.outcome == "done" and (is_awaited or bool(self.extras.kept))
         )
 
     def as_job(self) -> StoredJob:
@@ -229,6 +229,7 @@ def _record(
 _NO_EXTRAS = Extras()
 _decode_record = msgspec.json.Decoder(Record).decode
 _decode_attempt = msgspec.json.Decoder(Attempt).decode
+_decode_steps = msgspec.json.Decoder(Steps).decode
 
 
 def parse_record(entry: bytes) -> Record | None:
@@ -242,5 +243,12 @@ def parse_record(entry: bytes) -> Record | None:
 def parse_attempt(entry: bytes) -> Attempt | None:
     try:
         return _decode_attempt(entry)
+    except (ValueError, RecursionError):
+        return None
+
+
+def parse_steps(entry: bytes) -> Steps | None:
+    try:
+        return _decode_steps(entry)
     except (ValueError, RecursionError):
         return None

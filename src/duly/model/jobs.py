@@ -100,7 +100,8 @@ class Step(_Extensible):
 class Origin(Struct, array_like=True, frozen=True):
     """What enqueued a job, if that was not simply the application."""
 
-    kind: str  # "job", "schedule", "run now", "workflow", "command", "django", or another system.
+    # "job", "parent", "schedule", "run now", "workflow", "command", "django", or another system.
+    kind: str
     name: str = ""  # Of that job or schedule.
     id: str = ""  # Of that job, workflow or message.
 

@@ -8,6 +8,7 @@ from duly.client.extensions import Middleware, Outgoing
 from duly.client.run import Run
 from duly.model.errors import needs_extra
 from duly.model.retry import Snooze
+from duly.model.steps import is_suspension
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider
@@ -63,8 +64,11 @@ class Tracing(Middleware):
         except Snooze:
             raise
         except BaseException as error:  # Its message stays out, since it may quote a secret.
-            span.set_attribute("error.type", type(error).__qualname__)
-            span.set_status(self._trace.StatusCode.ERROR)
+            if is_suspension(error):
+                span.set_attribute("duly.suspended", True)
+            else:
+                span.set_attribute("error.type", type(error).__qualname__)
+                span.set_status(self._trace.StatusCode.ERROR)
             raise
         finally:
             span.end()

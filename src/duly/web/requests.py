@@ -32,8 +32,13 @@ async def read_params(request: Request) -> Params:
     merged = {**request.query_params, **sent, **request.path_params}
     if where := request.query_params.getlist("where"):  # The one parameter that may be repeated.
         merged["where"] = "\n".join(where)
-    texts = {key: "" if it is None else storable(str(it), 2000) for key, it in merged.items()}
-    return defaultdict(str, texts)
+    return defaultdict(str, {key: _text(key, it) for key, it in merged.items()})
+
+
+def _text(key: str, value: object) -> str:
+    """A signal's value is data, so it is never cut."""
+    text = "" if value is None else str(value)
+    return storable(text, len(text) if key == "value" else 2000)
 
 
 def path_of(request: Request) -> str:

@@ -1,11 +1,12 @@
 """Why a queue's jobs are blocked, at a cost that doesn't grow with their number.
 
-Limits and groups may have a lane for each key, so those jobs are sampled. The few lanes whose jobs
-need a person are read by name, so that no backlog can hide them.
+Limits and groups may have a lane for each key, and waits have one for each job, so those jobs are
+sampled. The few lanes whose jobs need a person are read by name, so that no backlog can hide them.
 """
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 
 from msgspec import Struct
 
@@ -27,6 +28,9 @@ _LABELS: dict[Kind, str] = {
     "delayed": "Not yet due",
     "parents": "Blocked by a workflow",
     "held_flow": "A workflow is held",
+    "signal": "Awaiting a signal",
+    "children": "Awaiting children",
+    "overdue_wait": "A wait is overdue",
     "retries_held": "Retries are held",
     "outbox": "In the outbox",
     "moving": "Moving to another store",
@@ -92,9 +96,10 @@ class Blockages:
 
     @cached_property
     def _shared(self) -> list[StoredJob]:
-        """The first job of each lane that is not named for a queue."""
+        """The first job of each lane that is not named for a queue, and some that are overdue."""
         store = self._core.store
         lanes = [store.lanes(prefix, limit=_MOST_LANES) for prefix in (BREAKER_LANE, MOVING_LANE)]
+        lanes.append(dict.fromkeys(islice(self._explainer.overdue, _MOST_LANES), 0))
         return [job for some in lanes for lane in some for job in store.scan(lane, limit=1)]
 
     def _explained(self, jobs: list[StoredJob]) -> Iterator[_Explained]:

@@ -3,16 +3,18 @@
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from duly.admin.blocked.overdue import overdue_waits
 from duly.admin.limits.key_values import values_in, written
 from duly.admin.limits.usage import Usage
 from duly.client.core import Core
 from duly.features import workflows
+from duly.features.steps.inbox import WakeUp
 from duly.features.workflows.held import Holder, held_steps
 from duly.model import keys
 from duly.model.codec import SerializationError
 from duly.model.controls import Limit
 from duly.model.errors import Corrupt, InvalidJob
-from duly.model.jobs import State, StoredJob, meta_of, storable
+from duly.model.jobs import CHILDREN, State, StoredJob, meta_of, storable
 from duly.model.secrets import scrub, secrets_in
 
 Kind = Literal[
@@ -23,6 +25,9 @@ Kind = Literal[
     "delayed",
     "parents",
     "held_flow",
+    "signal",
+    "children",
+    "overdue_wait",
     "retries_held",
     "outbox",
     "moving",
@@ -71,6 +76,10 @@ class Explainer:
                 return self._parked(job)
             case keys.FILLING_LANE | keys.BATCH_LANE:
                 return self._batched(job)
+            case keys.SIGNAL_LANE:
+                return self._signal(job)
+            case keys.JOIN if job.lane.split("/")[1].endswith(CHILDREN):
+                return Reason("children", "its children to end")
             case keys.JOIN:
                 return self._step(job)
             case keys.LIMIT_LANE | keys.GROUP_LANE:
@@ -81,6 +90,10 @@ class Explainer:
                     return Reason("delayed", f"its due time, and then {reason.waiting_for}")
                 return reason
         return _BY_LANE.get(prefix) or Reason("other", "a release from the lane that it is in")
+
+    @cached_property
+    def overdue(self) -> dict[str, WakeUp]:
+        return overdue_waits(self._core.store, self._now)
 
     @cached_property
     def _usage(self) -> Usage:
@@ -139,6 +152,14 @@ class Explainer:
             earlier = f"job {first}" if first else "any earlier job"
             return Reason("group", f"the end of {earlier}, which has the same debounce key")
         return Reason("group", "its turn in its group" + (f", behind job {first}" if first else ""))
+
+    def _signal(self, job: StoredJob) -> Reason:
+        name = scrub(job.lane.split("/", 2)[-1], secrets_in(job.payload, meta_of(job).headers))
+        if not (wake_up := self.overdue.get(job.lane)):
+            return Reason("signal", f"the signal {name!r}")
+        what = "has timed out" if wake_up.queue else "has been sent"
+        fix = "Start a worker, an autoscaler or `duly web`. If one is running, see its log."
+        return Reason("overdue_wait", f"a process to wake it, as the signal {name!r} {what}", fix)
 
     def _step(self, job: StoredJob) -> Reason:
         flow_id, store = job.lane.split("/")[1], self._core.store

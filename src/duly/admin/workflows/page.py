@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from duly.admin.job_details import Redactor
 from duly.admin.pagination import offset_in
+from duly.admin.redaction import Redactor
 from duly.admin.workflows.folding import Node, fold
 from duly.admin.workflows.reading import (
     SKIPPED,

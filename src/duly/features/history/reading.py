@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from duly.model.history import Attempt, Record, parse_attempt, parse_record
+from duly.model.history import Attempt, Record, Steps, parse_attempt, parse_record, parse_steps
 from duly.runtime.operations import Operation
 from duly.stores.requests import ReadHistory, store_operation
 
@@ -12,12 +12,14 @@ from duly.stores.requests import ReadHistory, store_operation
 class JobHistory(Struct):
     record: Record | None = None
     attempts: list[Attempt] = []  # Oldest first.
+    steps: Steps | None = None
 
 
 @store_operation
 def history_of(job_id: str) -> Operation[JobHistory]:
     entries: list[bytes] = yield ReadHistory(job_id)
-    return JobHistory(_last_record(entries), [*filter(None, map(parse_attempt, entries))])
+    steps = next(filter(None, map(parse_steps, reversed(entries))), None)
+    return JobHistory(_last_record(entries), [*filter(None, map(parse_attempt, entries))], steps)
 
 
 @store_operation

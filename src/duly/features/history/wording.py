@@ -7,6 +7,7 @@ from duly.model.units import spell
 
 _ORIGINS = {
     "job": "the job {name}",
+    "parent": "its parent, the job {name}",
     "schedule": "the schedule {name}",
     "run now": "a person, who ran the schedule {name} early",
     "workflow": "a workflow",
@@ -31,6 +32,8 @@ def why_no_result(record: Record) -> str:
         return f"its result was not kept: {extras.result_error}"
     if extras.origin and extras.origin.kind == "workflow":
         return "its result has lapsed, with the rest of its workflow"
+    if extras.origin and extras.origin.kind == "parent":
+        return "its result was for its parent, and is no longer kept"
     if extras.kept:
         return f"its result has lapsed: keep= kept it for {spell(extras.kept / 1000)}"
     return "its result was not kept, since the job has no keep=. Set one, like keep='1h'"

@@ -5,13 +5,14 @@ names one step and its holder, and is checked as it is read.
 """
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import NamedTuple
 
-from duly.features.workflows.records import flow_of, step_id
+from duly.features.workflows.records import flow_of, listed, step_id
 from duly.features.workflows.status import WorkflowStatus, read
 from duly.model.changes import Drop, Put
 from duly.model.finalizers import flow_changed
-from duly.model.jobs import State, StoredJob, meta_of
+from duly.model.jobs import CHILDREN, State, StoredJob, meta_of
 from duly.model.keys import HELD_FLOW, JOIN
 from duly.stores.protocol import PAGE, Store
 
@@ -60,23 +61,40 @@ def indexed(store: Store, queue: str, limit: int) -> list[tuple[StoredJob, Holde
 class Tour:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._after_lane = self._after_entry = ""
+        self._after_flow = self._after_entry = ""
 
     def step(self) -> int:
         """Returns how many steps it read."""
         self._drop_stale_entries()
-        lanes, steps = self._store.lanes(JOIN, self._after_lane, PAGE), 0
-        for flow_id in dict.fromkeys(lane.split("/")[1] for lane in lanes):
+        (flow_ids, last), steps = self._next_flows(), 0
+        for flow_id in flow_ids:
             if status := read(self._store, flow_id):
                 self._index(status)
                 self._mark_if_missed(status)
                 steps += status.flow.steps
-            self._after_lane = f"{JOIN}{flow_id}/~"
+            self._after_flow = flow_id
             if steps >= _STEPS_IN_A_TURN:
                 return steps
-        if len(lanes) < PAGE:
-            self._after_lane = ""
+        self._after_flow = last
         return steps
+
+    def _next_flows(self) -> tuple[list[str], str]:
+        """Those that may have waiting steps, and the id to go on after, which is "" at the end."""
+        after = self._after_flow
+        lanes = self._store.lanes(JOIN, f"{JOIN}{after}/~" if after else "", PAGE)
+        ids = [*dict.fromkeys(lane.split("/")[1] for lane in lanes)]
+        waiting = [it for it in ids if not it.endswith(CHILDREN)]
+        if len(lanes) < PAGE:
+            return waiting, ""
+        if len(waiting) == len(ids):
+            return waiting, ids[-1]
+        # Each job that waits for its children has a lane here, and there may be millions.
+        # The workflows' own records then lead past those sooner.
+        flows = dict(islice(listed(self._store, after), PAGE))
+        if len(flows) == PAGE and max(flows) <= ids[-1]:
+            return waiting, ids[-1]
+        unended = [flow_id for flow_id, flow in flows.items() if not flow.ended]
+        return unended, max(flows) if len(flows) == PAGE else ""
 
     def _mark_if_missed(self, status: WorkflowStatus) -> None:
         """The last release's workers may rewrite a step's finalizers, and leave its mark out."""

@@ -89,6 +89,7 @@ def of_blocked(it: QueueOverview, blockages: Blockages) -> Iterator[Condition]:
         "retries_held": passing,
         "held_flow": timing.ALERT_CALM,
         "moving": LONG_MOVE,
+        "overdue_wait": timing.ALERT_CALM,
     }
     found = blockages.needing_a_person(queue.name, queue.blocked) if queue.should_alert else []
     for kind, delay in delays.items():

@@ -4,7 +4,9 @@ from msgspec import Struct
 
 from duly.admin import jobs
 from duly.admin.job_details import JobDetails, details
+from duly.admin.steps.sending import send_signal
 from duly.client.core import Core
+from duly.model.errors import InvalidArguments
 from duly.web.views.common import CANCEL_REASON, Actions, Params, Views
 
 
@@ -14,7 +16,11 @@ class JobView(Struct):
 
 
 def _job(core: Core, params: Params) -> JobView:
-    job = details(core, jobs.get_job_or_record(core, params["id"]), limit=20_000)
+    before = params["before"] or "0"
+    if not (before.isdecimal() and len(before) < 10):
+        raise InvalidArguments(f"before must be a step's number, not {before!r:.60}.")
+    stored = jobs.get_job_or_record(core, params["id"])
+    job = details(core, stored, limit=20_000, before=int(before))
     job.history.reverse()  # This API leads with the latest failure.
     return JobView(core.store.now(), job)
 
@@ -25,4 +31,5 @@ ACTIONS: Actions = {
         core, p["id"], p["reason"] or CANCEL_REASON
     ),
     "/jobs/{id}/run": lambda core, p: jobs.run_now(core, p["id"]),
+    "/jobs/{id}/send": lambda core, p: send_signal(core, p["id"], p["name"], p["value"] or None),
 }

@@ -111,7 +111,8 @@ def _details(outcome: Outcome) -> dict[str, object]:
     }
     details = {key: value for key, value in details.items() if value is not None}
     if outcome.kind == "waiting" and "retry_in" in details:
-        details["resume_in"] = details.pop("retry_in")
+        is_blocked = outcome.otherwise is not None
+        details["timeout_in" if is_blocked else "resume_in"] = details.pop("retry_in")
     if outcome.note or failure:
         job = outcome.job
         return dict(masked(details, secrets_in(job.payload, meta_of(job).headers)))
