@@ -23,7 +23,7 @@ class Receiver:
     def __init__(self, journal: Journal, failures: Failures) -> None:
         self._journal = journal
         self._failures = failures
-        self._unread: list[Signal] = []
+        self._unread: dict[str, dict[str, Signal]] = {}  # By name, and then by key.
         self._taken: set[str] = set()
 
     def receive(
@@ -57,10 +57,8 @@ class Receiver:
         # The time first, so that no signal which came before the deadline is overlooked.
         is_late = state.until is not None and (yield from journal.has_passed(state.until))
         [records] = yield from journal.ask(ReadPrefixes((inbox.prefix_of(job.id),), ALL))
-        revision, self._unread = (
-            records.get(inbox.revision_key(job.id)),
-            inbox.signals_in(job.id, records),
-        )
+        revision = records.get(inbox.revision_key(job.id))
+        self._unread = _by_name(inbox.signals_in(job.id, records))
         if result := (yield from self._first_that_fits(state, codec)):
             return result
         if is_late:
@@ -75,12 +73,9 @@ class Receiver:
     def _first_that_fits(self, state: Saved, codec: Codec) -> Operation[Saved | None]:
         """One that doesn't fit fails one run. It stays unread, as the type may be at fault."""
         journal, deadline = self._journal, math.inf if state.until is None else state.until
-        for signal in self._unread:
-            if (
-                signal.name != state.step.name
-                or signal.sent > deadline
-                or signal.key in self._taken
-            ):
+        unread = self._unread.get(state.step.name, {})
+        for signal in [*unread.values()]:
+            if signal.sent > deadline or signal.key in self._taken:
                 continue
             self._taken.add(signal.key)  # Before any wait, as a concurrent call may want it too.
             text, keys = signal.value, [signal.key]
@@ -101,6 +96,7 @@ class Receiver:
                         "which the job's next attempt will take, or deploy a type that fits this."
                     ) from None
             else:
+                del unread[signal.key]
                 return (yield from self._end(state, dict.fromkeys(keys), value=text))
         return None
 
@@ -115,3 +111,10 @@ class Receiver:
         result = journal.new(state.step, "result", **fields)
         yield from journal.save(records | journal.record(result))
         return result
+
+
+def _by_name(signals: list[Signal]) -> dict[str, dict[str, Signal]]:
+    found: dict[str, dict[str, Signal]] = {}
+    for signal in signals:
+        found.setdefault(signal.name, {})[signal.key] = signal
+    return found
