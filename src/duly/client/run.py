@@ -72,7 +72,7 @@ class Run(BaseRun):
         if text is None:
             with calls.running(steps.journal, steps.failures, step):
                 result = function(*args, **kwargs)
-            text = steps.run(calls.save(steps.journal, step, codec, result))
+            text = self._core.batcher.share(calls.save(steps.journal, step, codec, result))
         return cast(T, values.decode(codec, step, text))
 
     @overload

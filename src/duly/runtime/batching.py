@@ -57,10 +57,15 @@ class Batcher:
         self._target = target
         self._name = name
         self._queues: PerProcess[dict[Hashable, BatchQueue]] = PerProcess(dict)
+        self._sharing: PerProcess[set[int]] = PerProcess(set)  # The ids of requests under way.
 
     def run(self, operation: Operation[T], deadline: Deadline) -> T:
         """For a plain caller that must stop waiting in time. It takes single requests."""
         return follow(operation, self._ask, deadline)
+
+    def share(self, operation: Operation[T]) -> T:
+        """For what many threads may do at once. One that is alone makes its own requests."""
+        return follow(operation, self._share, self._target())
 
     async def arun(self, operation: Operation[T], deadline: Deadline | None = None) -> T:
         import asyncio
@@ -116,6 +121,16 @@ class Batcher:
         """Ends this process's threads. Others start when they are needed."""
         queues = (self._queues.pop() or {}).values()
         join_all([thread for queue in queues for thread in queue.stop()], TIME_LIMIT)
+
+    def _share(self, target: object, request: Request) -> object:
+        sharing = self._sharing()
+        try:
+            sharing.add(id(request))
+            if len(sharing) == 1:  # Handing it to another thread and back would only delay it.
+                return request.perform(target, [request])[0]
+            return self._ask(Deadline(), request)
+        finally:
+            sharing.discard(id(request))
 
     def _ask(self, deadline: Deadline, request: Request) -> object:
         deadline.restart()

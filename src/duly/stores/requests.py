@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import islice
 from typing import Generic, ParamSpec, Self, TypeVar
 
-from duly.model.changes import Change, Group, Insert, Move, Put
+from duly.model.changes import Change, Group, Insert, Move, Owned, Put
 from duly.model.jobs import State, StoredJob
 from duly.runtime.operations import Limits, Operation, Request, run
 from duly.stores.deadlines import SLOWEST_WRITE, after
@@ -200,7 +200,14 @@ def _write(store: RecordStore, requests: Sequence[Write]) -> list[list[bool]]:
 
 
 def _first_key(request: Write) -> str:
-    return next((it.key for group in request.groups for it in group if type(it) is Put), "")
+    """A step locks its job first. A worker saves its jobs' deferred records in that order too."""
+    for group in request.groups:
+        for change in group:
+            if type(change) is Owned:
+                return change.id
+            if type(change) is Put:
+                return change.key
+    return ""
 
 
 def _size(change: Change) -> int:

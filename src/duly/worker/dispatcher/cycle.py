@@ -175,7 +175,8 @@ class Cycle:
     def write_deferred(self) -> bool:
         """Says whether any running job has left records to be written, as a loop does."""
         tasks = [it for it in self.tasks.values() if it.control.deferred and it.stopped != "lost"]
-        for task in tasks:
+        # In the order that a batch of their steps locks them, so that the two can't deadlock.
+        for task in sorted(tasks, key=lambda it: it.job.id):
             self._write_deferred(task)
         return bool(tasks)
 
