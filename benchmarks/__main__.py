@@ -23,6 +23,9 @@ from benchmarks import (
     search,
     slots,
     snapshot,
+    step_limits,
+    steps,
+    waiting,
     workloads,
 )
 from benchmarks.rig import STORES, Rig
@@ -48,6 +51,9 @@ PARTS = {
         keys,
         counting,
         flow_counts,
+        steps,
+        step_limits,
+        waiting,
         pages,
         search,
         snapshot,
