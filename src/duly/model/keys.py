@@ -101,6 +101,8 @@ WATCHER = "alert-watcher/"
 STORE_ID = "store-id"  # It stays behind when jobs move, since both stores then exist.
 MOVER = "mover"
 MOVING_LANE = "moving/"
+IN_TRANSIT = "in-transit/"
+FORWARDED = "forwarded/"
 
 # The dashboard.
 CSRF_TOKEN = "web-token"

@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from duly.features.steps.children import is_children_lane
 from duly.features.workflows import WorkflowStatus, step_id
 from duly.features.workflows.graph import FAILURE_LANE
 from duly.model import keys
-from duly.model.changes import Change, Drop, Insert, Move, Put
+from duly.model.changes import Change, CountDown, Drop, Insert, Move, Put
 from duly.model.finalizers import (
+    children_lane,
     finalizers_of,
     flow_changed,
     join_key,
@@ -17,7 +19,7 @@ from duly.model.finalizers import (
     retake_keys,
     to_front,
 )
-from duly.model.jobs import ENDED, State, StoredJob, meta_of
+from duly.model.jobs import ENDED, Metadata, State, StoredJob, meta_of
 
 
 class MoveLane(NamedTuple):
@@ -40,6 +42,20 @@ def moving(jobs: Sequence[StoredJob]) -> list[StoredJob]:
     return [job for job in jobs if job.lane.startswith(keys.MOVING_LANE)]
 
 
+def is_spent(status: WorkflowStatus) -> bool:
+    return all(job.state in (State.DONE, State.CANCELLED) for job in status.jobs)
+
+
+def count_key(meta: Metadata) -> str:
+    """A child's gather's count. In each store, it leaves out the children that are on their way."""
+    assert meta.step
+    return children_lane(meta.step.flow)
+
+
+def _is_counted_down(meta: Metadata, state: State) -> bool:
+    return bool(meta.step and meta.step.is_child and not meta.step.counted and state not in ENDED)
+
+
 def block(job: StoredJob, destination: str, now: float) -> list[Change]:
     """Releases its permits and group lock, which can't move. Its workflow must not see it end."""
     meta, ended = meta_of(job), job.state in ENDED
@@ -53,6 +69,11 @@ def block(job: StoredJob, destination: str, now: float) -> list[Change]:
         move.meta, move.delay = meta.dump(), to_front(job, now)
         if meta.calls and job.due > now and not (meta.started or meta.failures):
             move.delay = None  # Its quiet time goes on. Only a job that has run has any behind it.
+    elif is_children_lane(job.lane):
+        # Its children may end before it is unblocked, so it must run and look.
+        lane, move.delay = lane._replace(state=State.READY, detail=""), 0
+    if _is_counted_down(meta, job.state):
+        freed.append(CountDown(count_key(meta)))
     move.lane = lane.name
     move.finalizers = () if ended else finalizers_of(job.id, replace(meta, step=None))
     return [move, *freed]
@@ -80,6 +101,18 @@ def unblock(job: StoredJob) -> tuple[Move, list[Put]]:
     meta, state = meta_of(job), state if detail else State.READY
     move = Move(job.id, job.version, state, lane=detail, finalizers=finalizers_of(job.id, meta))
     return move, retake_keys(job.id, meta)
+
+
+def unblock_children(jobs: Sequence[StoredJob], count: str | None) -> list[Change]:
+    """Of one gather, whose count was read as this."""
+    unblocked = [unblock(job) for job in jobs]
+    added = sum(_is_counted_down(meta_of(job), MoveLane.parse(job.lane).state) for job in jobs)
+    total = Put(count_key(meta_of(jobs[0])), str(int(count or 0) + added), expect=count)
+    return [
+        *(move for move, _ in unblocked),
+        *{put.key: put for _, puts in unblocked for put in puts}.values(),
+        *([total] if added else []),
+    ]
 
 
 def unblock_steps(status: WorkflowStatus) -> list[Change]:

@@ -1,7 +1,7 @@
 """A move's records: its lock on each store, and those that follow the jobs."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from duly.features.cron.scheduler import Ticks
@@ -15,9 +15,11 @@ from duly.runtime import timing
 from duly.stores.identity import store_id
 from duly.stores.protocol import Store
 from duly.stores.records import parse
+from duly.stores.requests import Write
 
 _COPIED = "moved"
 _TICKS_KEPT = 400 * 86400
+_WRITE_BYTES = 4 * 2**20
 
 
 class LockedStore:
@@ -25,16 +27,23 @@ class LockedStore:
 
     def __init__(self, store: Store) -> None:
         self.store, self._token = store, new_id()
-        store.apply([Put(keys.MOVER, self._token)])
+        self.lock()
         self.id = store_id(store)
+
+    def lock(self) -> None:
+        self.store.apply([Put(keys.MOVER, self._token)])
 
     def is_same_as(self, other: "LockedStore") -> bool:
         return self.store.record(keys.MOVER) == other._token
 
     def apply(self, groups: Sequence[Group]) -> list[bool]:
+        """In as many writes as their size calls for."""
+        return [is_applied for some in _writes(groups) for is_applied in self._apply(some)]
+
+    def _apply(self, groups: Sequence[Group]) -> list[bool]:
         is_ours = Put(keys.MOVER, self._token, expect=self._token)
         lone = [group[0] for group in groups if len(group) == 1]
-        if not groups or (len(lone) == len(groups) and self.store.apply([is_ours, *lone])):
+        if len(lone) == len(groups) and self.store.apply([is_ours, *lone]):
             return [True] * len(groups)
         applied = self.store.apply_each([[is_ours, *group] for group in groups])
         if self.store.record(keys.MOVER) != self._token:
@@ -43,6 +52,15 @@ class LockedStore:
 
     def unlock(self) -> None:
         self.store.apply([Drop(keys.MOVER, expect=self._token)])
+
+
+def _writes(groups: Sequence[Group]) -> Iterator[Sequence[Group]]:
+    first = size = 0
+    for number, group in enumerate(groups, 1):
+        size += Write([group]).weight()
+        if size >= _WRITE_BYTES or number == len(groups):
+            yield groups[first:number]
+            first, size = number, 0
 
 
 def copy_settings(source: LockedStore, destination: LockedStore) -> list[str]:

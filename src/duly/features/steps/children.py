@@ -24,6 +24,7 @@ from duly.model.finalizers import (
 )
 from duly.model.ids import new_id
 from duly.model.jobs import CHILDREN, ENDED, Cancellation, State, StoredJob, meta_of
+from duly.model.keys import JOIN
 from duly.model.steps import (
     MOST_CHILDREN,
     MOST_SAVED_BYTES,
@@ -35,7 +36,7 @@ from duly.model.steps import (
 )
 from duly.runtime.operations import Operation, Pause
 from duly.stores.records import dump
-from duly.stores.requests import ReadJobs, ReadRecords, ReadTime, Write, apply
+from duly.stores.requests import ReadJobs, ReadRecords, ReadTime, Write, apply, read_record
 
 Result = tuple[str, str]  # A child's job, and what it returned.
 # Given what their ids start with and the first one's number, it gives the changes that enqueue the
@@ -66,6 +67,10 @@ def gather(
     while page := journal.find(step, "page", piece):
         results, piece = results + _decode_page(page.value), piece + 1
     return step, results
+
+
+def is_children_lane(lane: str) -> bool:
+    return lane.startswith(JOIN) and lane.endswith(f"{CHILDREN}/0")
 
 
 def _new(journal: Journal, step: StepId, count: int) -> Saved:
@@ -135,6 +140,20 @@ def _results(journal: Journal, failures: Failures, state: Saved) -> Operation[li
             which = f"{len(reasons):,} of the {state.count:,} children of {state.step}"
             raise JobFailed(f"{which} ended without a result. {reasons[0]}")
     return results
+
+
+def wake_if_stranded(parent: StoredJob) -> Operation[None]:
+    """A child that the last release has retried or rewritten may end without waking its parent."""
+    if not is_children_lane(parent.lane) or (yield from read_record(parent.lane)) is not None:
+        return
+    flow = parent.lane.removeprefix(JOIN).partition("/")[0]
+    for numbers in batches(range(MOST_CHILDREN), _READ_AT_ONCE):
+        jobs: list[StoredJob] = yield ReadJobs(tuple(step_id(flow, it) for it in numbers))
+        if any(job.state not in ENDED for job in jobs):
+            return
+        if not jobs:
+            break
+    yield from apply([Release(parent.lane)])
 
 
 def _why_no_result(job_id: str, job: StoredJob | None) -> str:

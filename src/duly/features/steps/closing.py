@@ -9,7 +9,7 @@ from duly.model import history
 from duly.model.changes import Change, Drop, DropAll, Put
 from duly.model.ids import is_broker_id, made_at
 from duly.model.jobs import State, StoredJob, meta_of
-from duly.model.keys import HAS_STEPS, SAVED, STEPS_ENDED, STEPS_TOUR
+from duly.model.keys import HAS_STEPS, IN_TRANSIT, MOVER, SAVED, STEPS_ENDED, STEPS_TOUR
 from duly.model.steps import Saved, journal_prefix
 from duly.runtime import timing
 from duly.runtime.operations import Operation, Pause, run
@@ -17,7 +17,7 @@ from duly.stores.protocol import ALL, PAGE, JobStore
 from duly.stores.records import parse
 from duly.stores.requests import ReadPrefixes, apply, read_job, read_record
 
-_OVER = (State.DONE, State.CANCELLED)
+OVER = (State.DONE, State.CANCELLED)
 _TOUR_PAUSE = 15.0
 
 
@@ -34,12 +34,14 @@ def when_done(job: StoredJob, saved: Collection[Saved]) -> list[Change]:
 def close_if_over(job_id: str) -> Operation[None]:
     if (yield from read_record(HAS_STEPS + job_id)) is not None:
         job = yield from read_job(job_id)
-        if job and job.state in _OVER:
+        if job and job.state in OVER:
             yield from close(job_id, job)
 
 
 def close(job_id: str, job: StoredJob | None) -> Operation[None]:
-    """It also cancels the job's children, and theirs."""
+    """It also cancels the job's children, and theirs. A move closes those that it has in hand."""
+    if (yield from read_record(IN_TRANSIT + job_id)) is not None:
+        return
     [records] = yield ReadPrefixes((journal_prefix(job_id),), ALL)
     saved = [it for key, text in records.items() if (it := parse(key, text, Saved))]
     for state in _gathers(saved):
@@ -67,6 +69,7 @@ class Closer:
     """A periodic task. It closes the jobs that were marked as they ended.
 
     A slow tour finds any other, such as one that was sent a signal and never used a step.
+    It also wakes a parent that was not told of its last child's end.
     """
 
     released = False
@@ -78,15 +81,16 @@ class Closer:
     def step(self) -> float:
         marks = [key.removeprefix(STEPS_ENDED) for key in self._store.records(STEPS_ENDED)]
         jobs = self._read(marks)
+        in_transit = self._store.read_records([IN_TRANSIT + it for it in marks]) if marks else {}
         for job_id in marks:
-            if (job := jobs.get(job_id)) is None or job.state in _OVER:
+            if (job := jobs.get(job_id)) is None or job.state in OVER:
                 run(close(job_id, job), self._store)
             else:
                 self._store.apply([Drop(STEPS_ENDED + job_id)])
         if time.monotonic() >= self._tour_at:
             self._tour_at = time.monotonic() + _TOUR_PAUSE
             self.tour()
-        return 0 if len(marks) == PAGE else timing.MAINTENANCE
+        return 0 if len(marks) == PAGE and not in_transit else timing.MAINTENANCE
 
     def tour(self) -> None:
         """Looks at one page. Processes share their place, so that a deploy doesn't restart it."""
@@ -99,12 +103,16 @@ class Closer:
         jobs = self._read(written)
         for job_id, written_at in written.items():
             job = jobs.get(job_id)
-            if job.state in _OVER if job else self._is_gone(job_id, written_at):
+            if job.state in OVER if job else self._is_gone(job_id, written_at):
                 run(close(job_id, job), store)
+            elif job:
+                run(children.wake_if_stranded(job), store)
 
     def _read(self, ids: Collection[str]) -> Mapping[str, StoredJob]:
         return {job.id: job for job in self._store.read([*ids])} if ids else {}
 
     def _is_gone(self, job_id: str, written_at: float) -> bool:
+        if self._store.record(MOVER):  # It may have left, or be on its way here.
+            return False
         is_old = self._store.now() - written_at > longest_unseen(job_id)
         return is_old or bool(record_of(self._store, job_id))

@@ -29,7 +29,11 @@ class Signal(NamedTuple):
 
     @property
     def value_key(self) -> str:
-        return self.key.replace("/inbox/", "/value/", 1)
+        return value_key(self.key)
+
+    @property
+    def id(self) -> str:
+        return self.key.rpartition("\t")[2]
 
 
 class WakeUp(Struct, omit_defaults=True):
@@ -39,6 +43,15 @@ class WakeUp(Struct, omit_defaults=True):
     lane: str
     token: str
     queue: str = ""  # Given for a time-out, which the autoscaler must foresee.
+
+
+def value_key(signal_key: str) -> str:
+    return signal_key.replace("/inbox/", "/value/", 1)
+
+
+def job_of(key: str) -> str:
+    """Whose signal or journal record this is."""
+    return key.removeprefix(SAVED).partition("/")[0]
 
 
 def prefix_of(job_id: str) -> str:

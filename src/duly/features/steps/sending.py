@@ -3,14 +3,15 @@
 from typing import NamedTuple
 
 from duly.features.steps import inbox, waking
-from duly.model.changes import Move, Put
-from duly.model.errors import InvalidArguments, Unavailable
+from duly.model.changes import Drop, Move, Put
+from duly.model.errors import InvalidArguments, JobEnded, Unavailable
 from duly.model.jobs import State, StoredJob
+from duly.model.keys import MOVER
 from duly.model.steps import MOST_UNREAD
 from duly.runtime import logs
 from duly.runtime.operations import Operation
 from duly.stores.protocol import ALL
-from duly.stores.requests import ReadPrefixes, ReadTime, Write
+from duly.stores.requests import ReadPrefixes, ReadTime, Write, apply, read_job
 
 
 class Prepared(NamedTuple):
@@ -47,6 +48,17 @@ def deliver(it: Prepared, job: StoredJob | None, durable: bool) -> Operation[Non
             return
     yield Write([[*inbox.revised(it.job_id), *it.records]], durable)
     try:
-        yield from waking.wake({it.wake_up.key: it.wake_up.value}, now=0, are_revised=True)
+        is_woken = yield from waking.wake({it.wake_up.key: it.wake_up.value}, 0, are_revised=True)
+        if job and job.version and not is_woken and not (yield from read_job(job.id)):
+            yield from _take_back(it)
     except Unavailable as error:  # To raise would have the caller send it twice.
         logs.warning("a signal is stored, and a worker will wake its job", error=str(error))
+
+
+def _take_back(it: Prepared) -> Operation[None]:
+    """Its job has gone. That is no loss if the job took it first, or if a move will forward it."""
+    if (yield from apply([Drop(MOVER, None), *(Drop(put.key, put.value) for put in it.signal)])):
+        raise JobEnded(
+            f"The signal {it.name!r} was not sent: job {it.job_id} has just ended, "
+            "or has been moved to another store."
+        )
