@@ -2,6 +2,7 @@
 
 import math
 import time
+from itertools import islice
 
 from duly.features.steps import inbox
 from duly.features.steps.inbox import WakeUp, time_of
@@ -43,14 +44,21 @@ class Waker:
         return min(map(time_of, self._store.records(WAIT_ENDS, limit=1)), default=math.inf)
 
     def upcoming(self, now: float) -> list[tuple[str, float]]:
-        """The queue and the moment of each time-out that is coming soon."""
+        """The queue and the moment of each time-out that is coming soon.
+
+        So too for a signal that has yet to wake its job, since a dry autoscaler never calls `step`.
+        """
         found: list[tuple[str, float]] = []
-        for page in self._store.record_pages(WAIT_ENDS, size=_PAGE):
-            for key, text in page.items():
-                if time_of(key) > now + _HORIZON or len(found) == _FORESEEN:
-                    return found
-                if (it := parse(key, text, WakeUp)) and it.queue:
-                    found.append((split(it.queue)[0], time_of(key)))
+        for page in islice(self._store.record_pages(WAIT_ENDS, size=_PAGE), _FORESEEN // _PAGE):
+            soon = {key: text for key, text in page.items() if time_of(key) <= now + _HORIZON}
+            wake_ups = [(it, time_of(key)) for key in soon if (it := parse(key, soon[key], WakeUp))]
+            signalled = [*{it.job for it, _ in wake_ups if not it.queue}]
+            jobs = {job.lane: job for job in self._store.read(signalled)} if signalled else {}
+            for it, at in wake_ups:
+                if queue := it.queue or (it.lane in jobs and jobs.pop(it.lane).queue):
+                    found.append((split(queue)[0], at))
+            if len(soon) < len(page):
+                break
         return found
 
 
