@@ -46,6 +46,10 @@ class Caller:
         method = app.aenqueue_many if self.is_async else app.enqueue_many
         return self.finish(method(calls, connection=self.connection))
 
+    def send(self, handle, *signal):
+        method = handle.asend if self.is_async else handle.send
+        self.finish(method(*signal, connection=self.connection))
+
     def execute(self, statement):
         if hasattr(self.connection, "cursor"):
             self.finish(self.connection.cursor().execute(statement))

@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterable
 from msgspec import Struct
 
 from duly.model.changes import Drop, Put
-from duly.model.ids import is_broker_id, made_at, new_id
+from duly.model.ids import is_broker_id, made_at, may_belong_to, new_id
 from duly.model.keys import DELIVERED, DELIVERED_CUTOFF, DELIVERED_REPORT
-from duly.stores.protocol import RecordStore
+from duly.stores.protocol import JobStore, RecordStore
 from duly.stores.records import dump, parse
 
 KEPT = 14 * 86400
@@ -58,6 +58,15 @@ def is_listed(store: RecordStore, queue: str, job_id: str) -> bool:
 def cutoff(store: RecordStore, queue: str) -> float:
     """Jobs that were enqueued before this are no longer listed, and are taken to have left."""
     return float(store.record(DELIVERED_CUTOFF + queue) or 0)
+
+
+def may_remain(store: JobStore, queues: Iterable[str], job_id: str) -> bool:
+    """Whether the id is of one of these queues, and nothing shows that its job has left it."""
+    sent_at, likely = made_at(job_id), [it for it in queues if may_belong_to(job_id, it)]
+    if not likely or any(is_listed(store, queue, job_id) for queue in likely):
+        return False
+    # Read after the lists, since a cutoff is written before the ids behind it are dropped.
+    return sent_at >= max(store.now() - KEPT, min(cutoff(store, queue) for queue in likely))
 
 
 def trim(store: RecordStore, queue: str, front: float) -> None:

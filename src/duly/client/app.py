@@ -330,7 +330,7 @@ class App:
         return await self._core.arun(self._unschedule(name))
 
     def get(self, job_id: str) -> Handle[Any] | None:
-        """The handle of a job that is in the store, or in its history."""
+        """The handle of a job that is in the store or its history, or may be on its broker."""
         return self._core.run(self._get(job_id))
 
     async def aget(self, job_id: str) -> Handle[Any] | None:
@@ -349,4 +349,7 @@ class App:
     def _get(self, job_id: str) -> Operation[Handle[Any] | None]:
         job_id = storable(str(job_id), 100)
         job = (yield from self._core.find(job_id)) or (yield from self._core.find_record(job_id))
-        return Handle(self._core, job.id) if job else None
+        if job:
+            return Handle(self._core, job.id)
+        may_exist = yield from self._core.may_be_on_broker(job_id)
+        return Handle(self._core, job_id) if may_exist else None

@@ -12,15 +12,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from duly import brokers
-from duly.brokers import job_records
+from duly.brokers import delivered, job_records
 from duly.brokers.combined import AllBackends, CombinedStats
-from duly.brokers.registry import Brokers, override_of
+from duly.brokers.registry import Brokers, announced_routes, override_of
 from duly.client.extensions import Middleware
 from duly.features.history.reading import record_of
 from duly.model.codec.custom import CustomTypes
 from duly.model.definition import Definition
 from duly.model.errors import Error, InvalidJob, suggestion
 from duly.model.history import DEFAULT_KEPT, Record
+from duly.model.ids import is_broker_id
 from duly.model.jobs import StoredJob
 from duly.model.queues import Catalog
 from duly.runtime import off_loop
@@ -159,6 +160,16 @@ class Core:
             original = yield Blocking(lambda _: outbox.original(job_id))
             record = None if original == job_id else (yield from record_of.operation(original))
         return record
+
+    def may_be_on_broker(self, job_id: str) -> Operation[bool]:
+        """For a job of which no record was found. It may also be running from that broker."""
+
+        def look(store: Store) -> bool:
+            queues = [*self.brokers.queues, *announced_routes(store, self.brokers.queues)]
+            # The store last, since a job that is handed off is listed as delivered too.
+            return delivered.may_remain(store, queues, job_id) or bool(store.job(job_id))
+
+        return is_broker_id(job_id) and bool((yield Blocking(look)))
 
     def place(self, name: str, url: str | None) -> None:
         """Sets a queue's back end. The environment overrides the code."""

@@ -13,6 +13,7 @@ from duly.client.core import Core
 from duly.client.extensions import Outgoing
 from duly.client.handle import Handles
 from duly.client.origins import current_origin
+from duly.client.signals import OutgoingSignal
 from duly.client.storing import ain_transaction, in_transaction, write, write_in_transaction
 from duly.features.entries import Entry, make_entry
 from duly.model.batches import batches
@@ -59,12 +60,17 @@ class EnqueueBatch(Struct, gc=False):
 
 
 class FrameworkTransaction(Protocol):
-    """A framework's current transaction, which an enqueue follows without being given it."""
+    """A framework's current transaction, which enqueues and signals follow unasked."""
 
-    def take(self, batch: EnqueueBatch) -> bool:
-        """Store the batch, now or at the commit. False leaves it to be stored as usual."""
+    def take(self, write: EnqueueBatch | OutgoingSignal, connection: object) -> bool:
+        """Store it, now or at the commit. False leaves it to be stored as usual."""
 
-    async def atake(self, batch: EnqueueBatch, deadline: Deadline) -> bool: ...
+    async def atake(
+        self, write: EnqueueBatch | OutgoingSignal, connection: object, deadline: Deadline
+    ) -> bool: ...
+
+    def open_block(self) -> str | None:
+        """Names the block that holds a transaction open around the calling code, if one does."""
 
 
 def send(core: Core, calls: Sequence[Call], connection: object = None) -> Sequence[Entry]:
@@ -81,7 +87,8 @@ async def asend(
 
 def deliver(core: Core, batch: EnqueueBatch) -> None:
     with through_middleware(core, batch):
-        if not (core.framework_transaction and core.framework_transaction.take(batch)):
+        framework = core.framework_transaction
+        if not (framework and framework.take(batch, batch.connection)):
             store_batch(core, batch, batch.connection)
 
 
@@ -95,7 +102,8 @@ def store_batch(core: Core, batch: EnqueueBatch, connection: object) -> None:
 async def adeliver(core: Core, batch: EnqueueBatch, deadline: Deadline | None = None) -> None:
     deadline = deadline or Deadline()
     with through_middleware(core, batch):
-        if core.framework_transaction and await core.framework_transaction.atake(batch, deadline):
+        framework = core.framework_transaction
+        if framework and await framework.atake(batch, batch.connection, deadline):
             return
         if batch.connection is None or not await ain_transaction(
             core, batch.connection, partial(_script, core, batch), deadline

@@ -30,7 +30,8 @@ T = TypeVar("T")
 
 class Steps:
     def __init__(self, core: Core, job: StoredJob, control: RunControl) -> None:
-        self.journal = Journal(job, control)
+        framework = core.framework_transaction
+        self.journal = Journal(job, control, framework.open_block if framework else lambda: None)
         self.failures = Failures(self.journal)
         self.receiver = Receiver(self.journal, self.failures)
         self.run = core.run

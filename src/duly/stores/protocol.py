@@ -320,7 +320,7 @@ class Store(JobStore, Backend):
         """For a caller's connection to this kind of database."""
         raise InvalidArguments(
             f"connection= is a {database} connection, and this app's store is not a SQL database, "
-            "so the job can't share its transaction. Enqueue after the commit, without connection=."
+            "so it can't share that transaction. Call it after the commit, without connection=."
         )
 
     def advice(self) -> list[str]:

@@ -9,7 +9,7 @@ from duly.admin.redaction import Redactor
 from duly.admin.results import InvalidField, Result
 from duly.admin.steps.reading import JournalReader
 from duly.client import signals
-from duly.client.core import Core
+from duly.client.core import Core, nobody_commits
 from duly.features.steps.inbox import lane_of
 from duly.features.steps.journal import check_name
 from duly.model.codec import MAX_BYTES
@@ -34,7 +34,8 @@ def send_signal(core: Core, job_id: str, name: str, typed: str | None) -> Sent:
     except InvalidArguments as error:
         raise InvalidField("name", str(error)) from None
     job = core.store.job(job_id := storable(job_id, 100))
-    signals.send(core, job_id, name, _encoded(typed, _expected(core, job, name)))
+    with nobody_commits():
+        signals.send(core, job_id, name, _encoded(typed, _expected(core, job, name)))
     sent = f"Sent the signal {Redactor(job).value(name) if job else scrub(name)!r}"
     if job and job.lane == lane_of(job.id, name):
         return Sent(f"{sent}, which the job was waiting for.", job_id, True)

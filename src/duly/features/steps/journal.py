@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
@@ -67,12 +67,16 @@ def parse_journal(records: dict[str, str]) -> dict[str, Saved]:
 
 
 class Journal:
-    def __init__(self, job: StoredJob, control: RunControl) -> None:
+    def __init__(
+        self, job: StoredJob, control: RunControl, open_block: Callable[[], str | None]
+    ) -> None:
+        """`open_block` names a framework's transaction, if the calling code is inside one."""
         self.job = job
         self.control = control
         self.saved: dict[str, Saved] = {}  # By key.
         self.wait: Wait | None = None
         self.size = 0
+        self._open_block = open_block
         self._is_read = False
         self._opened = time.monotonic()
         self._orders = 0
@@ -90,6 +94,11 @@ class Journal:
             raise InvalidStep(
                 f"{kind}({name!r}) was called inside {outer[1]}, whose function does not run "
                 "again once it is saved. Call it from the job itself, before or after that step."
+            )
+        if block := self._open_block():
+            raise InvalidStep(
+                f"{kind}({name!r}) was called inside {block}. A wait or a crash would roll back "
+                "work that is saved as done. Open the transaction inside a step's function instead."
             )
         step = self._take(StepId(kind, name, current_item(self.job.id)))
         if not self._is_read:

@@ -57,8 +57,9 @@ def expect_commit(connection: Any, then: Callable[[], None] | None = None) -> No
     abandoned = weakref.finalize(
         connection,
         logger.error,
-        f"Jobs were dropped: they were enqueued with autocommit off on {connection.alias!r}, and "
-        "its transaction was never committed. Call transaction.commit() after enqueueing.",
+        "Jobs or signals were dropped: they were written with autocommit off on "
+        f"{connection.alias!r}, and its transaction was never committed. "
+        "Call transaction.commit() after enqueueing or sending.",
     )
 
     def wrap(name: str) -> Callable[..., None]:

@@ -1,21 +1,24 @@
-"""Makes an enqueue commit or roll back with the transaction that its thread is in."""
+"""Makes an enqueue or a signal commit or roll back with the transaction that its thread is in."""
 
 import asyncio
 import math
 import time
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.db import DEFAULT_DB_ALIAS, DatabaseError, connections, transaction
 
+from duly.client import signals
 from duly.client.core import CALLER_COMMITS, Core
-from duly.client.enqueue import EnqueueBatch, FrameworkTransaction, store_batch
+from duly.client.enqueue import FrameworkTransaction, store_batch
+from duly.client.signals import OutgoingSignal
 from duly.client.storing import explained
 from duly.interop.django.databases import differs_only_in_address, is_same_database
 from duly.interop.django.manual_commits import expect_commit, has_begun, has_written, is_manual
 from duly.interop.django.outbox.table import Table, how_to_make_outbox, outbox_aliases
-from duly.interop.django.outbox.writer import Writer, on_event_loop
+from duly.interop.django.outbox.writer import Write, Writer, on_event_loop
 from duly.interop.django.sandbox import under_test
 from duly.model.errors import InvalidArguments, Unavailable
 from duly.runtime.batching import Deadline
@@ -42,11 +45,11 @@ class Transactions(FrameworkTransaction):
         self._warned: set[str] = set()
         self.shared_database = SharedDatabase(core, main_alias, main_url)
 
-    def take(self, batch: EnqueueBatch) -> bool:
+    def take(self, write: Write, connection: object) -> bool:
         if under_test():
-            self._take_in_test(batch)
+            self._take_in_test(write)
             return True
-        if batch.connection is not None:
+        if connection is not None:
             return False
         known = connections.all(initialized_only=True)
         blocks = [each for each in known if each.in_atomic_block]
@@ -54,22 +57,23 @@ class Transactions(FrameworkTransaction):
         joined = self._to_join(blocks) or self._to_join(self._manual_to_join(known))
         if not joined:
             self._warn_of_crashes(blocks)
-            return self._outbox.add_behind_its_group(batch) or self._defer(batch, blocks)
+            return self._outbox.add_behind_its_group(write) or self._defer(write, blocks)
         [first, *others] = joined
         if (
             not others
             and self.shared_database.is_store(first)
-            and not self._outbox.alias_ahead_of(batch, [first.alias])
+            and not self._outbox.alias_ahead_of(write, [first.alias])
         ):
-            store_batch(self._core, batch, first)
+            self._store(write, first)
             if is_manual(first):
                 expect_commit(first)
         else:
-            self._outbox.add(batch, joined)
+            self._check(write)
+            self._outbox.add(write, joined)
         return True
 
-    async def atake(self, batch: EnqueueBatch, deadline: Deadline) -> bool:
-        if batch.connection is not None and not under_test():
+    async def atake(self, write: Write, connection: object, deadline: Deadline) -> bool:
+        if connection is not None and not under_test():
             return False
         # The ORM's thread and a caller who gives up race to set this, and the first wins.
         outcome: dict[str, str] = {}
@@ -79,7 +83,7 @@ class Transactions(FrameworkTransaction):
             place = (
                 "inside" if any(it.in_atomic_block or is_manual(it) for it in known) else "outside"
             )
-            return outcome.setdefault("take", place) == "never" or self.take(batch)
+            return outcome.setdefault("take", place) == "never" or self.take(write, connection)
 
         def expire() -> None:
             # Inside a transaction, the time-outs are those of the caller's own connection.
@@ -95,10 +99,30 @@ class Transactions(FrameworkTransaction):
             if not limit.expired():
                 raise
             error = Unavailable(_ORM_IS_BUSY, uncertain=outcome["take"] != "never")
-            raise explained(error, batch.entries) from None
+            if isinstance(write, OutgoingSignal):
+                raise signals.explained(error, write) from None
+            raise explained(error, write.entries) from None
         finally:
             timer.cancel()
             outcome.setdefault("take", "never")
+
+    def open_block(self) -> str | None:
+        for each in connections.all(initialized_only=True):
+            if not all(block._from_testcase for block in each.atomic_blocks):
+                return "transaction.atomic()"
+        return None
+
+    def _store(self, write: Write, connection: Any) -> None:
+        if isinstance(write, OutgoingSignal):
+            signals.store(self._core, write, connection)
+        else:
+            store_batch(self._core, write, connection)
+
+    def _check(self, write: Write) -> None:
+        """For what is stored after the commit, when its sender can no longer be told."""
+        if isinstance(write, OutgoingSignal):
+            with suppress(Unavailable):  # It outlasts an outage, and its relay checks again.
+                signals.check(self._core, write)
 
     def _manual_to_join(self, known: list[Any]) -> list[Any]:
         """The connections with autocommit off whose commits an enqueue must wait for."""
@@ -153,8 +177,8 @@ class Transactions(FrameworkTransaction):
             if each.alias not in self._warned and not self._is_read_only(each):
                 self._warned.add(each.alias)
                 logger.warning(
-                    f"The database {each.alias!r} has no table duly_outbox, so a job enqueued in "
-                    "its transaction is stored after the commit, and a crash just then loses it. "
+                    f"The database {each.alias!r} has no table duly_outbox, so a job or a signal "
+                    "from its transaction is stored after the commit, and a crash then loses it. "
                     + how_to_make_outbox(each.alias)
                 )
 
@@ -168,8 +192,8 @@ class Transactions(FrameworkTransaction):
             cursor.execute(_READ_ONLY[connection.vendor])
             return bool(cursor.fetchone()[0])
 
-    def _take_in_test(self, batch: EnqueueBatch) -> None:
-        for entry in batch.entries:
+    def _take_in_test(self, write: Write) -> None:
+        for entry in () if isinstance(write, OutgoingSignal) else write.entries:
             entry.for_broker = False  # A queue's broker is as real as the store.
         # A TestCase never commits, so a job that waited for that would never be seen.
         committing = [
@@ -177,18 +201,24 @@ class Transactions(FrameworkTransaction):
             for each in connections.all(initialized_only=True)
             if not any(block._from_testcase for block in each.atomic_blocks)
         ]
-        if not self._defer(batch, committing):
-            store_batch(self._core, batch, None)
+        if not self._defer(write, committing):
+            self._store(write, None)
 
-    def _defer(self, batch: EnqueueBatch, candidates: list[Any]) -> bool:
+    def _defer(self, write: Write, candidates: list[Any]) -> bool:
         """Stores it after these connections commit. It is the fallback when none has an outbox."""
         awaited = {it.alias for it in candidates if it.in_atomic_block and not is_manual(it)}
 
         def committed(alias: str) -> None:
             awaited.discard(alias)
-            if not awaited:
-                store_batch(self._core, batch, None)
+            if awaited:
+                return
+            if isinstance(write, OutgoingSignal):
+                signals.send_committed(self._core, write)
+            else:
+                store_batch(self._core, write, None)
 
+        if awaited:
+            self._check(write)
         for alias in awaited:
             connections[alias].on_commit(partial(committed, alias))
         return bool(awaited)

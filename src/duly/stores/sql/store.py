@@ -93,5 +93,5 @@ class OwnDatabase(msgspec.Struct):
 def elsewhere(found: object, ours: str) -> InvalidArguments:
     return InvalidArguments(
         f"connection= leads to {found}, and this app keeps its jobs in {ours}, so no worker would "
-        "see the job. Pass a connection to the database that the app's URL names."
+        "see what it wrote. Pass a connection to the database that the app's URL names."
     )

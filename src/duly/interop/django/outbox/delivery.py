@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from duly.brokers.job_records import receipt
+from duly.client import signals
 from duly.client.core import Core
 from duly.features.entries import Entry
 from duly.features.unique import has_keys, store_entries
@@ -42,7 +43,7 @@ class LoadedRow(Struct):
     def marked_ids(self) -> list[str]:
         """Jobs with keys are stored one by one, so each needs a marker of its own."""
         entries = self.body.entries
-        return [entry.insert.id for entry in (entries if has_keys(entries) else entries[:1])]
+        return [entry.insert.id for entry in entries] if has_keys(entries) else [self.row.key]
 
 
 def set_times(core: Core, batch: Sequence[LoadedRow]) -> None:
@@ -65,19 +66,23 @@ def set_times(core: Core, batch: Sequence[LoadedRow]) -> None:
                 insert.meta = meta.dump()
 
 
-def destination(core: Core, loaded: LoadedRow) -> tuple[str, bool]:
+def destination(core: Core, loaded: LoadedRow) -> tuple[str, bool, bool]:
     """Rows for which this is equal can be delivered together."""
-    queue = loaded.row.broker_queue
-    return queue if queue in core.brokers.queues else "", has_keys(loaded.body.entries)
+    queue = loaded.row.broker_queue if loaded.row.broker_queue in core.brokers.queues else ""
+    return queue, has_keys(loaded.body.entries), bool(loaded.body.signal)
 
 
 def deliver(core: Core, batch: Sequence[LoadedRow]) -> list[LoadedRow]:
     """Returns those that have arrived, now or before. Another relay is sending any others."""
     core.store.require_durable()
-    broker_queue, keyed = destination(core, batch[0])
+    broker_queue, keyed, are_signals = destination(core, batch[0])
     if broker_queue:
         return _send(core, batch)
-    if keyed:
+    if are_signals:
+        for loaded in batch:
+            if loaded.body.signal and not has_arrived(core, loaded, loaded.row.key):
+                signals.send_committed(core, loaded.body.signal, [_marker(loaded.row.key)])
+    elif keyed:
         _store_keyed(core, [entry for loaded in batch for entry in loaded.body.entries])
     else:
         groups = [[_marker(loaded.row.key), *_changes(loaded)] for loaded in batch]

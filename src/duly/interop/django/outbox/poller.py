@@ -68,7 +68,7 @@ class Poller:
             self._relay.log_error("database", f"The outbox of {self._alias!r} is stuck. {error}")
         except Error as error:
             self._relay.log_error(
-                "store", f"Jobs are waiting in the outbox of {self._alias!r}. {error}"
+                "store", f"Jobs or signals are waiting in the outbox of {self._alias!r}. {error}"
             )
         for connection in connections.all(initialized_only=True):
             if not (self._leading and pause == _POLL and connection.alias == self._alias):

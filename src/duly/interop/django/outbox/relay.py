@@ -160,7 +160,7 @@ class Relay:
                 return [done for loaded in batch for done in self._deliver([loaded], read_at)]
             elif is_transient:
                 self._back_off_row(row, started)
-                self.log_error(row.key, f"The job {row.key} is waiting in the outbox. {error}")
+                self.log_error(row.key, f"{row.label} is waiting in the outbox. {error}")
             else:
                 self._postpone(row, f"It was refused: {error}")
             return []
@@ -206,5 +206,6 @@ class Relay:
 def describe_bad_row(alias: str, row_id: int, reason: str) -> str:
     return (
         f"Row {row_id} of duly_outbox in the database {alias!r} can't be relayed, so its jobs "
-        f"are not running. {reason.rstrip('.')}. Mend that, or delete the row and enqueue again."
+        f"or its signal are held up. {reason.rstrip('.')}. "
+        "Mend that, or delete the row and make its call again."
     )

@@ -132,7 +132,7 @@ class Table:
     def _missing(self) -> NoTable:
         return NoTable(
             f"The database {self.alias!r} has no table duly_outbox, so its transactions can't "
-            f"hold a job. {how_to_make_outbox(self.alias)}"
+            f"hold a job or a signal. {how_to_make_outbox(self.alias)}"
         )
 
 

@@ -14,13 +14,15 @@ from django.db import connections, transaction
 
 from duly.client.core import Core
 from duly.client.enqueue import EnqueueBatch
+from duly.client.signals import OutgoingSignal
 from duly.interop.django import manual_commits
 from duly.interop.django.outbox.relay import PAGE_ROWS, Relay
-from duly.interop.django.outbox.rows import group_of, pack
+from duly.interop.django.outbox.rows import groups_of, pack
 from duly.interop.django.outbox.table import drop_if_broken, outside_transactions
 from duly.model.batches import batches
 
 T = TypeVar("T")
+Write = EnqueueBatch | OutgoingSignal
 
 _MOST_AT_COMMIT = 10_000  # Rows. The rest of a larger transaction is left to the workers.
 _EXTRA_PAGES = 2  # For the earlier jobs of a group.
@@ -34,10 +36,10 @@ class Writer:
         self._added: WeakKeyDictionary[Any, deque[tuple[str, str, list[str]]]] = WeakKeyDictionary()
         self._paused_until = 0.0
 
-    def add(self, batch: EnqueueBatch, joined: Sequence[Any]) -> None:
+    def add(self, write: Write, joined: Sequence[Any]) -> None:
         """Writes it in each of these connections' transactions. It runs if they all commit."""
         aliases = [connection.alias for connection in joined]
-        rows = pack(batch, aliases)
+        rows = pack(write, aliases)
         for connection in joined:
             self._relay.table(connection.alias).add(rows)
         for connection in joined:
@@ -49,22 +51,20 @@ class Writer:
             else:
                 connection.on_commit(committed)
 
-    def alias_ahead_of(self, batch: EnqueueBatch, ignored: Collection[str]) -> str | None:
-        """A database whose outbox still has a job of one of the batch's groups."""
-        if not any(call._options.group or call._definition.debounce for call in batch.calls):
-            return None
-        groups = set(filter(None, map(group_of, batch.entries)))
-        return query_committed(partial(self._find, groups, ignored))
+    def alias_ahead_of(self, write: Write, ignored: Collection[str]) -> str | None:
+        """A database whose outbox still has a row of one of its groups."""
+        groups = groups_of(write)
+        return query_committed(partial(self._find, groups, ignored)) if groups else None
 
-    def add_behind_its_group(self, batch: EnqueueBatch) -> bool:
+    def add_behind_its_group(self, write: Write) -> bool:
         """Even outside a transaction, a job must not pass one of its group in an outbox."""
-        if alias := self.alias_ahead_of(batch, []):
-            query_committed(partial(self._add_and_commit, batch, alias))
+        if alias := self.alias_ahead_of(write, []):
+            query_committed(partial(self._add_and_commit, write, alias))
         return bool(alias)
 
-    def _add_and_commit(self, batch: EnqueueBatch, alias: str) -> None:
+    def _add_and_commit(self, write: Write, alias: str) -> None:
         with transaction.atomic(alias):
-            self.add(batch, [connections[alias]])
+            self.add(write, [connections[alias]])
 
     def _find(self, groups: Collection[str], ignored: Collection[str]) -> str | None:
         for alias in self._relay.readable_aliases():
@@ -100,8 +100,8 @@ class Writer:
                 self._paused_until = time.monotonic() + _PAUSE
             self._relay.log_error(
                 alias,
-                f"Jobs are waiting in the outbox of {alias!r}, and a worker or the autoscaler "
-                f"will relay them. {error}",
+                f"Jobs or signals are waiting in the outbox of {alias!r}, and a worker or the "
+                f"autoscaler will relay them. {error}",
             )
 
     def _relay_rows(self, alias: str, groups_by_key: dict[str, str]) -> None:
