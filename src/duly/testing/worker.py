@@ -22,10 +22,11 @@ from duly.features.limits.limiter import Limiter
 from duly.features.steps.closing import Closer
 from duly.features.steps.waking import Waker
 from duly.features.workflows.failure_steps import FailureSteps
+from duly.model.errors import Error
 from duly.model.jobs import State, StoredJob
 from duly.model.keys import TIMER
 from duly.model.routes import split
-from duly.model.steps import Suspended
+from duly.model.steps import Suspended, Wait, is_suspension, saving
 from duly.model.units import LONGEST
 from duly.model.wake_ups import time_of
 from duly.runtime import log_capture
@@ -40,6 +41,7 @@ from duly.worker.dispatcher.cycle import Cycle
 from duly.worker.dispatcher.outcome import Outcome
 from duly.worker.executors.base import around, decode
 from duly.worker.executors.task import Task
+from duly.worker.maintenance.recovery import hand_back
 
 OWNER = "test"
 _NO_JOBS = ClaimRequest(0, [])
@@ -63,6 +65,7 @@ class InlineWorker:
         self._crons: set[str] = set()
         self._cron = CronScheduler(self.store, {})
         self._started = False
+        self._waits: dict[str, Wait] = {}  # By job, if its last run ended in one.
         info = dump(Worker(OWNER, "localhost", os.getpid(), [*core.catalog.queues], slots=1))
         self.store.heartbeat([Lease(OWNER, LONGEST, info, new=True)])
 
@@ -84,6 +87,11 @@ class InlineWorker:
         for queue, state in itertools.product(self.store.stats().queues, _WAITING):
             for page in self.store.pages((queue, state)):
                 yield from (job for job in page if not is_batch(job))
+
+    def wait_of(self, job: StoredJob) -> Wait | None:
+        """Unless that wait is over, and the job lacks only its turn."""
+        wait = self._waits.get(job.id)
+        return wait if wait and job.state is not State.READY and job.lane == wait.lane else None
 
     def next_moment(self) -> float:
         """The first time at which something more could run."""
@@ -121,6 +129,23 @@ class InlineWorker:
         for task in cycle.prepare(cycle.exchange(ClaimRequest(1, [(queue, 1)])).reply.jobs, now):
             yield from self.run(task)
             cycle.finish(task, self._clock())
+        return (yield from self._store_outcomes())
+
+    def settle(self, task: Task) -> Steps[list[Outcome]]:
+        """For a task that the caller made."""
+        self._cycle.tasks[task.job.id] = task
+        self._cycle.finish(task, self._clock())
+        return self._store_outcomes()
+
+    def crash(self, task: Task) -> None:
+        """Hands its job back with no outcome, and with all that its steps had left to be saved."""
+        self.store.apply(saving(task.job, task.control.deferred or {}))
+        if job := self.store.job(task.job.id):
+            self.store.apply(hand_back(job, self._clock()))
+
+    def _store_outcomes(self) -> Steps[list[Outcome]]:
+        __tracebackhide__ = True
+        cycle = self._cycle
         if not (settled := cycle.exchange(_NO_JOBS).settled):  # It was cancelled as it ran.
             cycle.reconcile(self._clock())
             settled = cycle.exchange(_NO_JOBS).settled
@@ -131,6 +156,9 @@ class InlineWorker:
         if cycle.handover.is_pending:
             cycle.exchange(_NO_JOBS)
         for outcome in outcomes:
+            self._waits.pop(outcome.job.id, None)
+            if (task := outcome.task) and task.report and task.report.wait:
+                self._waits[task.job.id] = task.report.wait
             yield from self._call_hooks(outcome.kind, outcome.event())
         return outcomes
 
@@ -145,7 +173,14 @@ class InlineWorker:
         except WrongDriver:
             raise
         except (Exception, Suspended, BaseExceptionGroup) as error:
+            if (interruption := _interruption_in(error)) is not None:
+                raise interruption from None
             task.unwound(error)
+            if task.error is not None and is_suspension(task.error):
+                task.error = Error(
+                    f"{task.definition.name} was suspended by a run that is not its own. "
+                    "Call duly.current() in each run, and don't keep what it returns."
+                ).with_traceback(error.__traceback__)
 
     def stop(self) -> Steps[None]:
         if self._started:
@@ -161,10 +196,21 @@ class InlineWorker:
         with ExitStack() as stack:
             stack.enter_context(around(self.core.middleware, task.run))
             result = task.definition.function(*args, **kwargs)
-            return _within(stack.pop_all(), result) if inspect.isawaitable(result) else result
+            return _within(stack.pop_all(), task, result) if inspect.isawaitable(result) else result
 
 
-async def _within(stack: ExitStack, awaitable: Awaitable[Any]) -> Any:
+def _interruption_in(error: BaseException) -> BaseException | None:
+    """Such as `pytest.fail` in a task group, which must end the test and not just an attempt."""
+    if isinstance(error, BaseExceptionGroup):
+        return next((it for it in map(_interruption_in, error.exceptions) if it is not None), None)
+    return None if isinstance(error, Exception | Suspended) else error
+
+
+async def _within(stack: ExitStack, task: Task, awaitable: Awaitable[Any]) -> Any:
     __tracebackhide__ = True
     with stack:
-        return await awaitable
+        try:
+            return await awaitable
+        finally:  # As in a worker, the steps that are under way are saved.
+            for steps in task.run._steps:
+                await steps.finish_calls()

@@ -53,6 +53,14 @@ class Recommender:
                 raise Unavailable("The count has not been worked out yet. Ask again.")
             return self._latest | found
 
+    def decide_once(self) -> dict[str, Entry]:
+        """On the calling thread, with nothing learned from earlier ticks."""
+        core, entries = self._core, list[Entry]()
+        Autoscaler(
+            core, Unmanaged(core), tick=timing.ADVICE, dry_run=True, on_decisions=entries.extend
+        ).step()
+        return {entry.pool: entry for entry in entries}
+
     def _is_fresh(self) -> bool:
         return time.monotonic() - self._decided_at < timing.LEASE + timing.ADVICE
 

@@ -17,7 +17,7 @@ from duly.model.history import LogLine
 from duly.model.jobs import Metadata, Progress, StoredJob
 from duly.model.retry import Snooze
 from duly.model.secrets import secrets_in
-from duly.model.steps import Records, Report, is_suspension
+from duly.model.steps import Records, Report, Suspended, is_suspension
 from duly.model.units import spell
 from duly.runtime.logs import describe
 from duly.runtime.run import RunControl
@@ -132,7 +132,12 @@ class Task:
     def unwound(self, error: BaseException) -> None:
         """It has not failed, if it raised only in order to wait."""
         is_waiting = any(steps.journal.wait for steps in self.run._steps)
-        self.error = None if is_waiting and is_suspension(error) else error
+        if is_suspension(error):
+            self.error = None if is_waiting else error
+        elif isinstance(error, BaseExceptionGroup) and error.subgroup(Suspended) is not None:
+            self.error = error.split(Suspended)[1]  # A wait is no part of its failure.
+        else:
+            self.error = error
 
     def end_steps(self) -> None:
         if self.run._steps and not self.report:

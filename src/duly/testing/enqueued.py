@@ -1,0 +1,67 @@
+"""Showing a test the jobs that wait."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from duly.model.jobs import State, StoredJob
+from duly.model.keys import SIGNAL_LANE
+from duly.model.routes import split
+from duly.testing.clock import moment
+from duly.testing.worker import InlineWorker
+from duly.testing.workers import Workers
+
+_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Enqueued:
+    """A job that waits. `arguments` has every parameter by name, as the job will get it."""
+
+    id: str
+    job: str
+    queue: str
+    arguments: dict[str, Any]
+    state: State
+    due: datetime
+    priority: int
+    waits_for: str | None = None  # If it has begun, and is in a `sleep`, `receive` or `gather`.
+
+
+def all_enqueued(workers: Workers) -> list[Enqueued]:
+    found = [shown(worker, job) for worker in workers for job in worker.waiting()]
+    return sorted(found, key=lambda it: it.id)
+
+
+def shown(worker: InlineWorker, job: StoredJob) -> Enqueued:
+    arguments = dict(worker.core.definition(job.name).signature.arguments(job.payload))
+    wait, queue = worker.wait_of(job), split(job.queue)[0]
+    due, reason = moment((wait and wait.until) or job.due), wait.reason if wait else None
+    return Enqueued(job.id, job.name, queue, arguments, job.state, due, job.priority, reason)
+
+
+def why_unfinished(worker: InlineWorker, job: StoredJob) -> str:
+    if not (wait := worker.wait_of(job)):
+        return (
+            f"{job.name} is still {job.state}, and in a test nothing runs by itself. "
+            "Call jobs.drain() first, with over= if time must pass."
+        )
+    until = f", until {moment(wait.until).isoformat()}" if wait.until else ""
+    advice = "Call jobs.drain(), with over= if time must pass."
+    if wait.lane.startswith(SIGNAL_LANE):
+        advice = "Send it with the handle's send(), and then call jobs.drain()."
+    return f"{job.name} waits for {wait.reason}{until}. {advice}"
+
+
+def spelt(name: str, arguments: dict[str, Any]) -> str:
+    return f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
+
+
+def listing(jobs: Sequence[Enqueued]) -> str:
+    lines = [
+        f"\n  {spelt(it.job, it.arguments)}" + (f", for {it.waits_for}" if it.waits_for else "")
+        for it in jobs[:_SHOWN]
+    ]
+    rest = f"\n  and {len(jobs) - _SHOWN:,} more" if len(jobs) > _SHOWN else ""
+    return "".join(lines) + rest or " nothing."
