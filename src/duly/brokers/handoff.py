@@ -17,7 +17,7 @@ from duly.brokers.registry import Brokers
 from duly.model.changes import Drop, Group, Insert, Move, Remove
 from duly.model.finalizers import finalizers_of
 from duly.model.jobs import VANISHED, Cancellation, Failure, State, read_meta
-from duly.model.keys import OUTBOX_LANE, SENT, TOMBSTONE
+from duly.model.keys import OUTBOX_LANE, SENT, STEPS_DELETED, TOMBSTONE
 from duly.model.routes import split
 from duly.stores.cancel import cancel_stored
 from duly.stores.protocol import JobStore
@@ -37,7 +37,7 @@ class Handoff(Struct, gc=False):
 
 
 def hand_off(store: JobStore, messages: Sequence[Handoff], now: float) -> None:
-    """Once it returns, the store has a job with each one's id. It is safe to repeat."""
+    """Once it returns, the store has each one's job, or has ended it. It is safe to repeat."""
     # A group's lane is in order of due time, so each gets a millisecond of its own.
     grouped = [it for it in messages if it.delivery.message.group]
     due_times = {it.delivery.message.id: now + n / 1000 for n, it in enumerate(grouped)}
@@ -113,7 +113,8 @@ def _groups(it: Handoff, now: float, due: float, cancel: Cancellation | None) ->
         enqueued=enqueued,
     )
     uncancelled = [] if cancel else [Drop(TOMBSTONE + message.id, UNSET if it.is_done else None)]
-    groups: list[Group] = [[insert, Drop(SENT + message.id), *uncancelled]]
+    unfinished = Drop(STEPS_DELETED + message.id, None)
+    groups: list[Group] = [[insert, Drop(SENT + message.id), unfinished, *uncancelled]]
     if it.owner or it.redriven:
         insert.at = now + _UNTIL_MOVED
         state = State.RUNNING if it.owner else State.DEAD
@@ -126,7 +127,10 @@ def _still_missing(
 ) -> list[Handoff]:
     ids = [it.delivery.message.id for it in refused]
     found = {job.id: job for job in store.read(ids)} if ids else {}
-    for it, job_id in zip(refused, ids, strict=True):
+    ended = store.read_records([STEPS_DELETED + job_id for job_id in ids]) if ids else {}
+    refused = [it for it in refused if STEPS_DELETED + it.delivery.message.id not in ended]
+    for it in refused:
+        job_id = it.delivery.message.id
         if not it.is_done and (cancel := tombstone(store, job_id, or_pending=True)):
             cancels[job_id] = cancel
         # The relay that sent it is about to delete this one.

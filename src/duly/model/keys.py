@@ -53,6 +53,7 @@ WORKFLOW_KEY = IDEMPOTENCY + "(workflow)/"
 SAVED = "saved/"  # Followed by a job's id. All that it has saved, and its unread signals.
 HAS_STEPS = "has-steps/"
 STEPS_ENDED = "steps-ended/"
+STEPS_DELETED = IDEMPOTENCY + "(steps)/"
 STEPS_TOUR = "steps-tour"
 SIGNAL_LANE = "signal/"
 WAIT_ENDS = "wait-ends/"

@@ -29,6 +29,7 @@ def look_up(
     failures.replay(step)
     if saved := journal.find(step, "result"):
         return step, saved.value
+    yield from journal.check_owned()
     journal.check_room(step)
     return step, None
 

@@ -9,7 +9,15 @@ from duly.model import history
 from duly.model.changes import Change, Drop, DropAll, Put
 from duly.model.ids import is_broker_id, made_at
 from duly.model.jobs import State, StoredJob, meta_of
-from duly.model.keys import HAS_STEPS, IN_TRANSIT, MOVER, SAVED, STEPS_ENDED, STEPS_TOUR
+from duly.model.keys import (
+    HAS_STEPS,
+    IN_TRANSIT,
+    MOVER,
+    SAVED,
+    STEPS_DELETED,
+    STEPS_ENDED,
+    STEPS_TOUR,
+)
 from duly.model.steps import Saved, journal_prefix
 from duly.runtime import timing
 from duly.runtime.operations import Operation, Pause, run
@@ -19,6 +27,7 @@ from duly.stores.requests import ReadPrefixes, apply, read_job, read_record
 
 OVER = (State.DONE, State.CANCELLED)
 _TOUR_PAUSE = 15.0
+_REDELIVERED_WITHIN = 3600
 
 
 def longest_unseen(job_id: str) -> float:
@@ -62,7 +71,16 @@ def _deletions(job_id: str, saved: Collection[Saved]) -> list[Change]:
     ended = {it.step for it in saved if it.part == "result"}
     waits = [it for it in saved if it.step.kind == "receive" and it.step not in ended]
     time_outs = {inbox.wake_up_key(job_id, it.until) for it in waits if it.until is not None}
-    return [Drop(HAS_STEPS + job_id), DropAll(f"{SAVED}{job_id}/"), *map(Drop, time_outs)]
+    drops: list[Change] = [Drop(HAS_STEPS + job_id), DropAll(f"{SAVED}{job_id}/")]
+    return [*drops, *map(Drop, time_outs), *_against_redelivery(job_id)]
+
+
+def _against_redelivery(job_id: str) -> list[Change]:
+    """If its message came again, it would find no saved step and repeat them all."""
+    if not is_broker_id(job_id):
+        return []
+    value = f"{job_id} {time.time() + _REDELIVERED_WITHIN:.0f}"  # As an idempotency key has.
+    return [Put(STEPS_DELETED + job_id, value, _REDELIVERED_WITHIN)]
 
 
 class Closer:

@@ -30,7 +30,7 @@ from duly.model.steps import (
     key_of,
     saving,
 )
-from duly.runtime import logs
+from duly.runtime import logs, timing
 from duly.runtime.operations import Blocking, Operation, Pause, Request
 from duly.runtime.run import RunControl, running
 from duly.stores.protocol import ALL
@@ -79,6 +79,8 @@ class Journal:
         self._open_block = open_block
         self._is_read = False
         self._opened = time.monotonic()
+        # When the job was last known to be this worker's, which at first is when it was claimed.
+        self._owned_at = self._opened - max(time.time() - job.at, 0)
         self._orders = 0
         self._used: set[StepId] = set()
         self._received = Counter[StepId]()
@@ -177,8 +179,17 @@ class Journal:
     def write(self, records: Records, more: Sequence[Change] = ()) -> Operation[bool]:
         with self._lock:
             records, self._unwritten = self._unwritten | records, {}
+        sent = time.monotonic()
         [is_written] = yield from self.ask(Write([[*saving(self.job, records, True), *more]]))
+        if is_written:
+            self._owned_at = sent
         return bool(is_written)
+
+    def check_owned(self) -> Operation[None]:
+        """A run that was held up may have lost its job, and its successor saved the next step."""
+        for _ in range(2):  # The first check may itself be held up.
+            if time.monotonic() - self._owned_at > timing.HEARTBEAT:
+                yield from self.save({})
 
     def ask(self, request: Request) -> Operation[Any]:
         """It outlasts an outage of the store, which should cost the job no attempt."""
