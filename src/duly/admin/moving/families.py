@@ -149,7 +149,9 @@ class FamilyMover:
         for page in pages_of(destination, members):
             stages.remove_cancelled(source, destination, moving(page))
         for flow_id in families.flows:
-            stages.transfer_flow_record(source, destination, flow_id)
+            steps = [i for i, top in families.generations[0].items() if top == flow_id]
+            if any(pages_of(destination, steps)):  # One that ended before it was blocked stays.
+                stages.transfer_flow_record(source, destination, flow_id)
         for some in batches(with_steps, PAGE):
             saved.remove_journals(source, destination, some)
             signals.forward(source, destination, some)
