@@ -52,14 +52,14 @@ BREAKS = {
     ),
     "ignores uniqueness and delays": (
         "features/entries.py",
-        "    if not (meta or has_rules or expires is not None):",
+        "    if not (meta or has_rules or key or options.group or expires is not None):",
         "    insert.delay = 0\n    if job.unique or not (meta or has_rules):",
         {"unique", "early"},
     ),
     "leaves a record behind": (
         "client/workflow.py",
-        "        by_key = {",
-        "        records.append(enqueue.Put(f'spare/{self.id}', '1'))\n        by_key = {",
+        "        batch = EnqueueBatch(",
+        "        records.append(Put(f'spare/{self.id}', '1'))\n        batch = EnqueueBatch(",
         {"leak"},
     ),
 }
