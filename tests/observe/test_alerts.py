@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 import duly
+from duly.admin.overview import list_reports
 from duly.admin.queues import pause
 from duly.autoscale.controller import journal
 from duly.features.workflows.held import Tour
@@ -93,6 +94,22 @@ def test_a_workflow_behind_a_cancelled_step_is_an_alert(desk, watch):
     assert watch.after(0) + watch.after(10) == ["held_flow resolved"]
     tour.step()
     assert desk.leftovers() == []
+
+
+@pytest.mark.parametrize(("end", "why"), [("cancelled", "by hand"), ("expired", "expired")])
+def test_a_workflow_that_fails_with_no_dead_letter_is_an_alert(desk, watch, end, why):
+    flow = desk.app.workflow("import")
+    part = flow.add(watch.job.with_options(expires="1s").prepare())
+    flow.add(watch.job.prepare(), after=part, on_failure=True)
+    flow.start()
+    part.cancel("by hand") if end == "cancelled" else desk.claim(after=2)
+    desk.drain()
+    assert watch.after(0) == ["failed_flow firing"]
+    [report] = list_reports(desk.core, desk.store.stats())
+    for text in (watch.latest[0].summary, report.causes[-1]):
+        assert all(it in text for it in ("import", why, f"duly flows show {flow.id}"))
+    assert watch.after(800) == []
+    assert watch.after(101) + watch.after(10) == ["failed_flow resolved"]
 
 
 def test_retries_that_stay_held_are_an_alert(desk, watch):

@@ -56,6 +56,7 @@ def test_the_pages_show_a_failed_flow_and_a_skipped_failure_step(desk, visitor):
     assert listed["flows"][0]["failed_by"]["id"] == bad.steps()[0].id
     assert [it["id"] for it in visitor.data("/flows", state="failed")["flows"]] == [bad.id]
     assert [states for states, _ in nodes(visitor, good)][1:] == [{"done": 1}, {"skipped": 1}]
+    assert f"duly flows show {bad.id}" in visitor.get("/").text
     page = visitor.get(f"/flows/{bad.id}").text
     assert all(it in page for it in ("Failed at", "no such account", "only if a parent fails"))
     assert not any(it in page for it in ("Held by", "/retry", "/cancel"))

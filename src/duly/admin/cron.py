@@ -4,13 +4,13 @@ import math
 
 from msgspec import Struct
 
-from duly.admin.outcomes import trouble_of
 from duly.admin.results import Result
 from duly.client.core import Core
 from duly.features.cron import schedules
 from duly.features.cron.scheduler import CronScheduler, next_run, read_ticks
 from duly.features.history.reading import record_of
 from duly.model.jobs import State, StoredJob
+from duly.model.trouble import trouble_of
 from duly.model.units import spell
 from duly.stores.protocol import Store
 

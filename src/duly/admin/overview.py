@@ -124,7 +124,7 @@ def why_waiting(it: QueueOverview) -> str:
 
 
 def explain(it: QueueOverview) -> list[str]:
-    """A sentence for each thing that is keeping its jobs from running."""
+    """A sentence for each thing that is keeping its jobs from running, or has lately done so."""
     queue = it.queue
     shown = queue.blocked_by[:_BLOCKAGES_SHOWN]
     held = set(queue.held) - {each.job for each in shown if each.reason == "retries_held"}
@@ -133,6 +133,7 @@ def explain(it: QueueOverview) -> list[str]:
         queue.expiring,
         *(f"{each} {each.fix}".rstrip() for each in shown),
         held and f"Retries are held, since nearly every run of {_first_few([*held])} fails.",
+        queue.failed_flow,
         queue.estimated
         and "Its latency is an estimate, since its broker doesn't give the jobs' ages.",
         not queue.declared and "It is no longer in the code.",

@@ -16,6 +16,7 @@ from duly.features.crashes import read_crashes
 from duly.features.limits import demand
 from duly.features.limits.lanes import DeclaredLimits
 from duly.features.removed_queues import removed_queues
+from duly.features.workflows.recent_failures import recent_failures
 from duly.model.changes import Drop, Put
 from duly.model.errors import InvalidArguments, suggestion
 from duly.model.jobs import UNFINISHED, State
@@ -52,6 +53,7 @@ class QueueStatus(Struct):
     expiring: str = ""  # Why its broker is about to delete jobs for their age, or may have.
     deadlocked: bool = False  # Its running jobs all wait for results of jobs that can get no slot.
     crash: str = ""  # Why its workers are crashing.
+    failed_flow: str = ""  # The latest workflow that has lately failed at one of its jobs.
     blocked_by: list[Blockage] = []  # It costs more reads, so `status` leaves it empty.
 
     @property
@@ -75,6 +77,7 @@ def status(core: Core, stats: Stats | None = None) -> list[QueueStatus]:
     queues += _routed_queues(catalog, stats, pauses)
     crashes, limits, rows = read_crashes(store), DeclaredLimits(core.definitions, catalog), []
     items_wait = unformed(Batcher(store, core.definitions, catalog), stats.now)
+    failed_flows = recent_failures(store)
     for queue in sorted(queues, key=lambda queue: queue.urgency):
         found = stats.queues.get(queue.name, QueueStats({}))
         base = split(queue.name)[0]
@@ -95,6 +98,7 @@ def status(core: Core, stats: Stats | None = None) -> list[QueueStatus]:
             estimated=found.estimated,
             trouble=found.trouble,
             expiring=expiring.get(queue.name, ""),
+            failed_flow=failed_flows.get(queue.name, ""),
             deadlocked=queue.name in deadlocked and found.count(State.READY) > 0,
         )
         row.latency = max(row.latency, items_wait.get(queue.name, 0))

@@ -102,6 +102,11 @@ def _show(core: Core, queues: list[QueueStatus], json: bool, one_line: bool = Fa
             say(f"{queue.name}: {it} {it.fix}".rstrip())
         if more := len(queue.blocked_by[_BLOCKAGES_SHOWN:]):
             say(f"{queue.name}: `duly status --json` has {more:,} more of these.")
+    alerts = current.alerts + current.unwatched_alerts
+    in_alerts = {it.queue for it in alerts if it.kind == "failed_flow"}
+    for queue in queues:
+        if queue.failed_flow and queue.name not in in_alerts:
+            say(f"{queue.name}: {queue.failed_flow}")
     for error in dict.fromkeys(queue.crash for queue in queues if queue.crash):
         names = ", ".join(queue.name for queue in queues if queue.crash == error)
         say(f"The workers of {names} are crashing. {error}")
@@ -124,6 +129,7 @@ def _remarks(queue: QueueStatus) -> str:
         "parked jobs": any(it.reason == "parked" for it in queue.blocked_by),
         "held workflows": any(it.reason == "held_flow" for it in queue.blocked_by),
         "overdue waits": any(it.reason == "overdue_wait" for it in queue.blocked_by),
+        "a workflow failed": queue.failed_flow,
         "workers crashing": queue.crash,
         f"retries held for {' and '.join(queue.held)}": queue.held,
         "broker unavailable": queue.trouble,

@@ -48,7 +48,9 @@ def show(flow_id: IdArgument, app: AppFlag = None, json: JsonFlag = False) -> No
     skipped = f", and {flow.skipped:,} skipped" if flow.skipped else ""
     say(f"{flow.name} {state}: {flow.done:,} of {flow.total:,} steps are done{skipped}.")
     if cause := flow.failed_by:
-        say(f"It failed at {cause.id}, which is {cause.state}. To try again, start a new workflow.")
+        why = f": {first_line(cause.error).rstrip('.')}" if cause.error else ""
+        say(f"It failed at {cause.id}, which is {cause.state}{why}.")
+        say("To try again, start a new workflow, with a new key if it had one.")
     if flow.held_by:
         say(f"Held by {', '.join(flow.held_by[:10])}. Retry what is dead, or cancel it.")
     table = [

@@ -24,6 +24,7 @@ AlertKind = Literal[
     "crashing",
     "parked",
     "held_flow",
+    "failed_flow",
     "retries_held",
     "moving",
     "overdue_wait",

@@ -95,6 +95,7 @@ INCIDENT_NOTIFIED = "alert-told/"
 ALERT_PENDING = "alert-mail/"
 ALERT_SENT = "alert-sent/"
 ALERT_LAST_DEAD = "alert-dead/"
+ALERT_FAILED_FLOW = "alert-flow/"
 ALERT_PROBE = "alert-probe"
 WATCHER = "alert-watcher/"
 

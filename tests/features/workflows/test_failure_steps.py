@@ -10,6 +10,8 @@ import duly
 from duly.admin.blocked.reasons import Explainer
 from duly.admin.dead_letters.actions import change_by_id, purge_dead, retry_dead
 from duly.admin.moving.mover import move_jobs
+from duly.admin.queues import status
+from duly.admin.workflows.details import details
 from duly.features import workflows
 from duly.features.workflows.held import Tour, indexed
 from duly.model.changes import Drop
@@ -88,6 +90,31 @@ def test_a_parent_without_a_result_fails_the_flow(desk, end, error):
     assert (desk.drain(), flow.state(), desk.leftovers()) == ([], "failed", [])
     desk.clock.advance(3600), desk.store.purge()
     assert (flow.state(), desk.store.stats().queues) == ("unknown", {})
+
+
+def test_the_step_that_it_failed_at_is_the_one_that_set_off_a_failure_step():
+    desk = in_memory()
+    job, flow = desk.job(), desk.app.workflow()
+    flow.add(job.prepare("unrelated"))
+    part = flow.add(job.prepare("part"))
+    flow.add(job.prepare("restore"), after=part, on_failure=True)
+    flow.start(), part.cancel()
+    assert details(desk.core, flow.id).failed_by.id == part.id
+    tasks = desk.claim()
+    desk.finish(*tasks, error=BAD)
+    assert sorted(keys_of(tasks)) == ["restore", "unrelated"]
+    assert details(desk.core, flow.id).failed_by.id == part.id
+
+
+def test_a_failure_is_reported_without_the_secrets_of_its_step():
+    desk = in_memory()
+    job, flow = desk.job(), desk.app.workflow()
+    part = flow.add(job.prepare({"password": "open-sesame"}))
+    flow.add(job.prepare("restore"), after=part, on_failure=True)
+    flow.start(), part.cancel("open-sesame was refused"), desk.drain()
+    [queue] = status(desk.core)
+    assert "was refused" in queue.failed_flow
+    assert "open-sesame" not in queue.failed_flow
 
 
 def test_a_failure_further_up_runs_it_once_all_before_it_have_ended(desk):
@@ -332,6 +359,14 @@ def test_the_commands_show_a_failed_flow_and_leave_its_step_dead(local):
     shown = local.cli("flows", "show", flow.id).stdout
     assert all(it in shown for it in ("import has failed", f"failed at {dead}", "(on failure)"))
     assert local.keys("end") == ["x restore"]
+
+
+def test_the_commands_say_why_a_flow_failed_though_nothing_watches_for_alerts(local):
+    flow = local.deploy(IMPORTS).start("x", 2)
+    flow.steps()[1].cancel("the file was withdrawn"), local.open_gate()
+    local.worker(), flow.steps()[-1].result("30s")
+    for command in (["status"], ["flows", "show", flow.id]):
+        assert "cancelled: the file was withdrawn." in local.cli(*command).stdout
 
 
 @pytest.mark.slow

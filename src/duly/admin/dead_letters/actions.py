@@ -263,7 +263,8 @@ def _left_dead(failed: Counter[str]) -> Iterator[str]:
         flows = f"{len(failed):,} workflows" if len(failed) > 1 else f"workflow {min(failed)}"
         yield (
             f"Not retried: {plural(failed.total(), 'step')} of {flows}, which failed and so took "
-            "the on_failure branch. To try again, start a new workflow."
+            "the on_failure branch. To try again, start a new workflow, "
+            "with a new key if it had one."
         )
 
 

@@ -5,15 +5,14 @@ from collections.abc import Collection, Iterator, Sequence
 
 from msgspec import Struct
 
-from duly.admin.outcomes import trouble_of
 from duly.admin.results import NotFound
 from duly.features import workflows
 from duly.features.workflows import Flow, WorkflowStatus, step_id
-from duly.features.workflows.branching import was_skipped
 from duly.model.finalizers import join_key
 from duly.model.ids import made_at
 from duly.model.jobs import State, StoredJob, meta_of, storable
 from duly.model.terms import Term
+from duly.model.trouble import trouble_of
 from duly.stores.protocol import Store
 
 MOST_BYTES = 32 * 2**20  # Of steps, for one page.
@@ -41,7 +40,7 @@ class WorkflowSummary(Struct):
     created: float
     skipped: int  # Failure steps, and those after them, that were not needed.
     is_over: bool  # Nothing in it will run again, as far as was read.
-    failed_by: Holder | None  # In a flow that has failed, the first step that has no result.
+    failed_by: Holder | None  # The step that set off a failure step.
 
 
 class Reading(Struct):
@@ -143,19 +142,15 @@ def holder(job: StoredJob) -> Holder:
 
 
 def _failed_by(reading: Reading) -> Holder | None:
-    """The dead come first. A step that the failure itself cancelled comes after its cause."""
-    if reading.state != "failed":
+    """None if the flow has not failed, or that step was not read."""
+    status = reading.status
+    number = status.branching.failed_at if reading.is_whole else status.flow.failed_at
+    if number is None:
         return None
-    jobs = reading.status.jobs
-    if dead := next((job for job in jobs if job.state is State.DEAD), None):
-        return holder(dead)
-    read = {job.id: job for job in jobs}
-    for job_id in (step_id(reading.status.id, number) for number in range(reading.looked)):
-        if not (job := read.get(job_id)):
-            return Holder(job_id, None, DELETED, None)
-        if job.state is State.CANCELLED and not was_skipped(job):
-            return holder(job)
-    return None
+    job_id = step_id(status.id, number)
+    if job := next((it for it in status.jobs if it.id == job_id), None):
+        return holder(job)
+    return Holder(job_id, None, DELETED, None) if number < reading.looked else None
 
 
 def summarize(store: Store, reading: Reading) -> WorkflowSummary:

@@ -35,6 +35,7 @@ class Branching:
         """For a workflow that has no failure steps, it finds nothing."""
         self.skipped: set[int] = set()  # Already, or soon.
         self.triggered: list[StoredJob] = []  # The waiting failure steps that will run.
+        self.failed_at = flow.failed_at
         self.to_cancel: list[tuple[StoredJob, str]] = []  # Each with the reason.
         self.to_release: list[StoredJob] = []
         self.awaited: list[str] = []  # There will be more to do when one of these has ended.
@@ -45,7 +46,7 @@ class Branching:
 
     @property
     def has_failed(self) -> bool:
-        return self._flow.failed or bool(self.triggered)
+        return self.failed_at is not None
 
     def _decide(self) -> list[_Join]:
         # For each step that will have no result, the one that failed: itself, or one before it.
@@ -67,6 +68,7 @@ class Branching:
             cause = next((causes[it] for it in step.parents if it in causes), None)
             if cause is not None and on_failure:
                 self.triggered += jobs
+                self.failed_at = self.failed_at if self.has_failed else cause
             elif cause is not None:
                 causes |= dict.fromkeys(numbers, cause)
             elif self._is_needless(step.parents, on_failure):

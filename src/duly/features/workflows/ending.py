@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from duly.features.workflows.recent_failures import report
 from duly.features.workflows.records import saved
 from duly.features.workflows.status import WorkflowStatus, read
 from duly.model.batches import batches
@@ -57,13 +58,15 @@ def cancel_idle(jobs: Sequence[tuple[StoredJob, str]]) -> Operation[list[bool]]:
 def read_and_record_failure(flow_id: str) -> Operation[WorkflowStatus | None]:
     """If its steps show that the workflow has failed, so does its record when this returns."""
     while (status := (yield from read.operation(flow_id))) and not status.flow.failed:
-        if not (triggered := status.branching.triggered):
+        branching = status.branching
+        if (failed_at := branching.failed_at) is None:
             break
         # This write changes nothing, but is refused if `duly jobs move` has taken the workflow.
-        step = triggered[0]
+        step = branching.triggered[0]
         fence = Move(step.id, step.version, State.BLOCKED, lane=step.lane)
-        if (yield from apply([fence, saved(flow_id, replace(status.flow, failed=True))])):
-            logs.warning("workflow failed", workflow=status.flow.name, id=flow_id)
+        failed = saved(flow_id, replace(status.flow, failed_at=failed_at))
+        if (yield from apply([fence, failed, report(status, failed_at, step.queue)])):
+            logs.warning("workflow failed", workflow=status.flow.name, id=flow_id, step=failed_at)
     return status
 
 

@@ -26,7 +26,11 @@ class Flow(Struct, omit_defaults=True):
     on_failure: list[int] = []
     failure_branch: list[int] = []  # Those steps, and the ones that need their results.
     retryable: list[int] = []  # The steps that may still be retried once it has failed.
-    failed: bool = False
+    failed_at: int | None = None  # The step that set off a failure step.
+
+    @property
+    def failed(self) -> bool:
+        return self.failed_at is not None
 
 
 def step_id(flow: str, number: int) -> str:

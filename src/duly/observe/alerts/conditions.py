@@ -24,7 +24,7 @@ STUCK_AT_MAX = 300
 DEAD_QUIET = 900  # An incident is over once no job has died for this long.
 NEARLY_FULL = 0.9
 LONG_MOVE = 300  # A move that is running has some jobs blocked all the while.
-_WARNINGS = "at_risk", "at_max", "dead", "held_flow", "retries_held", "moving"
+_WARNINGS = "at_risk", "at_max", "dead", "held_flow", "failed_flow", "retries_held", "moving"
 
 
 class Condition(Struct):
@@ -57,6 +57,8 @@ def of_queue(store: Store, it: QueueOverview, now: float) -> Iterator[Condition]
     if queue.crash:
         summary = f"The workers of {name} are crashing. {queue.crash}"
         yield Condition("crashing", name, summary, timing.ALERT_CALM)
+    if queue.failed_flow:
+        yield Condition("failed_flow", name, queue.failed_flow)
     if queue.is_late():
         yield Condition("late", name, f"{name} is late: {against}")
     if queue.is_late() or it.at_risk:
