@@ -46,6 +46,11 @@ def fill(jobs=JOBS):
     app.enqueue_many(noop.prepare(number, *texts(number)) for number in range(jobs))
 
 
+def fill_by_hundreds():
+    for start in range(0, JOBS, 100):
+        app.enqueue_many(map(noop.prepare, range(start, min(start + 100, JOBS))))
+
+
 def texts(number):
     if WORK != "text":
         return ()

@@ -7,6 +7,7 @@ from contextlib import suppress
 from duly.brokers.job_records import receipt
 from duly.brokers.requests import Send
 from duly.client.core import Core
+from duly.features.batches.bulk import with_full_batches
 from duly.features.entries import Entry
 from duly.features.unique import has_keys, store_entries, store_in_transaction
 from duly.features.workflows.keys import key_in
@@ -89,9 +90,9 @@ def write(core: Core, entries: Sequence[Entry], records: Sequence[Put]) -> Opera
         if any(entry.for_broker for entry in entries):
             yield from _send_to_brokers(core, entries, records)
         else:
-            yield from store_entries.operation(
-                entries, records, core.definitions, must_be_durable()
-            )
+            jobs = core.definitions
+            stored = with_full_batches(entries, jobs) if len(entries) > 1 else entries
+            yield from store_entries.operation(stored, records, jobs, must_be_durable())
     except Unavailable as error:
         raise explained(error, entries) from None
 

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from duly.model.batches import batches
 from duly.model.jobs import State
 from tests.support import release
 from tests.support.connections import Caller
@@ -42,7 +43,9 @@ slow = pytest.mark.slow
 
 
 def add(project, keys, job="record"):
-    return project.app.enqueue_many(map(getattr(project.shop, job).prepare, keys))
+    """In calls that are too small to form batches of their own."""
+    calls = batches(map(getattr(project.shop, job).prepare, keys), 9)
+    return [handle for some in calls for handle in project.app.enqueue_many(some)]
 
 
 def wait_for_only(project, bad, handles):
@@ -150,7 +153,7 @@ def test_an_item_in_an_open_transaction_holds_up_no_batch(project_on, url_of, st
 
 
 @slow
-def test_a_pool_at_zero_wakes_for_items_and_counts_batches(local):
+def test_a_pool_at_zero_wakes_for_a_batch_that_is_filling(local):
     local.deploy(JOBS.format(options="") + "\n    app.queue(within='5s', min_workers=0)")
     add(local, GOOD[:3])
     local.start("autoscale", "--platform", "local")

@@ -65,8 +65,14 @@ def lane_of(batch_id: str) -> str:
     return BATCH_LANE + batch_id
 
 
-def form(lane: str, size: int, job: Definition, priority: int, due: float) -> Sequence[Change]:
-    """Makes a batch of the first items in a lane. It has the due time of its oldest."""
+def new_batch(job: Definition, size: int, priority: int, due: float | None) -> Insert:
+    """It is due when its oldest item was."""
     batch = Insert(new_id(), job.queue, job.name, _PAYLOAD % size, priority=priority, enqueued=due)
-    batch.awaited = False  # If this write is lost, so is the transfer.
+    batch.awaited = False  # If its write is lost, its items are back where they were.
+    return batch
+
+
+def form(lane: str, size: int, job: Definition, priority: int, due: float) -> Sequence[Change]:
+    """Makes a batch of the first items in a lane."""
+    batch = new_batch(job, size, priority, due)
     return batch, Transfer(lane, lane_of(batch.id), size)

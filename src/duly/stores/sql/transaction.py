@@ -86,6 +86,12 @@ class Transaction(Reader):
         sql = f"SELECT at, id FROM {source} ORDER BY {order} LIMIT ? OFFSET ?"
         return [(at, job_id) for at, job_id in self.rows(sql, *values, query.limit - skip, skip)]
 
+    def page_is_under(self, query: PageQuery, load: int) -> bool:
+        source, values, order = _range(query)
+        page = f"SELECT {_SIZE} AS size FROM {source} AND {UNEXPIRED} ORDER BY {order} LIMIT ?"
+        sql = f"SELECT sum(size) FROM ({page}) AS page"
+        return int(self.value(sql, *values, self.now, query.limit) or 0) < load
+
     def count_page(self, query: PageQuery) -> int:
         source, values, _ = _range(query)
         return int(self.value(f"SELECT count(*) FROM {source}", *values))

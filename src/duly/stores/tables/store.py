@@ -83,13 +83,16 @@ class TableStore(protocol.Store):
         def work(db: Reader) -> list[StoredJob]:
             rows: list[Any] = []
             had: Counter[object] = Counter()
-            for query in page_queries(where, db.now, _key(after), None, limit, backwards):
+            queries = page_queries(where, db.now, _key(after), None, limit, backwards)
+            # A page that is known to fit is read in one pass, and not by size and then by id.
+            by_size = load > 0 and not (len(queries) == 1 and db.page_is_under(queries[0], load))
+            for query in queries:
                 # Those of one stored state come in order, so each need only fill the page.
                 query.limit -= had[query.where]
-                had[query.where] += len(found := db.page(query, load > 0))
+                had[query.where] += len(found := db.page(query, by_size))
                 rows += found
             rows = sorted(rows, key=lambda row: row[:2], reverse=backwards)[:limit]
-            if not load:
+            if not by_size:
                 return [job for _, _, job in rows]
             count = protocol.fitting((size for _, _, size in rows), load)
             return _in_order(db, [job_id for _, job_id, _ in rows[:count]])

@@ -73,6 +73,10 @@ class Reader(Protocol):
         """The `at` and id of a page's jobs, after those skipped. Some may have expired."""
         return [(at, job_id) for at, job_id, _ in self.page(query, sizes=True)[skip:]]
 
+    def page_is_under(self, query: PageQuery, load: int) -> bool:
+        """Whether its jobs take fewer bytes than that in all. False if there is no quick answer."""
+        return False
+
     def count_page(self, query: PageQuery) -> int:
         """For a query whose range is known to be within its limit."""
         return len(self.keys(query))

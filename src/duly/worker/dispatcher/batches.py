@@ -93,7 +93,8 @@ class BatchClassifier:
         self._failures[job.name] += 1
         pause = None
         if raised and raised.delay and self._failures[job.name] > _OUTAGE:
-            pause = min(raised.delay, Filling(job.name, 0).time(self._catalog, job))
+            growing = raised.delay * self._failures[job.name] / _OUTAGE
+            pause = min(growing, Filling(job.name, 0).time(self._catalog, job))
         count = _PARTS_AFTER_LOSS if is_loss else _PARTS_AFTER_ERROR
         parts = _parts(batch, job, size, count, now + pause if pause else batch.due)
         why = raised.summary if raised else task.unrun_reason or f"Crashed: {task.crash}"

@@ -97,4 +97,7 @@ def _payload_of(items: list[StoredJob]) -> bytes:
     def named(value: object) -> object:
         return {"secret": value}
 
-    return b"[%b]" % b",".join([tags.readable(item.payload, named) for item in items])
+    joined = b",".join(payloads := [item.payload for item in items])
+    if tags.TAGGED.encode() in joined:
+        joined = b",".join([tags.readable(payload, named) for payload in payloads])
+    return b"[%b]" % joined
