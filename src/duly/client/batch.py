@@ -8,7 +8,6 @@ from typing import (
     Any,
     Generic,
     Protocol,
-    TypedDict,
     TypeVar,
     get_args,
     get_origin,
@@ -17,15 +16,13 @@ from typing import (
 
 import msgspec
 
+from duly.client.declare import CommonOptions
 from duly.client.job import Job
 from duly.features.batches.lanes import MOST_ITEMS
 from duly.model.callables import innermost
 from duly.model.codec.references import evaluated
 from duly.model.definition import Definition
 from duly.model.errors import InvalidArguments, InvalidJob
-from duly.model.queues import Isolation
-from duly.model.retry import Retry
-from duly.model.units import Duration
 
 Item = TypeVar("Item")
 R = TypeVar("R", covariant=True)
@@ -42,16 +39,7 @@ _WAYS_OUT = {
 }
 
 
-class BatchOptions(TypedDict, total=False):
-    within: Duration | None
-    queue: str | None
-    name: str | None
-    aliases: Sequence[str]
-    timeout: Duration | None
-    keep: Duration | None
-    retry: Retry
-    expires: Duration | None
-    isolation: Isolation | None
+class BatchOptions(CommonOptions, total=False):
     injected: Sequence[str]
 
 

@@ -46,7 +46,7 @@ class SizingOptions(TypedDict, total=False):
     size: str
 
 
-class JobOptions(TypedDict, total=False):
+class CommonOptions(TypedDict, total=False):
     within: Duration | None
     queue: str | None
     name: str | None
@@ -54,13 +54,16 @@ class JobOptions(TypedDict, total=False):
     timeout: Duration | None
     keep: Duration | None
     retry: Retry
+    expires: Duration | None
+    isolation: Isolation | None
+
+
+class JobOptions(CommonOptions, total=False):
     cron: Cron | str | None
     unique: Unique | Key | bool
     debounce: Debounce | None
     limits: Rate | Concurrency | Sequence[Rate | Concurrency]
     fair_by: Key
-    expires: Duration | None
-    isolation: Isolation | None
 
 
 def default_name(function: Callable[..., Any]) -> str:
