@@ -22,7 +22,7 @@ def report(status: WorkflowStatus, failed_at: int, fallback_queue: str) -> Put:
         ended = "is dead" if job.state is State.DEAD else "was cancelled"
         why = (trouble_of(job) or "").partition("\n")[0][:200].rstrip(".")
         queue, cause = job.queue, f"{job.name[:200]}, which {ended}" + (why and f": {why}")
-    text = f"The workflow {status.flow.name} failed at step {failed_at}, {cause}."
+    text = f"The workflow {status.flow.name!r} failed at step {failed_at}, {cause}."
     advice = f"See `duly flows show {status.id}`."
     return Put(ALERT_FAILED_FLOW + split(queue)[0], f"{text} {advice}", _SHOWN_FOR)
 
