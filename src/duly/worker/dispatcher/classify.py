@@ -6,7 +6,7 @@ from duly.features.limits.lanes import RELEASED_AT_ONCE, keyed_by
 from duly.features.parking import lane_of, parked_too_long
 from duly.model.changes import Move, Release, Remove
 from duly.model.errors import Corrupt, JobFailed
-from duly.model.finalizers import arrive, cancel_and_record, close_steps, finalizers_of, wait_again
+from duly.model.finalizers import arrive, cancel_and_record, finalizers_of, wait_again
 from duly.model.jobs import OTHER_ARGUMENTS, Failure, State, storable
 from duly.model.secrets import scrub, secrets_in
 from duly.worker.dispatcher import retries
@@ -23,12 +23,8 @@ _UNSTORABLE = (
 def classify(breaker: CircuitBreaker, task: Task, now: float) -> Outcome:
     job, meta, attempt = task.job, task.meta, task.run.attempt
     was_called = not (task.decode_error or task.limit_lane)
-    if not task.decode_error:
-        meta.parked_at = None
-    if was_called:
-        meta.started = meta.expires is not None or meta.calls > 0
-    if (meta.lane or task.definition.batch) and not task.definition.limits:
-        meta.lane = retry_lane(task.definition, job, meta)
+    if job.meta or task.definition.batch:
+        _update(task, was_called)
     if meta.cancel:
         outcome = Outcome(
             "cancelled", job, attempt, cancel_and_record(job, meta, now), note=meta.cancel.reason
@@ -43,8 +39,6 @@ def classify(breaker: CircuitBreaker, task: Task, now: float) -> Outcome:
         outcome = waiting(job, meta, attempt, task.report.wait, now)
     elif not task.has_failed:
         outcome = _done(task, now)
-        if meta.has_steps and outcome.kind == "done":
-            outcome.changes += task.report.closing if task.report else close_steps(job.id, meta)
         if meta.probe:
             outcome.changes.append(close_breaker(task.definition.name, job.queue, now))
     elif task.stopped:
@@ -53,6 +47,17 @@ def classify(breaker: CircuitBreaker, task: Task, now: float) -> Outcome:
         outcome = _raised(breaker, task, now)
     outcome.task = task if was_called else None
     return outcome
+
+
+def _update(task: Task, was_called: bool) -> None:
+    """What this run has changed in the job's metadata, whatever its outcome."""
+    meta, definition = task.meta, task.definition
+    if not task.decode_error:
+        meta.parked_at = None
+    if was_called:
+        meta.started = meta.expires is not None or meta.calls > 0
+    if (meta.lane or definition.batch) and not definition.limits:
+        meta.lane = retry_lane(definition, task.job, meta)
 
 
 def _lacks_permits(task: Task, now: float) -> Outcome:

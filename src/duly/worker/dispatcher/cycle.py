@@ -17,6 +17,7 @@ from duly.features.isolation import must_be_quarantined
 from duly.features.limits.handover import Handover
 from duly.features.limits.lanes import DeclaredLimits
 from duly.model.changes import Drop, Put
+from duly.model.finalizers import close_steps
 from duly.model.jobs import ENDED, NOT_STORED, Metadata, StoredJob, meta_of
 from duly.model.keys import PROGRESS
 from duly.model.routes import PROCESS, split
@@ -124,7 +125,18 @@ class Cycle:
             return
         if type(task) is BatchTask:
             self._finish_batch(task, now)
-            return
+        elif task.job.meta or task.run._steps or task.control.deferred:
+            self._finish_with_features(task, now)
+        else:  # Nearly every job comes this way.
+            self._add(classify(self._breaker, task, now), task, now)
+
+    def _add(self, outcome: Outcome, task: Task, now: float) -> None:
+        if task.progress_written_at is not None:
+            outcome.changes.append(Drop(PROGRESS + task.job.id))
+        self._with_history(outcome, now)
+        self.buffer.add(outcome.changes, outcome)
+
+    def _finish_with_features(self, task: Task, now: float) -> None:
         held = copy(task.meta) if task.meta.permits or task.meta.group else None
         if task.run._steps or task.control.deferred:
             task.end_steps()
@@ -132,12 +144,13 @@ class Cycle:
         outcome = classify(self._breaker, task, now)
         if task.control.deferred and outcome.kind != "done":
             self._write_deferred(task)
-        if task.progress_written_at is not None:
-            outcome.changes.append(Drop(PROGRESS + task.job.id))
+        if task.meta.has_steps and outcome.kind == "done":
+            outcome.changes += (
+                task.report.closing if task.report else close_steps(task.job.id, task.meta)
+            )
         if task.meta.calls:
             self._note_debounced(outcome, task.meta)
-        self._with_history(outcome, now)
-        self.buffer.add(outcome.changes, outcome)
+        self._add(outcome, task, now)
         if held:
             self.handover.stopped(task.job, held, outcome.kind in ENDED, task.idle, now)
 
