@@ -21,6 +21,7 @@ from duly.client.steps import Steps
 from duly.features.steps import calls, children, values
 from duly.features.steps.journal import inside
 from duly.features.steps.loops import Loop
+from duly.features.steps.scopes import AsyncItems, Items
 from duly.model.errors import Error
 from duly.model.jobs import Metadata, StoredJob
 from duly.model.steps import StepId
@@ -66,14 +67,14 @@ class Run(BaseRun):
 
     def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call the function and save its result, unless an earlier run has."""
-        steps = self._open()
-        codec = steps.result_codec(name, function)
-        step, text = steps.run(calls.look_up(steps.journal, steps.failures, name))
-        if text is None:
-            with calls.running(steps.journal, steps.failures, step):
-                result = function(*args, **kwargs)
-            text = self._core.batcher.share(calls.save(steps.journal, step, codec, result))
-        return cast(T, values.decode(codec, step, text))
+        with self._open() as steps:
+            codec = steps.result_codec(name, function)
+            step, text = steps.run(calls.look_up(steps.journal, steps.failures, name))
+            if text is None:
+                with calls.running(steps.journal, steps.failures, step):
+                    result = function(*args, **kwargs)
+                text = self._core.batcher.share(calls.save(steps.journal, step, codec, result))
+            return cast(T, values.decode(codec, step, text))
 
     @overload
     async def astep(
@@ -86,24 +87,29 @@ class Run(BaseRun):
     async def astep(
         self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        steps = self._open()
-        codec = steps.result_codec(name, function)
-        async with steps.in_flight():
-            step, text = await steps.arun(calls.look_up(steps.journal, steps.failures, name))
-            if text is None:
-                with calls.running(steps.journal, steps.failures, step):
-                    result = function(*args, **kwargs)
-                    result = await result if inspect.isawaitable(result) else result
-                text = await steps.arun(calls.save(steps.journal, step, codec, result))
-        return await steps.adecode(lambda: values.decode(codec, step, text), [text])
+        import asyncio
+
+        with self._open() as steps:
+            is_sent_to_thread = function is asyncio.to_thread and args
+            codec = steps.result_codec(name, args[0] if is_sent_to_thread else function)
+            async with steps.in_flight():
+                step, text = await steps.arun(calls.look_up(steps.journal, steps.failures, name))
+                if text is None:
+                    with calls.running(steps.journal, steps.failures, step):
+                        result = function(*args, **kwargs)
+                        result = await result if inspect.isawaitable(result) else result
+                    text = await steps.arun(calls.save(steps.journal, step, codec, result))
+            return await steps.adecode(lambda: values.decode(codec, step, text), [text])
 
     def sleep(self, name: str, duration: Duration | datetime) -> None:
         """Give up the slot for this long, or until this moment."""
-        self._open().run(self._sleep(name, duration))
+        with self._open() as steps:
+            steps.run(self._sleep(name, duration))
 
     async def asleep(self, name: str, duration: Duration | datetime) -> None:
-        async with self._open().in_flight():
-            await self._open().arun(self._sleep(name, duration))
+        with self._open() as steps:
+            async with steps.in_flight():
+                await steps.arun(self._sleep(name, duration))
 
     @overload
     def receive(self, name: str, kind: type[T], *, timeout: Duration | None = None) -> T: ...
@@ -114,11 +120,11 @@ class Run(BaseRun):
 
         Raises `Timeout` if none is sent in time, and again in every later run.
         """
-        steps = self._open()
-        codec = steps.signal_codec(name, kind)
-        return values.decode(
-            codec, *steps.run(steps.receiver.receive(name, codec, _limit(timeout)))
-        )
+        with self._open() as steps:
+            codec = steps.signal_codec(name, kind)
+            return values.decode(
+                codec, *steps.run(steps.receiver.receive(name, codec, _limit(timeout)))
+            )
 
     @overload
     async def areceive(self, name: str, kind: type[T], *, timeout: Duration | None = None) -> T: ...
@@ -127,24 +133,27 @@ class Run(BaseRun):
         self, name: str, kind: Any = Any, *, timeout: Duration | None = None
     ) -> Any: ...
     async def areceive(self, name: str, kind: Any = Any, *, timeout: Duration | None = None) -> Any:
-        steps = self._open()
-        codec = steps.signal_codec(name, kind)
-        async with steps.in_flight():
-            step, text = await steps.arun(steps.receiver.receive(name, codec, _limit(timeout)))
-        return await steps.adecode(lambda: values.decode(codec, step, text), [text])
+        with self._open() as steps:
+            codec = steps.signal_codec(name, kind)
+            async with steps.in_flight():
+                step, text = await steps.arun(steps.receiver.receive(name, codec, _limit(timeout)))
+            return await steps.adecode(lambda: values.decode(codec, step, text), [text])
 
     def gather(self, name: str, calls: Iterable[Call]) -> list[Any]:
         """Enqueue calls made by `job.prepare`, and give up the slot until all have ended.
 
         Returns their results in order. Raises `JobFailed` if any is dead or was cancelled.
         """
-        return self._results(*self._open().run(self._gather(name, calls)))
+        with self._open() as steps:
+            return self._results(*steps.run(self._gather(name, calls)))
 
     async def agather(self, name: str, calls: Iterable[Call]) -> list[Any]:
-        steps = self._open()
-        async with steps.in_flight():
-            step, results = await steps.arun(self._gather(name, calls))
-        return await steps.adecode(lambda: self._results(step, results), [it for _, it in results])
+        with self._open() as steps:
+            async with steps.in_flight():
+                step, results = await steps.arun(self._gather(name, calls))
+            return await steps.adecode(
+                lambda: self._results(step, results), [it for _, it in results]
+            )
 
     def iterate(
         self,
@@ -158,9 +167,9 @@ class Run(BaseRun):
         `source(after)` gives some or all of the items that follow a key, or with None, the first.
         Without `key`, each item is its own.
         """
-        loop = self._open().loop(name, source, key)
-        loop.scope.follow(items := self._items(loop, source))
-        return items
+        with self._open() as steps:
+            loop = steps.loop(name, source, key)
+            return Items(loop.scope, self._items(loop, source))
 
     def aiterate(
         self,
@@ -169,9 +178,9 @@ class Run(BaseRun):
         *,
         key: Callable[[T], Any] | None = None,
     ) -> AsyncIterator[T]:
-        loop = self._open().loop(name, source, key)
-        loop.scope.follow(items := self._aitems(loop, source))
-        return items
+        with self._open() as steps:
+            loop = steps.loop(name, source, key)
+            return AsyncItems(loop.scope, self._aitems(loop, source))
 
     def _refuse_in_batch(self, what: str) -> None:
         if (job := self._core.definitions.get(self.job)) and job.batch:
@@ -202,26 +211,26 @@ class Run(BaseRun):
         return [values.decode(codecs[job], step, text) for job, text in results]
 
     def _items(self, loop: Loop, source: Callable[[Any], Iterable[T]]) -> Iterator[T]:
-        steps = self._open()
-        if not steps.run(loop.open()):
-            return
-        while not loop.is_exhausted:
-            for item in source(loop.cursor()):
-                loop.start(item)
-                yield item
-                loop.finish()
-        steps.run(loop.close())
+        with self._open() as steps:
+            if not steps.run(loop.open()):
+                return
+            while not loop.is_exhausted:
+                for item in source(loop.cursor()):
+                    loop.start(item)
+                    yield item
+                    loop.finish()
+            steps.run(loop.close())
 
     async def _aitems(self, loop: Loop, source: Callable[[Any], Any]) -> AsyncIterator[Any]:
-        steps = self._open()
-        if not await steps.arun(loop.open()):
-            return
-        while not loop.is_exhausted:
-            async for item in _each(source(loop.cursor())):
-                loop.start(item)
-                yield item
-                loop.finish()
-        await steps.arun(loop.close())
+        with self._open() as steps:
+            if not await steps.arun(loop.open()):
+                return
+            while not loop.is_exhausted:
+                async for item in _each(source(loop.cursor())):
+                    loop.start(item)
+                    yield item
+                    loop.finish()
+            await steps.arun(loop.close())
 
 
 def current() -> Run:

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from functools import lru_cache, partial
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from duly.client.core import Core
 from duly.client.handle import Handle, Handles
@@ -39,6 +39,15 @@ class Steps:
         self._core = core
         self._custom = _with_handles(core, len(core.custom_types))
         self._in_flight: set[asyncio.Future[None]] = set()
+        self._loops: list[Loop] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        """An `except Exception` around a step would take a mistake for that step's failure."""
+        if isinstance(error, InvalidStep):
+            self.journal.fatal = self.journal.fatal or error
 
     def result_codec(self, name: str, function: Callable[..., Any]) -> Codec:
         _check_callable(f"step({name!r:.200})", function)
@@ -60,12 +69,10 @@ class Steps:
 
     def loop(self, name: str, source: Callable[..., Any], key: Callable[[Any], Any] | None) -> Loop:
         _check_callable(f"iterate({name!r:.200})", source)
-        return Loop(
-            self.journal,
-            name,
-            values.cursor_codec(source, self._custom),
-            key or (lambda item: item),
-        )
+        self.failures.keep_caught()
+        codec = values.cursor_codec(source, self._custom)
+        self._loops.append(loop := Loop(self.journal, name, codec, key or (lambda item: item)))
+        return loop
 
     async def adecode(self, decode: Callable[[], T], texts: Iterable[str]) -> T:
         """An app's own codec may query its database."""
@@ -99,9 +106,12 @@ class Steps:
         journal, wait = self.journal, None if error is not None else self.journal.wait
         journal.wait = Wait("its run has ended")
         if wait:
-            self.failures.keep()
-        elif error is not None:
+            self.failures.keep_all()
+        elif error is not None and not journal.fatal and not journal.control.saw_stop:
             self.failures.drop_causes_of(error)
+        for loop in self._loops:
+            if loop.scope.was_outlived:
+                loop.rewind()
         if wait or has_failed:
             return Report(wait, [])
         saved = [*journal.saved.values()]

@@ -52,6 +52,7 @@ class Saved(Struct, omit_defaults=True, gc=False):
     expects: str = ""  # A signal's type, for people to read.
     misfits: list[str] = []  # The keys of the signals that did not fit that type.
     timed_out: bool = False
+    waited: bool = False  # The job has waited since it caught this failure.
     flow: str = ""  # What the ids of a gather's children start with.
     count: int = 0  # Of children, or of the items that a loop has finished.
     started: int = 0  # How many of the children have been enqueued.

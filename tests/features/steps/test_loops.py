@@ -4,6 +4,7 @@ from datetime import date, timedelta
 import pytest
 
 import duly
+from duly.admin.dead_letters.actions import change_by_id
 from duly.runtime.run import running
 
 FIRST = date(2027, 1, 1)
@@ -145,3 +146,59 @@ def test_a_source_that_could_skip_or_never_end_is_refused(desk, runner, calls, s
     assert runner.drain() == ["dead"]
     assert message in runner.error_of(handle)
     assert len(calls) == len(set(calls))
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_break_leaves_the_item_though_the_job_still_holds_the_iterator(
+    desk, runner, calls, is_async
+):
+    def pending(last: int | None):
+        return [len(calls)]  # Another item in each run.
+
+    def plain():
+        items = duly.current().iterate("all", pending)
+        for _ in items:
+            break
+        duly.current().step("after", calls.append, "after")
+        duly.current().sleep("pause", 1)
+
+    async def awaiting():
+        items = duly.current().aiterate("all", pending)
+        async for _ in items:
+            break
+        await duly.current().astep("after", calls.append, "after")
+        await duly.current().asleep("pause", 1)
+
+    desk.job(awaiting if is_async else plain).enqueue()
+    assert runner.drain() + runner.drain(after=1) == ["waiting", "done"]
+    assert calls == ["after"]
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_a_step_that_outlives_its_item_is_refused_and_no_item_is_skipped(
+    desk, runner, calls, has_begun
+):
+    async def send(number):
+        while not is_mended and not has_ended:
+            await asyncio.sleep(0)
+        calls.append(number)
+
+    async def job():
+        run = duly.current()
+        async with asyncio.TaskGroup() as group:
+            async for number in run.aiterate("all", numbers_after):
+                task = group.create_task(run.astep(f"send-{number}", send, number))
+                if is_mended:
+                    await task
+                elif has_begun:
+                    await asyncio.sleep(0)
+            has_ended.append(True)
+
+    is_mended, has_ended = False, []
+    handle = desk.job(job).enqueue()
+    assert runner.drain() == ["dead"]
+    assert "went on to its next item" in runner.error_of(handle)
+    is_mended = True
+    change_by_id(desk.core, "retry", [handle.id])
+    assert runner.drain() == ["done"]
+    assert {*calls} == {*range(10)}

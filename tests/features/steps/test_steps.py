@@ -155,6 +155,15 @@ def test_a_step_may_enqueue_and_returns_the_same_handles_in_every_run(
     assert [handle.result() for handle in calls[1]] == ["one", "many", "many", "flow"]
 
 
+def test_a_step_that_is_sent_to_a_thread_keeps_its_type(desk, runner, calls):
+    async def job():
+        calls.append(await duly.current().astep("charge", asyncio.to_thread, charge))
+
+    desk.job(job).enqueue()
+    assert runner.drain() == ["done"]
+    assert calls == [charge()]
+
+
 def twice(run):
     run.step("a", int)
     run.sleep("a", 1)

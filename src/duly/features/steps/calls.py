@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from duly.features.steps import values
 from duly.features.steps.failures import Failures
 from duly.features.steps.journal import Journal, inside
+from duly.features.steps.scopes import check_items
 from duly.model.codec import Codec, SerializationError
 from duly.model.steps import InvalidStep, StepId, Wait
 from duly.runtime.operations import Operation
@@ -26,6 +27,8 @@ def look_up(
 ) -> Operation[tuple[StepId, str | None]]:
     """The step and its saved result, or None if it must be run."""
     step = yield from journal.begin("step", name)
+    if failures.keep_caught(step):  # Now, so that a crash in this step resumes in its branch.
+        yield from journal.save({})
     failures.replay(step)
     if saved := journal.find(step, "result"):
         return step, saved.value
@@ -56,9 +59,11 @@ def save(journal: Journal, step: StepId, codec: Codec, result: object) -> Operat
     except SerializationError as error:
         raise InvalidStep(
             f"{step} ran, but its result can't be stored: {error}. Give its function a return type "
-            "that fits, or return plain data. `duly dead retry` then runs that step again."
+            "that fits and is imported at run time, give the class an app.codec(...), or return "
+            "plain data such as an id. `duly dead retry` then runs that step again."
         ) from None
     yield from journal.save(journal.record(journal.new(step, "result", value=text)))
+    check_items(journal.job.id, step)
     return text
 
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from duly.features.steps.scopes import current_item
+from duly.features.steps.scopes import check_items, current_item
 from duly.model.changes import Change
 from duly.model.errors import Refused, Unavailable
 from duly.model.ids import new_id
@@ -75,6 +75,7 @@ class Journal:
         self.control = control
         self.saved: dict[str, Saved] = {}  # By key.
         self.wait: Wait | None = None
+        self.fatal: Exception | None = None  # It fails the run, even if the job catches it.
         self.size = 0
         self._open_block = open_block
         self._is_read = False
@@ -90,6 +91,8 @@ class Journal:
     def begin(self, kind: Kind, name: str) -> Operation[StepId]:
         """Takes the name for this run. The first call reads the whole journal."""
         check_name(name)
+        if self.fatal:
+            raise self.fatal
         if self.wait:  # The job caught its suspension, or this is in a `finally`.
             raise Suspended(self.wait.reason)
         if (outer := inside.get()) and outer[0] == self.job.id:
@@ -102,6 +105,7 @@ class Journal:
                 f"{kind}({name!r}) was called inside {block}. A wait or a crash would roll back "
                 "work that is saved as done. Open the transaction inside a step's function instead."
             )
+        check_items(self.job.id, StepId(kind, name))
         step = self._take(StepId(kind, name, current_item(self.job.id)))
         if not self._is_read:
             yield from self._read()
@@ -170,8 +174,10 @@ class Journal:
         """Writes them now, with any that were deferred. Ends the run if the job is another's."""
         try:
             is_saved = yield from self.write(records)
-        except BaseException:  # The work is done, so the outcome must still try to save it.
+        except BaseException as error:  # The work is done, so the outcome still tries to save it.
             self.defer(records)
+            if isinstance(error, Exception):  # The job must not take it for its step's failure.
+                self.fatal = self.fatal or error
             raise
         if not is_saved:
             self.lost()

@@ -21,7 +21,7 @@ class Loop:
     def __init__(
         self, journal: Journal, name: str, codec: Codec, key: Callable[[Any], Any]
     ) -> None:
-        self.scope = Scope(journal.job.id)
+        self.scope = Scope(journal.job.id, name)
         self._journal = journal
         self._name = name
         self._codec = codec
@@ -40,7 +40,8 @@ class Loop:
         if not (state := journal.find(step, "state")):
             journal.check_room(step)
             journal.defer(journal.record(state := journal.new(step, "state")))
-        self._state, self._began = state, time.monotonic()
+        self._state = self._first_state = state
+        self._began = time.monotonic()
         return True
 
     def cursor(self) -> Any:
@@ -61,12 +62,15 @@ class Loop:
         self._current = self._key_of(item)
         if self._is_new_page:
             self._is_new_page, self._first_of_page = False, self._current
-        self.scope.enter(f"{self._name}\t{self._current}")
+        self.scope.enter(self._current)
 
     def finish(self) -> None:
         """The body has come back for another item."""
-        self.scope.item, now = "", time.monotonic()
+        self.scope.leave()
+        now = time.monotonic()
         self._journal.check_finished()
+        if fatal := self._journal.fatal:  # The body caught it.
+            raise fatal
         if wait := self._journal.wait:  # The body caught its suspension.
             self._journal.suspend(wait)
         self._began, self._longest = now, max(self._longest, now - self._began)
@@ -79,6 +83,13 @@ class Loop:
         yield from journal.save(
             journal.record(journal.new(state.step, "result", count=state.count))
         )
+
+    def rewind(self) -> None:
+        """To where this run took it up, since any item after that may be unfinished."""
+        journal = self._journal
+        journal.defer(journal.record(self._first_state))
+        if result := journal.find(self._first_state.step, "result"):
+            journal.defer(journal.forget(result))
 
     def _key_of(self, item: object) -> str:
         step = self._state.step

@@ -141,7 +141,9 @@ class Task:
 
     def end_steps(self) -> None:
         if self.run._steps and not self.report:
-            self.report = self.run._steps[0].report(self.meta, self.error, self.has_failed)
+            steps = self.run._steps[0]
+            self.error = steps.journal.fatal or self.error
+            self.report = steps.report(self.meta, self.error, self.has_failed)
 
     @property
     def has_failed(self) -> bool:
