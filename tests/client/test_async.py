@@ -90,7 +90,7 @@ def hurried(monkeypatch):
 
 
 def test_every_call_that_does_io_has_a_twin_that_takes_the_same_arguments():
-    local = {"job", "queue", "pool", "codec", "consume", "on", "use", "workflow"}
+    local = {"job", "batch", "queue", "pool", "codec", "consume", "on", "use", "workflow"}
     local |= {"prepare", "with_options", "add"}
     for owner in (duly.App, duly.Job, duly.Handle, duly.Workflow, duly.Sidekiq):
         for name, method in inspect.getmembers(owner, inspect.isfunction):

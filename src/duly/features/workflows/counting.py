@@ -10,10 +10,12 @@ from duly.model.keys import JOIN
 from duly.runtime.operations import Operation
 from duly.stores.requests import CountNumbered
 
+_FEW = 5  # So few steps are read instead, which concurrent callers can do in one round trip.
+
 
 def count_steps(flow_id: str, flow: Flow) -> Operation[Counter[State]]:
     counts: Counter[State]
-    if flow.queues:
+    if flow.queues and flow.steps > _FEW:
         counts = yield CountNumbered(f"{flow_id}-", flow.steps, tuple(flow.queues))
     else:
         counts = (yield from with_steps(flow_id, flow)).counts
