@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from duly.features.batches.lanes import batch_of, refill_lane
 from duly.features.steps.children import is_children_lane
 from duly.features.workflows import WorkflowStatus, step_id
 from duly.features.workflows.graph import FAILURE_LANE
@@ -72,6 +73,8 @@ def block(job: StoredJob, destination: str, now: float) -> list[Change]:
     elif is_children_lane(job.lane):
         # Its children may end before it is unblocked, so it must run and look.
         lane, move.delay = lane._replace(state=State.READY, detail=""), 0
+    elif batch_of(job):
+        lane = lane._replace(detail=refill_lane(job))
     if _is_counted_down(meta, job.state):
         freed.append(CountDown(count_key(meta)))
     move.lane = lane.name

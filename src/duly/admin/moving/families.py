@@ -120,14 +120,15 @@ class FamilyMover:
         detached = set()
         for ids in batches(generation, PAGE):
             while ids:
-                jobs = []
-                for job in self._source.store.read(ids):
+                jobs, page = [], self._source.store.read(ids)
+                running = stages.disband_batches(self._source, page)
+                for job in page:
                     top = generation[job.id]
                     if job.state is State.CANCELLED or moving([job]):
                         continue
                     if job.id != top and not meta_of(job).step:
                         detached.add(job.id)
-                    elif job.state is State.RUNNING:
+                    elif job.state is State.RUNNING or job.id in running:
                         busy.add(top)
                     elif job.id != top or job.state is not State.DONE:
                         jobs.append(job)

@@ -100,7 +100,8 @@ class _Mover:
         # If one saves its first step after this read, its version changes and it is not blocked.
         with_steps = saved.with_steps(self._source.store, [job.id for job in jobs])
         self._families.move(with_steps)
-        jobs = [job for job in jobs if job.id not in with_steps]
+        running = stages.disband_batches(self._source, jobs)
+        jobs = [job for job in jobs if job.id not in with_steps and job.id not in running]
         stages.block(self._source, self._destination, jobs)
         self._transfer(moving(self._source.store.read([job.id for job in jobs])))
 

@@ -11,17 +11,31 @@ from duly.admin.moving.changes import moving
 from duly.admin.moving.debounced import arrivals, is_debounced
 from duly.admin.moving.records import LockedStore
 from duly.features import workflows
+from duly.features.batches.lanes import batch_of
 from duly.features.workflows import WorkflowStatus
 from duly.model.batches import batches
 from duly.model.changes import Drop, Group, Remove
 from duly.model.finalizers import join_key
-from duly.model.jobs import StoredJob, meta_of
+from duly.model.jobs import ENDED, StoredJob, meta_of
 from duly.model.keys import JOINED, WORKFLOW, WORKFLOW_CHANGED, WORKFLOW_CHECK
 from duly.stores.protocol import PAGE
 
 
 def pages_of(end: LockedStore, ids: Iterable[str]) -> Iterator[list[StoredJob]]:
     return (end.store.read(some) for some in batches(ids, PAGE))
+
+
+def disband_batches(source: LockedStore, jobs: Sequence[StoredJob]) -> set[str]:
+    """Removes the batches that these jobs are in. Returns the ids of those whose batch is running.
+
+    An item's row doesn't show that it is running, so it may be blocked only once its batch is gone.
+    """
+    ids = set(filter(None, map(batch_of, jobs)))
+    unfinished = [it for page in pages_of(source, ids) for it in page if it.state not in ENDED]
+    waiting = [it for it in unfinished if not it.owner]
+    removed = compress(waiting, source.apply([[Remove(it.id, it.version)] for it in waiting]))
+    running = {it.id for it in unfinished} - {it.id for it in removed}
+    return {job.id for job in jobs if batch_of(job) in running}
 
 
 def block(source: LockedStore, destination: LockedStore, jobs: Sequence[StoredJob]) -> None:
@@ -31,7 +45,7 @@ def block(source: LockedStore, destination: LockedStore, jobs: Sequence[StoredJo
 
 def block_workflow(source: LockedStore, destination: LockedStore, status: WorkflowStatus) -> bool:
     """All of its steps, or none if one is running."""
-    if any(job.owner for job in status.jobs):
+    if any(job.owner for job in status.jobs) or disband_batches(source, status.jobs):
         return False
     now, joins = source.store.now(), source.store.all_records(join_key(status.id, ""))
     joins |= source.store.all_records(JOINED + status.id)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from duly.features.batches.lanes import MOST_ITEMS, Filling, form
+from duly.features.batches.lanes import MOST_ITEMS, Filling, form, refill_lane
 from duly.model.batches import batches
 from duly.model.changes import Change, Group, Move, Put, Release, Transfer
 from duly.model.definition import Definition
@@ -118,4 +118,4 @@ class Sweep:
         unfinished = {it.id for it in store.read([*ids]) if it.state not in ENDED} if ids else ()
         for lane in (lane for batch_id, lane in ids.items() if batch_id not in unfinished):
             for item in store.scan(lane, limit=1):
-                yield [Transfer(lane, Filling(item.name, item.priority).name, MOST_ITEMS)]
+                yield [Transfer(lane, refill_lane(item), MOST_ITEMS)]

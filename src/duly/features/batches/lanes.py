@@ -7,7 +7,7 @@ from typing import NamedTuple
 from duly.model.changes import Change, Insert, Transfer
 from duly.model.definition import Definition
 from duly.model.ids import new_id
-from duly.model.jobs import Metadata, StoredJob
+from duly.model.jobs import Metadata, StoredJob, meta_of
 from duly.model.keys import BATCH_LANE, FILLING_LANE
 from duly.model.queues import Catalog
 
@@ -49,6 +49,16 @@ def retry_lane(job: Definition, item: StoredJob, meta: Metadata) -> str:
     """Where an item that has run alone waits to run again. Empty for any other job."""
     is_item = job.batch and not (is_batch(item) or meta.permits or meta.group)
     return Filling(job.name, item.priority, has_run=True).name if is_item else ""
+
+
+def refill_lane(item: StoredJob) -> str:
+    """Where an item waits for another batch, if its own will not run."""
+    return Filling(item.name, item.priority, has_run=meta_of(item).attempts > 0).name
+
+
+def batch_of(job: StoredJob) -> str:
+    """The id of the batch that it is in, if any."""
+    return job.lane.removeprefix(BATCH_LANE) if job.lane.startswith(BATCH_LANE) else ""
 
 
 def is_batch(job: StoredJob) -> bool:
