@@ -154,6 +154,21 @@ def test_only_the_bad_items_are_charged(desk):
     assert desk.leftovers(after=61) == []
 
 
+@pytest.mark.parametrize("crashes", [False, True])
+def test_an_item_that_a_split_leaves_alone_keeps_its_place_in_the_queue(desk, crashes):
+    it, plain = Recorder(desk, size=2), desk.job(within="1m")
+    it.bad = {0: duly.Abort("never")}
+    it.add([0, 1])
+    desk.clock.advance(1)
+    backlog = [plain.enqueue() for _ in range(3)]
+    [task] = desk.claim(1, after=1)
+    desk.crash() if crashes else call(desk, task)
+    while not it.done:
+        for task in desk.claim(1):
+            call(desk, task)
+    assert states(backlog) == ["ready"] * 3
+
+
 def test_a_short_outage_costs_few_calls_and_no_attempts(desk):
     it = Recorder(desk, size=500, retry=duly.Retry(attempts=2))
     it.bad = dict.fromkeys(range(500), ConnectionError())

@@ -102,9 +102,8 @@ class BatchClassifier:
 
 
 def _parts(batch: StoredJob, job: Definition, size: int, count: int, due: float) -> list[Change]:
-    """Replaces a batch with smaller ones. An item that is left over runs as a job of its own."""
+    """Replaces a batch with smaller ones. Any item beyond its size runs as a job of its own."""
     lane, each, changes = lane_of(batch.id), math.ceil(size / count), list[Change]()
     for start in range(0, size, each or 1):
-        if (part := min(each, size - start)) > 1:
-            changes += form(lane, part, job, batch.priority, due)
+        changes += form(lane, min(each, size - start), job, batch.priority, due)
     return [*changes, Release(lane, MOST_ITEMS), Remove(batch.id, batch.version)]

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from duly.client.core import Core
-from duly.features.batches.lanes import MOST_BYTES, lane_of
+from duly.features.batches.lanes import MOST_BYTES, lane_of, size_of
 from duly.model.codec import tags
 from duly.model.definition import Definition
 from duly.model.errors import Error
@@ -36,9 +36,10 @@ class BatchTask(Task):
     def decode(self) -> Arguments | None:
         contents, values, started = Contents(), list[Any](), self.job.at
         unpack, is_by_name = self.definition.signature.unpack, False
+        is_alone = size_of(self.job) == 1
         for item in self._read(contents):
             try:
-                if item.due > started or (item.meta and _needs_own_run(item, started)):
+                if is_alone or item.due > started or (item.meta and _needs_own_run(item, started)):
                     contents.set_aside.append(item)
                     continue
                 args, kwargs = unpack(item.payload)
