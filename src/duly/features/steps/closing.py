@@ -41,26 +41,41 @@ def when_done(job: StoredJob, saved: Collection[Saved]) -> list[Change]:
 
 
 def close_if_over(job_id: str) -> Operation[None]:
-    if (yield from read_record(HAS_STEPS + job_id)) is not None:
-        job = yield from read_job(job_id)
-        if job and job.state in OVER:
-            yield from close(job_id, job)
+    if job := (yield from _unclosed(job_id)):
+        yield from close(job_id, job)
 
 
 def close(job_id: str, job: StoredJob | None) -> Operation[None]:
     """It also cancels the job's children, and theirs. A move closes those that it has in hand."""
+    # Not by recursion, as a chain of children may be deeper than Python's stack.
+    descendants = yield from _close_one(job_id, job)
+    while descendants:
+        if child := (yield from _unclosed(descendants.pop())):
+            descendants += yield from _close_one(child.id, child)
+        yield Pause()
+
+
+def _unclosed(job_id: str) -> Operation[StoredJob | None]:
+    if (yield from read_record(HAS_STEPS + job_id)) is None:
+        return None
+    job = yield from read_job(job_id)
+    return job if job and job.state in OVER else None
+
+
+def _close_one(job_id: str, job: StoredJob | None) -> Operation[list[str]]:
+    """Returns its children that need closing in turn. Each is marked, in case this process dies."""
     if (yield from read_record(IN_TRANSIT + job_id)) is not None:
-        return
+        return []
     [records] = yield ReadPrefixes((journal_prefix(job_id),), ALL)
     saved = [it for key, text in records.items() if (it := parse(key, text, Saved))]
+    cancelled: list[str] = []
     for state in _gathers(saved):
-        for child in (yield from children.detach(state)):
-            yield from close_if_over(child)
-            yield Pause()
+        cancelled += yield from children.detach(state)
     changes = [*_deletions(job_id, saved), Drop(STEPS_ENDED + job_id)]
     if job and saved and job.state is State.CANCELLED:
         changes.append(history.steps(job, meta_of(job), saved))
     yield from apply(changes)
+    return cancelled
 
 
 def _gathers(saved: Collection[Saved]) -> list[Saved]:
