@@ -11,6 +11,7 @@ from duly.client.core import Core
 from duly.client.enqueue import BATCH, Call, EnqueueBatch, check_call, through_middleware
 from duly.client.origins import current_origin
 from duly.features.entries import make_entry
+from duly.features.limits.lanes import group_lane
 from duly.features.workflows import step_id
 from duly.model.changes import Change
 from duly.model.errors import InvalidArguments, InvalidJob
@@ -33,6 +34,11 @@ class Children:
                 self._check(call)
         except (InvalidArguments, InvalidJob) as error:
             raise InvalidStep(f"gather({name!r:.200}) started no child. {error}") from None
+        self.groups = {
+            group_lane(call._definition.queue, group): group
+            for call in self._calls
+            if (group := call._options.group)
+        }
 
     @contextmanager
     def enqueue(self, flow: str, first: int) -> Iterator[tuple[int, list[Change]]]:

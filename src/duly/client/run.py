@@ -10,7 +10,7 @@ from collections.abc import (
     Iterator,
     Sequence,
 )
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, ParamSpec, TypeVar, cast, overload
 
 from duly.client import job as jobs
@@ -198,13 +198,15 @@ class Run(BaseRun):
     def _sleep(self, name: str, duration: Duration | datetime) -> Operation[None]:
         if isinstance(duration, datetime):
             return calls.sleep(self._open().journal, name, 0, jobs._moment(duration, "duration"))
-        return calls.sleep(self._open().journal, name, seconds(duration, "duration"), 0)
+        return calls.sleep(self._open().journal, name, _time_left(duration, "duration"), 0)
 
     def _gather(
         self, name: str, calls: Iterable[Call]
     ) -> Operation[tuple[StepId, list[children.Result]]]:
         steps, new = self._open(), Children(self._core, name, calls)
-        return children.gather(steps.journal, steps.failures, name, new.count, new.enqueue)
+        return children.gather(
+            steps.journal, steps.failures, name, new.count, new.groups, new.enqueue
+        )
 
     def _results(self, step: StepId, results: Sequence[children.Result]) -> list[Any]:
         codecs = {job: self._open().child_codec(job) for job in {job for job, _ in results}}
@@ -239,7 +241,13 @@ def current() -> Run:
 
 
 def _limit(timeout: Duration | None) -> float | None:
-    return None if timeout is None else seconds(timeout, "timeout")
+    return None if timeout is None else _time_left(timeout, "timeout")
+
+
+def _time_left(duration: Duration, what: str) -> float:
+    """A job may work it out from a deadline, and then it is negative in the run after the wait."""
+    value = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    return 0 if isinstance(value, int | float) and value < 0 else seconds(duration, what)
 
 
 async def _each(items: Any) -> AsyncIterator[Any]:

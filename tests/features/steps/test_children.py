@@ -11,6 +11,7 @@ from duly.model.errors import Unavailable
 from duly.model.jobs import State
 
 ONCE = duly.Retry(attempts=1)
+in_memory = pytest.mark.parametrize("make_store", ["memory"], indirect=True)
 
 
 @pytest.fixture
@@ -224,3 +225,41 @@ def test_bad_calls_start_no_child(desk, runner, calls_of, message):
     handle = desk.job(lambda: duly.current().gather("a", calls_of(child))).enqueue()
     assert runner.drain() == ["dead"]
     assert message in runner.error_of(handle)
+
+
+@pytest.mark.parametrize("depth", [0, 2])
+def test_a_child_in_the_group_of_a_job_that_waits_for_it_is_refused(desk, runner, depth):
+    def descend(left: int):
+        job = part if left else part.with_options(group="acme")
+        duly.current().gather("parts", [job.prepare(left - 1)] if left >= 0 else [])
+
+    part = desk.job(descend, name="part", retry=ONCE)
+    root = part.with_options(group="acme").enqueue(depth)
+    runner.drain()
+    assert root.state() == "dead"
+    assert f"the group 'acme', whose turn part ({root.id}) keeps" in runner.error_of(root)
+
+
+def test_children_in_a_group_of_their_own_take_turns(desk, runner):
+    def whole():
+        return duly.current().gather("parts", [part.prepare(key) for key in "abc"])
+
+    part = desk.job(name="part").with_options(group="parts")
+    handle = desk.job(whole, name="whole", keep="1h").with_options(group="wholes").enqueue()
+    assert [runner.once() for _ in range(5)] == [["waiting"], *[["done"]] * 4]
+    assert handle.result() == ["a", "b", "c"]
+
+
+@pytest.mark.slow
+@in_memory
+def test_cancelling_reaches_the_end_of_a_long_chain(desk, runner):
+    def page(number: int):
+        duly.current().gather("next", [job.prepare(number + 1)])
+
+    job = desk.job(page)
+    root = job.enqueue(0)
+    for _ in range(600):
+        runner.once()
+    assert root.cancel()
+    assert (stored(desk, State.BLOCKED), stored(desk, State.READY)) == ([], [])
+    assert desk.leftovers() == []

@@ -1,5 +1,6 @@
 import asyncio
 from dataclasses import dataclass
+from datetime import timedelta
 
 import pytest
 
@@ -224,3 +225,17 @@ def test_concurrent_async_calls_each_take_a_signal_of_their_own(desk, runner, ca
     asyncio.run(send())
     assert runner.drain() == ["done"]
     assert sorted(calls) == [*range(5)]
+
+
+@pytest.mark.parametrize("unit", [float, lambda left: timedelta(seconds=left)])
+def test_a_wait_for_what_is_left_of_a_deadline_ends_once_that_has_passed(desk, runner, calls, unit):
+    def job(start: float):
+        duly.current().sleep("until the start", unit(start - desk.clock()))
+        try:
+            duly.current().receive("bid", timeout=unit(start + 60 - desk.clock()))
+        except duly.Timeout as error:
+            calls.append(str(error))
+
+    desk.job(job).enqueue(desk.clock() + 60)
+    kinds = runner.drain() + runner.drain(after=61) + runner.drain(after=61)
+    assert (kinds, calls) == (["waiting", "waiting", "done"], ["No signal 'bid' came in time."])

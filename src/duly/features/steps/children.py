@@ -4,7 +4,7 @@ A child is stored like a workflow's step, which even the last release's workers 
 for and keep the result of. Once all have ended, the parent saves their results and detaches them.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 
 import msgspec
@@ -50,13 +50,20 @@ _decode_page = msgspec.json.Decoder(list[Result]).decode
 
 
 def gather(
-    journal: Journal, failures: Failures, name: str, count: int, enqueue: Enqueue
+    journal: Journal,
+    failures: Failures,
+    name: str,
+    count: int,
+    groups: Mapping[str, str],
+    enqueue: Enqueue,
 ) -> Operation[tuple[StepId, list[Result]]]:
+    """`groups` has the names of the children's groups, by lane."""
     step = yield from journal.begin("gather", name)
     failures.replay(step)
     if not journal.find(step, "result"):
         state = journal.find(step, "state") or _new(journal, step, count)
         if state.started < state.count:
+            yield from _check_groups(journal, step, groups)
             yield from _start(journal, state, count, enqueue)
         results = yield from _results(journal, failures, state)
         yield from _save(journal, step, results)
@@ -82,6 +89,22 @@ def _new(journal: Journal, step: StepId, count: int) -> Saved:
             f"{MOST_CHILDREN:,}. Give each child more to do, or children of its own."
         )
     return journal.new(step, "state", flow=new_id() + CHILDREN, count=count)
+
+
+def _check_groups(journal: Journal, step: StepId, groups: Mapping[str, str]) -> Operation[None]:
+    """A waiting job keeps its group's turn, so a descendant in that group could never start."""
+    job: StoredJob | None = journal.job
+    while groups and job and job.state not in ENDED:
+        meta = meta_of(job)
+        if meta.group in groups:
+            raise InvalidStep(
+                f"{step} started no child. One is in the group {groups[meta.group]!r:.200}, whose "
+                f"turn {job.name} ({job.id}) keeps while it waits for that child, so neither "
+                "could go on. Give the children another group, or none."
+            )
+        if not (meta.step and meta.step.is_child and meta.origin):
+            return
+        job = next(iter((yield from journal.ask(ReadJobs((meta.origin.id,))))), None)
 
 
 def _start(journal: Journal, state: Saved, count: int, enqueue: Enqueue) -> Operation[None]:

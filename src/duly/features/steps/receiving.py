@@ -37,7 +37,8 @@ class Receiver:
             with self._failures.noting(step):
                 result = yield from self._take(state, codec)
         if result.timed_out:
-            raise Timeout(f"No signal {name!r} came within {spell(timeout or 0)}.")
+            when = f"within {spell(timeout)}" if timeout else "in time"
+            raise Timeout(f"No signal {name!r} came {when}.")
         return step, result.value
 
     def _begin(self, step: StepId, codec: Codec, timeout: float | None) -> Operation[Saved]:

@@ -15,7 +15,7 @@ from duly.worker.dispatcher.waiting import waiting
 from duly.worker.executors.task import Task
 
 _UNSTORABLE = (
-    "The step ran, but its result can't be stored: {}. Mend its return type or what it returns. "
+    "The job ran, but its result can't be stored: {}. Mend its return type or what it returns. "
     "`duly dead retry` then runs it again, and resumes what waits for it."
 )
 
