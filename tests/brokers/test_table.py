@@ -16,6 +16,7 @@ DECLARED = {
     "keep": 'keep="1h"',
     "fair_by": 'fair_by="key"',
     "unique": "unique=True",
+    "debounce": "debounce=duly.Debounce(0.01)",
     "limits": "limits=duly.Concurrency(1)",
     "cron": 'cron=duly.Cron("* * * * * *", args=("cron",))',
 }

@@ -31,7 +31,7 @@ def test_counts_have_every_state_and_read_no_step(desk, monkeypatch):
 
 def test_a_healthy_flows_state_reads_only_its_failure_steps(desk, monkeypatch):
     job, flow = desk.job(), desk.app.workflow()
-    parts = [flow.add(job.prepare(number)) for number in range(3)]
+    parts = [flow.add(job.prepare(number)) for number in range(6)]
     restore = flow.add(job.prepare("restore"), after=parts[0], on_failure=True)
     flow.start()
     read, real, states = set(), desk.store.read, []
@@ -41,7 +41,7 @@ def test_a_healthy_flows_state_reads_only_its_failure_steps(desk, monkeypatch):
             patch.setattr(desk.store, "read", lambda ids: read.update(ids) or real(ids))
             states.append(flow.state())
         desk.run_tasks()
-    assert (states, read) == (["running", "running", "done"], {restore.id})
+    assert (states, read) == (["running"] * 5 + ["done"], {restore.id})
 
 
 def test_a_flow_that_lists_no_queues_is_counted_from_its_steps(desk):
