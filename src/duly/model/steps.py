@@ -1,13 +1,15 @@
 """What a job saves as it goes, and what it can wait for between two runs."""
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from duly.model.changes import Change, Drop, Owned, Put
 from duly.model.errors import InvalidJob
-from duly.model.jobs import StoredJob
-from duly.model.keys import SAVED
+from duly.model.ids import new_id
+from duly.model.jobs import Metadata, StoredJob
+from duly.model.keys import HAS_STEPS, SAVED
 from duly.model.retry import Abort
 
 MOST_STEPS = 20_000  # Sleeps, signals received, gathers and loops count too.
@@ -90,6 +92,17 @@ def saving(job: StoredJob, records: Records, awaited: bool = False) -> list[Chan
         for key, text in records.items()
     ]
     return [Owned(job.id, job.owner), *writes]
+
+
+def progress_mark(job: StoredJob) -> Records:
+    """Says that this run has finished something. Only a run that follows a crash writes it."""
+    return {HAS_STEPS + job.id: f"{new_id()} {job.version}"}
+
+
+def forgive_crashes(job: StoredJob, meta: Metadata, records: Mapping[str, str | None]) -> None:
+    """For a run that has crashed. If it got further than those before, theirs no longer count."""
+    if (records.get(HAS_STEPS + job.id) or "").endswith(f" {job.version}"):
+        meta.crashes = meta.vanished = 0
 
 
 def is_suspension(error: BaseException) -> bool:

@@ -12,6 +12,7 @@ from duly.admin.dead_letters.actions import change_by_id
 from duly.features.steps import journal
 from duly.model.errors import Unavailable
 from duly.model.jobs import meta_of
+from duly.worker.maintenance import recovery
 
 ONCE = duly.Retry(attempts=1)
 
@@ -423,3 +424,36 @@ def test_an_async_wait_lets_concurrent_steps_finish_first(desk, runner, calls, i
     handle = desk.job(job, keep="1h").enqueue()
     assert runner.drain() + runner.drain(after=60) == ["waiting", "done"]
     assert (calls, handle.result()) == (["slow"], charge())
+
+
+@pytest.mark.parametrize("is_loop", [False, True])
+@pytest.mark.parametrize("in_process_slot", [False, True])
+def test_only_crashes_with_no_progress_between_them_add_up(
+    desk, runner, calls, monkeypatch, is_loop, in_process_slot
+):
+    def work(number):
+        calls.append(number)
+        if calls.count(number) == 1 or number == 5:
+            raise SystemExit
+
+    def job():
+        run = duly.current()
+        if is_loop:
+            for number in run.iterate("all", lambda last: range((last or 0) + 1, 9)):
+                work(number)
+        for number in range(1, 9):
+            run.step(str(number), work, number)
+
+    monkeypatch.setattr(recovery, "QUARANTINED", "")  # As if each run had a process of its own.
+    handle = desk.job(job).enqueue()
+    while tasks := desk.claim():
+        runner.execute(task := tasks[0])
+        if in_process_slot:
+            task.crash = "it was killed"
+            runner.settle(task)
+        else:
+            desk.cycle.write_deferred()
+            desk.settle()
+            desk.crash()
+    assert handle.state() == "dead"
+    assert calls == [1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 5]

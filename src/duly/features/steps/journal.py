@@ -13,7 +13,7 @@ from duly.features.steps.scopes import check_items, current_item
 from duly.model.changes import Change
 from duly.model.errors import Refused, Unavailable
 from duly.model.ids import new_id
-from duly.model.jobs import NOT_STORED, StoredJob
+from duly.model.jobs import NOT_STORED, StoredJob, meta_of
 from duly.model.keys import HAS_STEPS
 from duly.model.steps import (
     MOST_SAVED_BYTES,
@@ -28,6 +28,7 @@ from duly.model.steps import (
     Wait,
     journal_prefix,
     key_of,
+    progress_mark,
     saving,
 )
 from duly.runtime import logs, timing
@@ -82,6 +83,7 @@ class Journal:
         self._opened = time.monotonic()
         # When the job was last known to be this worker's, which at first is when it was claimed.
         self._owned_at = self._opened - max(time.time() - job.at, 0)
+        self._follows_crash = meta_of(job).crashes > 0
         self._orders = 0
         self._used: set[StepId] = set()
         self._received = Counter[StepId]()
@@ -156,6 +158,9 @@ class Journal:
         if key not in self.saved:
             self.size += len(text)
         self.saved[key] = saved
+        if self._follows_crash and (saved.part == "result" or saved.count):
+            self._follows_crash = False
+            self.defer(progress_mark(self.job))
         return {key: text}
 
     def forget(self, saved: Saved) -> Records:

@@ -9,6 +9,7 @@ from duly.model.errors import Corrupt, JobFailed
 from duly.model.finalizers import arrive, cancel_and_record, finalizers_of, wait_again
 from duly.model.jobs import OTHER_ARGUMENTS, Failure, State, storable
 from duly.model.secrets import scrub, secrets_in
+from duly.model.steps import forgive_crashes
 from duly.worker.dispatcher import retries
 from duly.worker.dispatcher.outcome import Outcome
 from duly.worker.dispatcher.waiting import waiting
@@ -34,6 +35,7 @@ def classify(breaker: CircuitBreaker, task: Task, now: float) -> Outcome:
     elif task.limit_lane:
         outcome = _lacks_permits(task, now)
     elif task.crash:
+        forgive_crashes(job, meta, task.control.deferred or {})
         outcome = retries.crashed(job, meta, now, task.crash)
     elif task.report and task.report.wait:
         outcome = waiting(job, meta, attempt, task.report.wait, now)

@@ -22,6 +22,7 @@ from duly.model.errors import Unavailable
 from duly.model.finalizers import cancel_and_record, wait_again
 from duly.model.jobs import RESTART, VANISHED, Failure, State, StoredJob, meta_of
 from duly.model.keys import HAS_STEPS, PROGRESS
+from duly.model.steps import forgive_crashes
 from duly.runtime.log_capture import masked_lines
 from duly.runtime.logs import log
 from duly.runtime.periodic import PeriodicTask
@@ -129,7 +130,8 @@ def _note_saved_steps(store: Store, jobs: Sequence[StoredJob]) -> None:
     found = store.read_records([HAS_STEPS + job.id for job in jobs])
     for job in jobs:
         if HAS_STEPS + job.id in found:
-            job.meta = replace(meta_of(job), has_steps=True).dump()
+            forgive_crashes(job, meta := replace(meta_of(job), has_steps=True), found)
+            job.meta = meta.dump()
 
 
 def _kind(job: StoredJob, crash: str | None, timed_out: bool, restart: str | None) -> str:
