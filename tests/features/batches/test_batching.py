@@ -12,6 +12,7 @@ from duly.features.batches import lanes
 from duly.model.batches import batches
 from duly.model.changes import Insert
 from duly.model.jobs import State, meta_of
+from duly.stores.protocol import ClaimRequest
 from tests.support.commands import Commands
 
 QUEUE = "within_1_minute"
@@ -356,3 +357,14 @@ def test_the_largest_batch(desk):
     it.add(range(10_000))
     assert it.run() == [[*range(10_000)]]
     assert desk.leftovers(after=61) == []
+
+
+def test_a_claim_that_is_dated_before_its_items_still_runs_them_together(desk):
+    """A claim that waits for a lock keeps the time at which it began."""
+    it = Recorder(desk)
+    it.add(range(4))
+    desk.run_tasks()
+    reply = desk.cycle.exchange(ClaimRequest(1, [(QUEUE, 1)])).reply
+    reply.jobs[0].at -= 0.01
+    [task] = desk.cycle.prepare(reply.jobs, reply.now)
+    assert task.decode() == ((), {"numbers": [0, 1, 2, 3]})

@@ -34,12 +34,13 @@ class BatchTask(Task):
         self._core = core
 
     def decode(self) -> Arguments | None:
-        contents, values, started = Contents(), list[Any](), self.job.at
+        contents, values = Contents(), list[Any]()
         unpack, is_by_name = self.definition.signature.unpack, False
         is_alone = size_of(self.job) == 1
-        for item in self._read(contents):
+        items, now = self._read(contents)
+        for item in items:
             try:
-                if is_alone or item.due > started or (item.meta and _needs_own_run(item, started)):
+                if is_alone or item.due > now or (item.meta and _needs_own_run(item, now)):
                     contents.set_aside.append(item)
                     continue
                 args, kwargs = unpack(item.payload)
@@ -72,17 +73,20 @@ class BatchTask(Task):
         whole = replace(self.job, payload=self.run._payload)
         return Raised.of(self.exception, self.definition, whole, self.meta)
 
-    def _read(self, contents: Contents) -> list[StoredJob]:
-        most = self.definition.batch
+    def _read(self, contents: Contents) -> tuple[list[StoredJob], float]:
+        """The items, and a time by the store's clock that they can be judged by."""
+        store, most, now = self._core.store, self.definition.batch, self.job.at
         try:
-            found = self._core.store.scan(lane_of(self.job.id), limit=most + 1, load=MOST_BYTES + 1)
+            found = store.scan(lane_of(self.job.id), limit=most + 1, load=MOST_BYTES + 1)
+            if found and found[-1].due > now:  # A claim that waited for a lock is dated earlier.
+                now = store.now()
         except Error as error:
             contents.unread = str(error)
-            return []
+            return [], now
         if too_many := fitting([len(it.payload) + len(it.meta) for it in found], MOST_BYTES + 1):
             most = min(most, max(too_many - 1, 1))
         contents.has_more = len(found) > most
-        return found[:most]
+        return found[:most], now
 
 
 def _needs_own_run(item: StoredJob, now: float) -> bool:
