@@ -357,6 +357,7 @@ def test_a_job_of_two_databases_runs_once_if_both_commit(shop):
     )
     shop.script("""
         wait_until(lambda: not rows.using("other").exists(), "the relay")
+        wait_until(lambda: rows.count() < 2, "it to delete the job's second copy")
         assert rows.update(created=0, retry_at=0) == 1  # The copy that was left alone grows old.
     """)
     shop.wait_until_idle()

@@ -275,6 +275,7 @@ def test_the_platforms_cap_is_shown_as_the_cause(local, host, kind):
     app.autoscale()
     url = local.web()
     app.wait_for(2)
+    wait_until(app.decision, "a decision, which is stored after the platform's call")
     wait_until(lambda: "all that the platform allows (3 wanted)" in app.decision().reason, "why")
     [cause] = httpx2.get(f"{url}api/queues/mail", trust_env=False).json()["queue"]["causes"]
     assert cause.startswith(f"At the platform's limit. {kind.name.title()}")
