@@ -10,7 +10,7 @@ from duly.client.run import Run, current
 from duly.client.workflow import Failed, Workflow, WorkflowHandle
 from duly.interop.systems import Celery, Sidekiq
 from duly.model.controls import Concurrency, Debounce, Rate, Unique
-from duly.model.cron import Cron
+from duly.model.cron import Cron, Every
 from duly.model.errors import (
     Error,
     InvalidArguments,
@@ -43,6 +43,7 @@ __all__ = [
     "Depth",
     "Error",
     "Event",
+    "Every",
     "Failed",
     "Fixed",
     "Handle",

@@ -9,6 +9,7 @@ from duly.client.core import Core
 from duly.features.cron import schedules
 from duly.features.cron.scheduler import CronScheduler, next_run, read_ticks
 from duly.features.history.reading import record_of
+from duly.model.cron import Every
 from duly.model.jobs import State, StoredJob
 from duly.model.trouble import trouble_of
 from duly.model.units import spell
@@ -19,6 +20,7 @@ class ScheduleStatus(Struct):
     name: str
     job: str
     cron: str
+    every: float | None  # In seconds, if it is an interval.
     tz: str
     enabled: bool
     last: float | None
@@ -55,13 +57,14 @@ def list_schedules(core: Core, after: str = "", limit: int | None = None) -> Sch
             name=it.name,
             job=it.job,
             cron=it.cron.line,
+            every=it.cron.interval if isinstance(it.cron, Every) else None,
             tz=it.cron.tz,
             enabled=it.enabled,
             last=ticks.ran,
             last_id=ticks.job or None,
             last_state=job.state if job else State.UNKNOWN if ticks.job else None,
             last_error=trouble_of(job) if job else None,
-            next=next_run(it, now) if it.enabled else None,
+            next=next_run(it, ticks, now) if it.enabled else None,
         )
         rows.append(row)
     return SchedulePage(now, rows, rows[-1].name if len(found) > len(rows) else None)
@@ -81,12 +84,12 @@ def run_now(core: Core, name: str) -> Enqueued:
 def set_enabled(core: Core, name: str, enabled: bool) -> ScheduleChanged:
     schedule = schedules.named(core.store, core.definitions, name)
     CronScheduler(core.store, core.definitions).set_enabled(schedule, enabled)
-    name, now = schedule.name, core.store.now()
+    name, now, (ticks, _) = schedule.name, core.store.now(), read_ticks(core.store, schedule)
     if schedule.enabled == enabled:
         message = f"{name} was already {'enabled' if enabled else 'disabled'}, so nothing changed."
     elif not enabled:
         message = f"Disabled {name}. Its ticks are skipped, and a job that it has made still runs."
-    elif (wait := next_run(schedule, now) - now) < math.inf:
+    elif (wait := next_run(schedule, ticks, now) - now) < math.inf:
         message = f"Enabled {name}. Its next run is in {spell(wait)}."
     else:
         message = f"Enabled {name}, but its line has no more ticks."

@@ -1,19 +1,26 @@
-"""Cron lines, and the moments that they name."""
+"""Cron lines and intervals, and the moments that they name."""
 
+import copy
 import re
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import takewhile
+from itertools import count, takewhile
 from typing import Any
 
 from duly.model.errors import InvalidJob
 from duly.model.units import Duration, seconds
 
 MOST_CAUGHT_UP = 1000
-_EXAMPLE = "Write minute, hour, day, month and weekday, like '0 9 * * 1-5'. Seconds may come first."
+LONGEST_INTERVAL = 366 * 86400
+_EXAMPLE = (
+    "Write minute, hour, day, month and weekday, like '0 9 * * 1-5'. Seconds may come first. "
+    "For an interval, use duly.Every('90s')."
+)
+_EVERY = "every "
+_INTERVAL_UNITS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
 _SHORTHANDS = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
@@ -56,6 +63,13 @@ class Cron:
     ) -> None:
         if not isinstance(line, str) or len(line) > 500 or len(_plain(line)) > 500:
             raise InvalidJob(f"{line!r:.60} is not a cron line. {_EXAMPLE}")
+        self._set(_plain(line), str(tz), args, spread, overlap, catch_up)
+        self._check()
+        self._check_steps()
+
+    def _set(
+        self, line: str, tz: str, args: object, spread: Duration, overlap: bool, catch_up: int
+    ) -> None:
         if not isinstance(args, tuple | list | Mapping):
             raise InvalidJob(f"args={args!r:.60} must be a tuple, or a dict of keyword arguments.")
         if not isinstance(catch_up, int) or not 0 <= catch_up <= MOST_CAUGHT_UP:
@@ -66,24 +80,29 @@ class Cron:
         if not isinstance(overlap, bool):
             raise InvalidJob(f"overlap={overlap!r:.60} must be True or False.")
         vars(self).update(
-            line=_plain(line),
-            tz=str(tz),
+            line=line,
+            tz=tz,
             args=args,
             spread=seconds(spread, "spread", InvalidJob),
             overlap=overlap,
             catch_up=int(catch_up),
         )
-        self._check()
-        self._check_steps()
 
     @classmethod
     def _stored(cls, line: str, tz: str, spread: float, overlap: bool, catch_up: int) -> "Cron":
         """A schedule that was accepted once goes on ticking as it always has."""
+        if line.startswith(_EVERY):
+            interval = line.removeprefix(_EVERY)
+            return Every(interval, spread=spread, overlap=overlap, catch_up=catch_up)
         cron = cls.__new__(cls)
         vars(cron).update(line=line, tz=tz, args=(), spread=spread)
         vars(cron).update(overlap=overlap, catch_up=catch_up)
         cron._check()
         return cron
+
+    def _counted_from(self, start: float) -> "Cron":
+        """A line names the same moments whenever it starts, but an interval doesn't."""
+        return self
 
     def _offset(self, name: str) -> float:
         return round(self.spread * zlib.crc32(name.encode()) / 2**32, 3)
@@ -138,8 +157,55 @@ class Cron:
             if (step := max(map(int, re.findall(r"/\+?(\d+)", field)), default=0)) > size:
                 raise InvalidJob(
                     f"The cron line {self.line!r} would not run every {step} {unit}, since a step "
-                    f"starts again after {size}. Use a step of at most {size}, or list the times."
+                    f"starts again after {size}. Use a step of at most {size}, or list the times. "
+                    "For an interval, use duly.Every('90m')."
                 )
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Every(Cron):
+    """A tick every `interval`, from a second to a year. The other options are those of `Cron`.
+
+    The first comes one interval after the schedule is first seen. Deploys don't restart the count.
+    """
+
+    interval: float
+    _start: float | None
+
+    def __init__(
+        self,
+        interval: Duration,
+        *,
+        args: Sequence[Any] | Mapping[str, Any] = (),
+        spread: Duration = 0,
+        overlap: bool = False,
+        catch_up: int = 1,
+    ) -> None:
+        length = round(seconds(interval, "interval", InvalidJob) * 1000)
+        if not 1000 <= length <= LONGEST_INTERVAL * 1000:
+            raise InvalidJob(
+                f"duly.Every({interval!r:.60}) is out of range. Give from 1 second to 366 days."
+            )
+        unit = next(unit for unit, size in _INTERVAL_UNITS.items() if length % size == 0)
+        # This is no cron line, so a release without intervals skips a schedule that stores it.
+        line = f"{_EVERY}{length // _INTERVAL_UNITS[unit]}{unit}"
+        self._set(line, "UTC", args, spread, overlap, catch_up)
+        vars(self).update(interval=length / 1000, _start=None)
+
+    def __repr__(self) -> str:
+        options = (f"{it}={vars(self)[it]!r}" for it in ("args", "spread", "overlap", "catch_up"))
+        return f"Every({self.line.removeprefix(_EVERY)!r}, {', '.join(options)})"
+
+    def _counted_from(self, start: float) -> "Every":
+        vars(started := copy.copy(self)).update(_start=start)
+        return started
+
+    def _after(self, moment: float) -> Iterator[float]:
+        # Each tick is a multiple from the start, so neither lateness nor rounding adds up.
+        start = moment if self._start is None else self._start
+        for number in count(max(1, int((moment - start) // self.interval))):
+            if (tick := start + number * self.interval) > moment:
+                yield tick
 
 
 def _plain(line: str) -> str:

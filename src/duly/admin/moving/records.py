@@ -77,7 +77,7 @@ def copy_settings(source: LockedStore, destination: LockedStore) -> list[str]:
     theirs = destination.store.all_records(keys.CRON_TICKS)
     later = [key for key in ticks if _seen(key, ticks[key]) >= _seen(key, theirs.get(key))]
     destination.apply([[Put(key, ticks[key], _TICKS_KEPT, theirs.get(key))] for key in later])
-    if added or any(key.startswith(keys.SCHEDULE_DISABLED) for key in off):
+    if added or later or any(key.startswith(keys.SCHEDULE_DISABLED) for key in off):
         destination.apply([[_if_absent(key, value, None)] for key, value in added.items()])
         destination.apply([[new_version()]])
         source.apply([*([Drop(key, value)] for key, value in added.items()), [new_version()]])

@@ -14,6 +14,7 @@ from duly.features.entries import make_entry
 from duly.features.unique import equal_job
 from duly.model.changes import Change, Drop, Insert, Put
 from duly.model.codec import SerializationError
+from duly.model.cron import Cron, Every
 from duly.model.definition import Definition
 from duly.model.errors import InvalidJob
 from duly.model.ids import new_id
@@ -44,8 +45,20 @@ def read_ticks(store: RecordStore, schedule: Schedule) -> tuple[Ticks, dict[str,
     return max(found, key=lambda ticks: (ticks.seen, len(ticks.lines))), stored
 
 
-def next_run(schedule: Schedule, now: float) -> float:
-    return next(schedule.cron._after(now - schedule.offset), math.inf) + schedule.offset
+def next_run(schedule: Schedule, ticks: Ticks, now: float) -> float:
+    after = _cron_of(schedule, ticks, now)._after(now - schedule.offset)
+    return next(after, math.inf) + schedule.offset
+
+
+def _cron_of(schedule: Schedule, ticks: Ticks, now: float) -> Cron:
+    """An interval in the code counts from when any process first saw it."""
+    if schedule.record is not None:
+        return schedule.cron
+    return schedule.cron._counted_from(ticks.lines.get(_line_of(schedule), now))
+
+
+def _line_of(schedule: Schedule) -> str:
+    return f"{schedule.cron.line} {schedule.cron.tz}"
 
 
 class CronScheduler:
@@ -107,7 +120,8 @@ class CronScheduler:
             ticks, _ = read_ticks(self._store, schedule)
             since = max(ticks.seen and ticks.seen + schedule.offset, schedule.since or 0)
             since = max([since, *ticks.lines.values()])
-            at = next_run(schedule, since + 0.001) if since else at or next_run(schedule, now)
+            if since or not at:
+                at = next_run(schedule, ticks, since + 0.001 if since else now)
             self._predicted[schedule.name] = at
         return at
 
@@ -116,14 +130,17 @@ class CronScheduler:
             known, self._schedules = self._schedules, schedules.load(self._store, self._jobs)
             self._version, self._predicted = version, {}
             self._check_at = {
-                name: self._check_at[name] if known.get(name) == schedule else 0
-                for name, schedule in self._schedules.items()
+                # `jobs move` may have brought the start of an interval from another store.
+                name: self._check_at[name]
+                if known.get(name) == it and (it.record or not isinstance(it.cron, Every))
+                else 0
+                for name, it in self._schedules.items()
             }
 
     def _tick(self, schedule: Schedule, now: float) -> float:
         """Returns when to check it again."""
-        cron, (ticks, stored) = schedule.cron, read_ticks(self._store, schedule)
-        before, line = replace(ticks), f"{cron.line} {cron.tz}"
+        ticks, stored = read_ticks(self._store, schedule)
+        before, line, cron = replace(ticks), _line_of(schedule), _cron_of(schedule, ticks, now)
         offset = schedule.offset  # A spread schedule keeps a clock that is this far behind.
         if not schedule.since and line not in ticks.lines:
             ticks.lines = dict([*list(ticks.lines.items())[-3:], (line, now)])
@@ -150,7 +167,7 @@ class CronScheduler:
             if not self._store.apply([*_saved(schedule, ticks, stored, now), *unchanged, *changes]):
                 return now + 0.05
             self.released |= bool(changes)
-        upcoming = next_run(schedule, max(now, ticks.seen + offset + 0.001))
+        upcoming = next_run(schedule, ticks, max(now, ticks.seen + offset + 0.001))
         return min(upcoming, now + _POLL / 4) if ticks.owed else upcoming
 
     def _job(self, schedule: Schedule, ticks: Ticks, tick: float, cause: str) -> Sequence[Change]:

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from duly.model.changes import Drop, Put
-from duly.model.cron import Cron
+from duly.model.cron import Cron, Every
 from duly.model.definition import Definition, Options
 from duly.model.errors import InvalidJob, suggestion
 from duly.model.ids import new_id
@@ -22,7 +22,7 @@ from duly.stores.requests import (
 )
 
 
-class StoredSchedule(Struct):
+class StoredSchedule(Struct, omit_defaults=True):
     job: str
     queue: str
     payload: str
@@ -34,6 +34,7 @@ class StoredSchedule(Struct):
     priority: int = 0
     expires: float | None = None
     since: float = 0  # Its earlier ticks are ignored.
+    start: float = 0  # What an interval counts from, if it was edited later.
 
 
 class Schedule(Struct, frozen=True):
@@ -69,6 +70,7 @@ def load(store: RecordStore, jobs: Mapping[str, Definition]) -> dict[str, Schedu
             continue
         try:
             cron = Cron._stored(it.line, it.tz, it.spread, it.overlap, it.catch_up)
+            cron = cron._counted_from(it.start or it.since)
         except InvalidJob as error:  # Perhaps a time zone that this machine lacks.
             skip(key, str(error))
             continue
@@ -91,7 +93,9 @@ def add(
         job.name, job.queue, payload.decode(), *when, options.priority, options.expires
     )
     stored = parse(SCHEDULE + name, (yield from read_record(SCHEDULE + name)), StoredSchedule)
-    if stored is None or replace(stored, since=0) != added:
+    if stored is None or replace(stored, since=0, start=0) != added:
+        if stored and isinstance(cron, Every) and stored.line == cron.line:
+            added.start = stored.start or stored.since
         added.since = yield ReadTime()
         yield from apply([Put(SCHEDULE + name, dump(added)), new_version()])
 
