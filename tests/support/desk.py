@@ -99,7 +99,7 @@ class Desk:
         if self.cycle.handover.is_pending:
             self.cycle.exchange(ClaimRequest(0, []))
         self.settled += outcomes
-        hooks = Hooks(self.core.hooks, StartUpContext(Context()))
+        hooks = Hooks(self.core, StartUpContext(Context()))
         reporter = Reporter(hooks, self.scheduler, self.core.catalog.queues.values())
         reporter.settled(outcomes, self.clock())
         reporter.catch_up()

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
@@ -15,7 +15,7 @@ from duly import brokers
 from duly.brokers import delivered, job_records
 from duly.brokers.combined import AllBackends, CombinedStats
 from duly.brokers.registry import Brokers, announced_routes, override_of
-from duly.client.extensions import Middleware
+from duly.client.extensions import Event, Middleware
 from duly.features.history.reading import record_of
 from duly.model.codec.custom import CustomTypes
 from duly.model.definition import Definition
@@ -24,7 +24,7 @@ from duly.model.history import DEFAULT_KEPT, Record
 from duly.model.ids import is_broker_id
 from duly.model.jobs import StoredJob
 from duly.model.queues import Catalog
-from duly.runtime import off_loop
+from duly.runtime import off_loop, shared_loop
 from duly.runtime.batching import Batcher
 from duly.runtime.operations import Blocking, Operation, run
 from duly.runtime.threads import join_calls
@@ -86,6 +86,9 @@ class Core:
         self.definitions: dict[str, Definition] = {}  # By name and by alias.
         self.custom_types = CustomTypes(off_loop.call)
         self.hooks: dict[str, list[Callable[..., Any]]] = defaultdict(list)
+        self.post_event: Callable[[Event], None] | None = None  # To a worker's thread for hooks.
+        self.after_hooks: list[Callable[[], object]] = []  # Clean-ups, on Duly's own threads.
+        self.wait_for_hook: Callable[[Awaitable[None]], object] = shared_loop.wait
         self.middleware: list[Middleware] = []
         # Each imports jobs from outside, and returns the seconds until it should be called again.
         self.feeds: list[Callable[[], float]] = []

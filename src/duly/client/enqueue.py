@@ -9,12 +9,19 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from duly.brokers.routing import check_options, goes_by_broker
+from duly.client import events
 from duly.client.core import Core
-from duly.client.extensions import Outgoing
+from duly.client.extensions import Event, Outgoing
 from duly.client.handle import Handles
 from duly.client.origins import current_origin
 from duly.client.signals import OutgoingSignal
-from duly.client.storing import ain_transaction, in_transaction, write, write_in_transaction
+from duly.client.storing import (
+    ain_transaction,
+    in_transaction,
+    newly_stored,
+    write,
+    write_in_transaction,
+)
 from duly.features.entries import Entry, make_entry
 from duly.model.batches import batches
 from duly.model.changes import Put
@@ -57,6 +64,8 @@ class EnqueueBatch(Struct, gc=False):
     connection: object
     records: Sequence[Put] = ()
     on_stored: Callable[[], None] | None = None  # Under a framework, it may be at the commit.
+    # Has a function called after the connection's commit, if a framework can see that.
+    at_commit: Callable[[Callable[[], None]], object] | None = None
 
 
 class FrameworkTransaction(Protocol):
@@ -93,10 +102,16 @@ def deliver(core: Core, batch: EnqueueBatch) -> None:
 
 
 def store_batch(core: Core, batch: EnqueueBatch, connection: object) -> None:
-    if connection is None or not in_transaction(connection, partial(_script, core, batch)):
+    joined = connection is not None and in_transaction(connection, partial(_script, core, batch))
+    if not joined:
         core.run(write(core, batch.entries, batch.records))
     if batch.on_stored:
         batch.on_stored()
+    if core.hooks.get("enqueued"):
+        if not joined:
+            events.fire(core, _events(core, batch))
+        elif batch.at_commit:
+            batch.at_commit(partial(events.fire, core, _events(core, batch)))
 
 
 async def adeliver(core: Core, batch: EnqueueBatch, deadline: Deadline | None = None) -> None:
@@ -105,12 +120,19 @@ async def adeliver(core: Core, batch: EnqueueBatch, deadline: Deadline | None = 
         framework = core.framework_transaction
         if framework and await framework.atake(batch, batch.connection, deadline):
             return
-        if batch.connection is None or not await ain_transaction(
+        joined = batch.connection is not None and await ain_transaction(
             core, batch.connection, partial(_script, core, batch), deadline
-        ):
+        )
+        if not joined:
             await core.batcher.arun(write(core, batch.entries, batch.records), deadline)
         if batch.on_stored:
             batch.on_stored()
+        if core.hooks.get("enqueued") and not joined:
+            await events.afire(core, _events(core, batch))
+
+
+def _events(core: Core, batch: EnqueueBatch) -> list[Event]:
+    return events.enqueued(core, newly_stored(batch.entries, batch.records))
 
 
 def send_many(core: Core, calls: Iterable[Call], connection: object) -> Handles:
@@ -152,7 +174,8 @@ def _script(core: Core, batch: EnqueueBatch, database: str) -> Script[bool]:
     for call in batch.calls:
         if call._options.group:
             check_options(core.catalog, call._definition, replace(call._options, connection=True))
-    return write_in_transaction(core, batch.entries, batch.records, database)
+    with_notices = bool(core.hooks.get("enqueued")) and not batch.at_commit
+    return write_in_transaction(core, batch.entries, batch.records, database, with_notices)
 
 
 def _batch_of(core: Core, calls: Sequence[Call], given: object) -> EnqueueBatch:

@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 
+from duly.client.arguments import StoredArguments
+
 if TYPE_CHECKING:
     from duly.client.run import Run
 
-Moment = Literal["done", "retry", "dead", "alert", "worker_start", "worker_stop"]
+JobMoment = Literal["enqueued", "started", "done", "retry", "dead", "cancelled"]
+Moment = Literal[JobMoment, "alert", "worker_start", "worker_stop"]
 AlertKind = Literal[
     "late",
     "at_risk",
@@ -32,16 +35,28 @@ AlertKind = Literal[
 
 
 class Event(Struct, frozen=True):
-    """A job's outcome, once the store has accepted it."""
+    """Something that happened to a job, once the store has accepted it."""
 
     kind: str
     id: str
     job: str
     queue: str
-    attempt: int
+    attempt: int  # 0 when it is enqueued.
     result: Any = None
-    error: str | None = None
+    error: str | None = None  # Why it failed, or was cancelled.
     exception: BaseException | None = None  # None when the job's process died.
+    headers: Mapping[str, str] = {}
+    _arguments: StoredArguments = StoredArguments(None, b"{}")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """By parameter name, with defaults. One that can't be decoded is plain data."""
+        return self._arguments.load()
+
+    def __repr__(self) -> str:
+        """It leaves out whatever may hold a secret."""
+        shown = ("kind", "id", "job", "queue", "attempt", "error")
+        return f"Event({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
 
 class Alert(Struct, frozen=True):

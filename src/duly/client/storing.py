@@ -6,12 +6,14 @@ from contextlib import suppress
 
 from duly.brokers.job_records import receipt
 from duly.brokers.requests import Send
+from duly.client import notices
 from duly.client.core import Core
 from duly.features.batches.bulk import with_full_batches
 from duly.features.entries import Entry
 from duly.features.unique import has_keys, store_entries, store_in_transaction
-from duly.features.workflows.keys import key_in
-from duly.model.changes import Drop, Put
+from duly.features.workflows import step_id
+from duly.features.workflows.keys import flow_and_shape, key_in
+from duly.model.changes import Drop, Insert, Put
 from duly.model.errors import InvalidArguments, Unavailable
 from duly.model.keys import OUTBOX_LANE
 from duly.model.wake_ups import wake_ups_for
@@ -58,7 +60,11 @@ async def ain_transaction(
 
 
 def write_in_transaction(
-    core: Core, entries: Sequence[Entry], records: Sequence[Put], database: str
+    core: Core,
+    entries: Sequence[Entry],
+    records: Sequence[Put],
+    database: str,
+    with_notices: bool = False,
 ) -> Script[bool]:
     """False if there is no transaction to join. A failure between statements would leave half."""
     store = core.store
@@ -80,8 +86,10 @@ def write_in_transaction(
                 put.value = value
                 return
         yield from store_in_transaction(store, transaction, entries, core.definitions)
+        for notice in notices.of_enqueues(newly_stored(entries, records)) if with_notices else ():
+            yield from transaction.reserve(notice)
 
-    only_adds = not (records or has_keys(entries))
+    only_adds = not (records or with_notices or has_keys(entries))
     return (yield from transaction.all_or_none(writes(), only_adds=only_adds))
 
 
@@ -95,6 +103,15 @@ def write(core: Core, entries: Sequence[Entry], records: Sequence[Put]) -> Opera
             yield from store_entries.operation(stored, records, jobs, must_be_durable())
     except Unavailable as error:
         raise explained(error, entries) from None
+
+
+def newly_stored(entries: Sequence[Entry], records: Sequence[Put]) -> list[Insert]:
+    """After a write, the jobs that were no duplicates."""
+    if key := key_in(records):
+        flow_id, _ = flow_and_shape(key.value)
+        if entries[0].insert.id != step_id(flow_id, 0):
+            return []
+    return [entry.insert for entry in entries if entry.id == entry.insert.id]
 
 
 def explained(error: Unavailable, entries: Sequence[Entry]) -> Unavailable:

@@ -13,6 +13,10 @@ ISOLATED = "isolated/"
 BLOCKER = "blocker/"
 CRASH = "crash/"
 
+# Events whose hooks have yet to be called.
+ENQUEUED_NOTICE = "notice/enqueued/"
+CANCELLED_NOTICE = "notice/cancelled/"
+
 # Unique and debounced jobs, limits and groups.
 UNIQUE = "unique/"
 DEBOUNCE = "debounce/"

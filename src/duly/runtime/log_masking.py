@@ -25,9 +25,12 @@ def about_job(payload: bytes, headers: Mapping[str, str]) -> Iterator[None]:
 
 def current_secrets() -> Sequence[str] | None:
     """None outside a job or a hook."""
-    if run := current_run.get(None):
-        return secrets_in(run._payload, run.headers)
-    return secrets_in(*job) if (job := _hook_job.get(None)) else None
+    of_hook = secrets_in(*job) if (job := _hook_job.get(None)) else None
+    if not (run := current_run.get(None)):
+        return of_hook
+    own = secrets_in(run._payload, run.headers)
+    # One job has enqueued another, whose hook is running.
+    return sorted({*own, *of_hook}, key=len, reverse=True) if of_hook else own
 
 
 def install() -> None:

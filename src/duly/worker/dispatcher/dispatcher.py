@@ -69,7 +69,8 @@ class Dispatcher:
         self._waiter = _Waiter(source, inbox)
         self._take_overs = TakeOvers(core.store, assignment.owner)
         self._deadlocks = DeadlockDetector(assignment.plan, slots.may_wait_for_a_thread)
-        hooks = Hooks(core.hooks, slots.start_up)
+        hooks = Hooks(core, slots.start_up)
+        core.post_event = hooks.add
         self.reporter = Reporter(hooks, scheduler, assignment.plan.queues)
         self._health = messages.Health(is_claiming=False)
         self._skew = 0.0  # From the monotonic clock to the store's.

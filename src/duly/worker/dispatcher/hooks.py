@@ -1,29 +1,29 @@
 """Calling the app's hooks. Those about jobs run one at a time, off the dispatcher's thread."""
 
+import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from queue import Queue
-from typing import Any
+from typing import get_args
 
-from duly.client.extensions import Event
-from duly.model.jobs import StoredJob, meta_of
+from duly.client.core import Core
+from duly.client.extensions import Event, JobMoment
 from duly.runtime import logs
 from duly.runtime.periodic import PeriodicTask
-from duly.worker.executors.event_loop import call
+from duly.worker.dispatcher.outcome import Outcome
+from duly.worker.executors.event_loop import wait
 from duly.worker.executors.start_up import StartUpContext, call_hook
 
 _MOST_BEHIND = 1000
 
 
 class Hooks:
-    def __init__(
-        self, hooks: Mapping[str, list[Callable[..., Any]]], start_up: StartUpContext
-    ) -> None:
-        self.kinds = {kind for kind in ("done", "retry", "dead") if hooks.get(kind)}
-        self._hooks = hooks
+    def __init__(self, core: Core, start_up: StartUpContext) -> None:
+        self.kinds = {kind for kind in get_args(JobMoment) if core.hooks.get(kind)}
+        self._core = core
         self._start_up = start_up
-        self._events: Queue[tuple[Event, StoredJob]] = Queue()
+        self._events: Queue[Event] = Queue()
         self._were_backed_up = False
         self._task = PeriodicTask("hooks", self._next_event, math.inf)
         if self.kinds:
@@ -40,26 +40,38 @@ class Hooks:
         )
         return behind > _MOST_BEHIND
 
-    def add(self, event: Event, job: StoredJob) -> None:
-        self._events.put((event, job))
+    def settled(self, outcome: Outcome) -> None:
+        self.add(outcome.event(self._core.definitions.get(outcome.job.name)))
+
+    def add(self, event: Event) -> None:
+        self._events.put(event)
         self._task.hurry()
 
     def join(self) -> None:
         self._events.join()
 
-    def call(self, moment: str, *event: Event, job: StoredJob | None = None) -> None:
-        payload, headers = (job.payload, meta_of(job).headers) if job else (b"", {})
+    def call(self, moment: str, *event: Event) -> None:
+        payload, headers = (event[0]._arguments.payload, event[0].headers) if event else (b"", {})
         context = self._start_up.copy()
-        for hook in self._hooks.get(moment, ()):
+        for hook in self._core.hooks.get(moment, ()):
             self._task.name = f"{moment} hook {getattr(hook, '__qualname__', type(hook).__name__)}"
-            context.run(call_hook, moment, partial(call, hook, *event), payload, headers)
+            context.run(call_hook, moment, partial(_call, hook, *event), payload, headers)
 
     def _next_event(self) -> float:
         if self._events.empty():
             return math.inf
-        event, job = self._events.get()
+        event = self._events.get()
         try:
-            self.call(event.kind, event, job=job)
+            self.call(event.kind, event)
+            for clean_up in self._core.after_hooks:
+                clean_up()
         finally:
             self._events.task_done()
         return 0
+
+
+def _call(hook: Callable[..., object], *events: Event) -> None:
+    if inspect.isawaitable(result := hook(*events)):
+        for event in events:
+            event._arguments.load()
+        wait(result)

@@ -4,8 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from duly.client.events import event_of
 from duly.client.extensions import Event
 from duly.model.changes import Change
+from duly.model.definition import Definition
 from duly.model.jobs import Failure, StoredJob
 from duly.worker.executors.task import Task
 
@@ -40,15 +42,10 @@ class Outcome(Struct):
     items: int = 0  # If it is a batch's own outcome, how many it has.
     batch: Task | None = None  # If it is an item's, the run that it was part of.
 
-    def event(self) -> Event:
+    def event(self, job: Definition | None = None) -> Event:
+        """`job` is needed for the arguments of one that did not run."""
         task = self.batch or self.task
-        return Event(
-            kind=self.kind,
-            id=self.job.id,
-            job=task.definition.name if task else self.job.name,
-            queue=self.job.queue,
-            attempt=self.attempt,
-            result=task.result if task and self.kind == "done" else None,
-            error=self.failure.error if self.failure else None,
-            exception=self.exception,
-        )
+        job = task.definition if task else job
+        result = task.result if task and self.kind == "done" else None
+        error = self.failure.error if self.failure else None
+        return event_of(job, self.kind, self.job, self.attempt, result, error, self.exception)

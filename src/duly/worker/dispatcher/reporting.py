@@ -58,7 +58,7 @@ class Reporter:
         for outcome in outcomes:
             if outcome.batch and outcome.kind == "done" and not outcome.note:
                 if "done" in self.hooks.kinds:  # Its batch's line in the log stands for it.
-                    self.hooks.add(outcome.event(), outcome.job)
+                    self.hooks.settled(outcome)
                 continue
             kind, job, task = outcome.kind, outcome.job, outcome.task
             fields = _fields(job, outcome.attempt, task)
@@ -81,7 +81,7 @@ class Reporter:
                 elif kind == "cancelled" and task and task.meta.has_steps:
                     self._scheduler.hurry("closing steps")
             if kind in self.hooks.kinds and not outcome.items:
-                self.hooks.add(outcome.event(), job)
+                self.hooks.settled(outcome)
         logs.log_many("job done", routine)
         names = [fields["job"] for fields in routine if fields["attempt"] == 1]
         for name in set(names):
