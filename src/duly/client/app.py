@@ -13,6 +13,7 @@ from duly.client.enqueue import Call, asend_many, check_call, send_many
 from duly.client.extensions import Middleware, Moment
 from duly.client.handle import Handle
 from duly.client.job import Job, checked_key
+from duly.client.middleware import check_middleware
 from duly.client.workflow import Workflow, WorkflowHandle, find_workflow
 from duly.features.cron import schedules
 from duly.model.callables import entry_point, signature_of
@@ -280,8 +281,7 @@ class App:
 
     def use(self, middleware: Middleware) -> None:
         """Wrap every enqueue and run. The first added is the outermost."""
-        if not isinstance(middleware, Middleware):
-            raise InvalidJob(f"{middleware!r} must be an instance of a duly.Middleware subclass.")
+        check_middleware(middleware)
         self._core.middleware.append(middleware)
 
     def enqueue_many(

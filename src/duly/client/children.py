@@ -1,14 +1,21 @@
 """Turning the calls that were given to `gather` into the changes that enqueue them."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from itertools import accumulate, islice
+from typing import TypeVar, cast
 
 from msgspec.structs import replace
 
 from duly.brokers.routing import check_options
 from duly.client.core import Core
-from duly.client.enqueue import BATCH, Call, EnqueueBatch, check_call, through_middleware
+from duly.client.enqueue import (
+    BATCH,
+    Call,
+    EnqueueBatch,
+    athrough_middleware,
+    check_call,
+    through_middleware,
+)
 from duly.client.origins import current_origin
 from duly.features.entries import make_entry
 from duly.features.limits.lanes import group_lane
@@ -18,7 +25,9 @@ from duly.model.errors import InvalidArguments, InvalidJob
 from duly.model.finalizers import retake_keys
 from duly.model.jobs import Metadata, Step, read_meta
 from duly.model.steps import MOST_CHILDREN, InvalidStep
+from duly.runtime.operations import Operation, Twins
 
+T = TypeVar("T")
 _BATCH_BYTES = 4 * 2**20
 
 
@@ -40,8 +49,9 @@ class Children:
             if (group := call._options.group)
         }
 
-    @contextmanager
-    def enqueue(self, flow: str, first: int) -> Iterator[tuple[int, list[Change]]]:
+    def enqueue(
+        self, flow: str, first: int, write: Callable[[int, list[Change]], Operation[T]]
+    ) -> Operation[T]:
         calls, parent = self._calls[first : first + BATCH], current_origin()
         origin = replace(parent, kind="parent") if parent else None
         sizes = accumulate(len(call._payload) for call in calls)
@@ -53,8 +63,20 @@ class Children:
             entries.append(entry := make_entry(job_id, job, call._payload, call._options, meta))
             if job.unique:  # A child always runs. Later equal enqueues return its handle.
                 keys |= {it.key: it for it in retake_keys(job_id, read_meta(entry.insert.meta))}
-        with through_middleware(self._core, EnqueueBatch(calls, entries, None)):
-            yield len(calls), [*(entry.insert for entry in entries), *keys.values()]
+        core, batch = self._core, EnqueueBatch(calls, entries, None)
+
+        def store() -> Operation[T]:
+            return write(len(calls), [*(entry.insert for entry in entries), *keys.values()])
+
+        def plain() -> T:
+            with through_middleware(core, batch):
+                return core.run(store())
+
+        async def awaited() -> T:
+            async with athrough_middleware(core, batch):
+                return await core.arun(store())
+
+        return cast(T, (yield Twins(plain, awaited)))
 
     def _check(self, call: Call) -> None:
         check_call(self._core, call)

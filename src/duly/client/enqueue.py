@@ -1,7 +1,22 @@
 """Turning prepared calls into batches, and passing each through the middleware to be stored."""
 
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+)
 from functools import partial
 from typing import Any, Protocol
 
@@ -13,6 +28,7 @@ from duly.client import events
 from duly.client.core import Core
 from duly.client.extensions import Event, Outgoing
 from duly.client.handle import Handles
+from duly.client.middleware import enter, for_plain
 from duly.client.origins import current_origin
 from duly.client.signals import OutgoingSignal
 from duly.client.storing import (
@@ -116,7 +132,7 @@ def store_batch(core: Core, batch: EnqueueBatch, connection: object) -> None:
 
 async def adeliver(core: Core, batch: EnqueueBatch, deadline: Deadline | None = None) -> None:
     deadline = deadline or Deadline()
-    with through_middleware(core, batch):
+    async with athrough_middleware(core, batch):
         framework = core.framework_transaction
         if framework and await framework.atake(batch, batch.connection, deadline):
             return
@@ -216,6 +232,49 @@ def _noting_progress(core: Core) -> Iterator[Handles]:
 
 @contextmanager
 def through_middleware(core: Core, batch: EnqueueBatch) -> Iterator[None]:
+    if not (jobs := _outgoing(core, batch)):
+        yield
+        return
+    # Middleware sees a failure but can't swallow it, which would fake an enqueue.
+    failure = None
+    with ExitStack() as stack:
+        try:
+            for outgoing, entry in zip(jobs, batch.entries, strict=True):
+                for middleware in core.middleware:
+                    stack.enter_context(for_plain(middleware, "enqueue", outgoing))
+                entry.insert.meta = _with_headers(entry.insert.meta, outgoing)
+            yield
+        except BaseException as error:
+            failure = error
+            raise
+    if failure:
+        raise failure
+
+
+def athrough_middleware(core: Core, batch: EnqueueBatch) -> AbstractAsyncContextManager[None]:
+    # An event loop keeps track of each async generator, which an enqueue would notice.
+    return _athrough(core, batch, jobs) if (jobs := _outgoing(core, batch)) else nullcontext()
+
+
+@asynccontextmanager
+async def _athrough(core: Core, batch: EnqueueBatch, jobs: list[Outgoing]) -> AsyncIterator[None]:
+    failure = None
+    async with AsyncExitStack() as stack:
+        try:
+            for outgoing, entry in zip(jobs, batch.entries, strict=True):
+                for middleware in core.middleware:
+                    await enter(stack, middleware, "enqueue", outgoing)
+                entry.insert.meta = _with_headers(entry.insert.meta, outgoing)
+            yield
+        except BaseException as error:
+            failure = error
+            raise
+    if failure:
+        raise failure
+
+
+def _outgoing(core: Core, batch: EnqueueBatch) -> list[Outgoing]:
+    """Empty if there are no headers to add, and no middleware."""
     inserts = [entry.insert for entry in batch.entries]
     if (size := sum([len(insert.payload) for insert in inserts])) > MAX_BATCH_BYTES:
         raise InvalidArguments(
@@ -223,25 +282,11 @@ def through_middleware(core: Core, batch: EnqueueBatch) -> Iterator[None]:
             f"batch may take {MAX_BATCH_BYTES:,}. Enqueue fewer at a time."
         )
     if not (headers := bound_headers()) and not core.middleware:
-        yield
-        return
-    # Middleware sees a failure but can't swallow it, which would fake an enqueue.
-    failure = None
-    with ExitStack() as stack:
-        try:
-            for call, insert in zip(batch.calls, inserts, strict=True):
-                outgoing = Outgoing(
-                    insert.id, insert.name, insert.queue, call._args, call._kwargs, dict(headers)
-                )
-                for middleware in core.middleware:
-                    stack.enter_context(middleware.enqueue(outgoing))
-                insert.meta = _with_headers(insert.meta, outgoing)
-            yield
-        except BaseException as error:
-            failure = error
-            raise
-    if failure:
-        raise failure
+        return []
+    return [
+        Outgoing(insert.id, insert.name, insert.queue, call._args, call._kwargs, dict(headers))
+        for call, insert in zip(batch.calls, inserts, strict=True)
+    ]
 
 
 def _with_headers(meta: str, outgoing: Outgoing) -> str:

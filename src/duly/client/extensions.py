@@ -1,7 +1,7 @@
 """What hooks and middleware are given."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
@@ -83,11 +83,27 @@ class Outgoing(Struct, frozen=True):
     headers: dict[str, str]
 
 
+Manager = AbstractContextManager[object] | AbstractAsyncContextManager[object]
+
+
 class Middleware:
-    """Override either method with a context manager. One serves plain and async jobs alike."""
+    """Override any method with a context manager, plain or async.
 
-    def enqueue(self, outgoing: Outgoing, /) -> AbstractContextManager[object]:
+    Either of a pair serves plain and async code alike. With both, async code gets the twin.
+    """
+
+    def enqueue(self, outgoing: Outgoing, /) -> Manager:
         return nullcontext()
 
-    def run(self, run: "Run", /) -> AbstractContextManager[object]:
+    def aenqueue(self, outgoing: Outgoing, /) -> Manager:
         return nullcontext()
+
+    def run(self, run: "Run", /) -> Manager:
+        return nullcontext()
+
+    def arun(self, run: "Run", /) -> Manager:
+        return nullcontext()
+
+
+class Immediate(Middleware):
+    """Duly's own, whose plain methods never block, and so may be called on an event loop."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from duly.client.extensions import Middleware, Outgoing
+from duly.client.extensions import Immediate, Outgoing
 from duly.client.run import Run
 from duly.model.errors import needs_extra
 from duly.model.retry import Snooze
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider
 
 
-class Tracing(Middleware):
+class Tracing(Immediate):
     """A span for each enqueue, and one for each run that links to it."""
 
     def __init__(self, tracer_provider: "TracerProvider | None" = None) -> None:

@@ -11,7 +11,7 @@ from duly.model.errors import Unavailable
 from duly.runtime.batch_queue import BatchQueue, Ticket, release
 from duly.runtime.forks import PerProcess
 from duly.runtime.greenlets import wait_for
-from duly.runtime.operations import Operation, Pause, Request, follow
+from duly.runtime.operations import Operation, Pause, Request, Twins, follow
 from duly.runtime.threads import join_all
 
 if TYPE_CHECKING:
@@ -80,6 +80,8 @@ class Batcher:
                         if isinstance(step, Pause):
                             await asyncio.sleep(step.seconds)
                             deadline.restart()
+                        elif isinstance(step, Twins):
+                            answer = await step.awaited()
                         elif isinstance(step, list):
                             answer = await self.ask(step, deadline)
                         else:

@@ -8,10 +8,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import copy_context
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from duly.runtime.batch_queue import release
 from duly.runtime.threads import OwnThread
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 T = TypeVar("T")
 
@@ -22,7 +25,7 @@ _AT_ONCE = nullcontext()
 
 def call(function: Callable[[Any], T], argument: object) -> T:
     """For a caller that can't await. If it is on a loop, the loop waits too."""
-    return _start(lambda: function(argument)).result() if _is_on_loop() else function(argument)
+    return _start(lambda: function(argument)).result() if running_loop() else function(argument)
 
 
 async def acall(function: Callable[[], T], turn: AbstractContextManager[object] = _AT_ONCE) -> T:
@@ -62,7 +65,8 @@ def _start(function: Callable[[], T], turn: AbstractContextManager[object] = _AT
     return future
 
 
-def _is_on_loop() -> bool:
+def running_loop() -> "AbstractEventLoop | None":
+    loop = None
     with suppress(KeyError, RuntimeError):
-        return bool(sys.modules["asyncio"].get_running_loop())
-    return False
+        loop = sys.modules["asyncio"].get_running_loop()
+    return loop

@@ -6,7 +6,7 @@ An operation is a generator, which yields a request and is sent the answer or th
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Hashable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 from msgspec import Struct
@@ -79,7 +79,14 @@ class Pause(Struct):
     seconds: float = 0
 
 
-Step = Request | list[Request] | Pause  # A list is answered with a list.
+class Twins(Struct):
+    """A call in two versions, of which the caller makes the one of its own kind."""
+
+    plain: Callable[[], object]
+    awaited: Callable[[], Awaitable[object]]
+
+
+Step = Request | list[Request] | Pause | Twins  # A list is answered with a list.
 Operation = Generator[Step, Any, T]
 
 
@@ -96,6 +103,8 @@ def follow(operation: Operation[T], perform: Callable[[Any, Request], object], t
                     answer = perform(target, step)
                 elif isinstance(step, list):
                     answer = _perform_list(target, step)
+                elif isinstance(step, Twins):
+                    answer = step.plain()
                 else:
                     time.sleep(step.seconds)
                     answer = None

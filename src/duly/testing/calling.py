@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from duly.model.errors import Error
 from duly.model.steps import Suspended
+from duly.runtime import loops
 
 T = TypeVar("T")
 # Yields each piece of users' code, and is sent its result or thrown its exception.
@@ -20,7 +21,8 @@ def follow(steps: Steps[T], runner: asyncio.Runner) -> T:
         call = next(steps)
         while True:
             try:
-                result = (context := Context()).run(call)
+                with loops.lent(runner.get_loop):
+                    result = (context := Context()).run(call)
                 if inspect.isawaitable(result):
                     _refuse_inside_loop()
                     result = runner.run(_awaited(result), context=context)

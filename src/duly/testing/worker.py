@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from duly.client.core import Core
-from duly.client.extensions import Event
+from duly.client.extensions import Event, Immediate
 from duly.features.batches.batcher import Batcher, Sweep
 from duly.features.batches.lanes import is_batch
 from duly.features.circuit_breaker import CircuitBreaker
@@ -29,7 +29,7 @@ from duly.model.routes import split
 from duly.model.steps import Suspended, Wait, is_suspension, saving
 from duly.model.units import LONGEST
 from duly.model.wake_ups import time_of
-from duly.runtime import log_capture
+from duly.runtime import log_capture, loops, off_loop
 from duly.stores.job_source import StoreJobSource
 from duly.stores.protocol import ClaimRequest, Lease
 from duly.stores.records import dump
@@ -39,7 +39,7 @@ from duly.testing.clock import StillClock
 from duly.testing.store import ScratchStore
 from duly.worker.dispatcher.cycle import Cycle
 from duly.worker.dispatcher.outcome import Outcome
-from duly.worker.executors.base import around, decode
+from duly.worker.executors.base import acall, around, decode, finish
 from duly.worker.executors.task import Task
 from duly.worker.maintenance.recovery import hand_back
 
@@ -193,10 +193,21 @@ class InlineWorker:
 
     def _call(self, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True
+        middleware = self.core.middleware
         with ExitStack() as stack:
-            stack.enter_context(around(self.core.middleware, task.run))
+            if task.definition.is_async:
+                # Django's must be entered off the loop, or it can't see the test's connections.
+                outer = [*itertools.takewhile(lambda it: isinstance(it, Immediate), middleware)]
+                stack.enter_context(around(outer, task.run))
+                job = acall(middleware[len(outer) :], task, (args, kwargs))
+                return _within(stack.pop_all(), task, job)
+            stack.enter_context(around(middleware, task.run))
             result = task.definition.function(*args, **kwargs)
-            return _within(stack.pop_all(), task, result) if inspect.isawaitable(result) else result
+            if not inspect.isawaitable(result):
+                return result
+            if off_loop.running_loop():
+                return _within(stack.pop_all(), task, result)
+            return loops.Waiter().wait(finish(task, result))
 
 
 def _interruption_in(error: BaseException) -> BaseException | None:
@@ -209,8 +220,4 @@ def _interruption_in(error: BaseException) -> BaseException | None:
 async def _within(stack: ExitStack, task: Task, awaitable: Awaitable[Any]) -> Any:
     __tracebackhide__ = True
     with stack:
-        try:
-            return await awaitable
-        finally:  # As in a worker, the steps that are under way are saved.
-            for steps in task.run._steps:
-                await steps.finish_calls()
+        return await finish(task, awaitable)

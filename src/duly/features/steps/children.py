@@ -5,7 +5,7 @@ for and keep the result of. Once all have ended, the parent saves their results 
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
@@ -39,9 +39,9 @@ from duly.stores.records import dump
 from duly.stores.requests import ReadJobs, ReadRecords, ReadTime, Write, apply, read_record
 
 Result = tuple[str, str]  # A child's job, and what it returned.
-# Given what their ids start with and the first one's number, it gives the changes that enqueue the
-# next few children, and how many that is. They are written inside its `with`.
-Enqueue = Callable[[str, int], AbstractContextManager[tuple[int, list[Change]]]]
+# Given what their ids start with and the first one's number, it enqueues the next few children.
+# To do so it calls the function with how many that is, and the changes to write.
+Enqueue = Callable[[str, int, Callable[[int, list[Change]], Operation[Saved]]], Operation[Saved]]
 
 _READ_AT_ONCE = 250
 _PAGE_BYTES = 2**20
@@ -114,21 +114,22 @@ def _start(journal: Journal, state: Saved, count: int, enqueue: Enqueue) -> Oper
             f"{state.step} has {count:,} calls, but had {state.count:,} in the run that began to "
             "start them. Make its calls from the job's arguments, or from a step's result."
         )
-    stored = dump(state) if state.started else None
     while state.started < state.count:
-        with enqueue(state.flow, state.started) as (added, changes):
-            if not state.started:
-                changes.append(Put(children_lane(state.flow), str(state.count)))
-            state = replace(state, started=state.started + added)
-            [(key, text)] = journal.record(state).items()
-            is_written = yield from journal.write(
-                {}, [Put(key, text or "", expect=stored), *changes]
-            )
-            # A write whose reply was lost is refused when it is sent again.
-            if not is_written and (yield from journal.ask(ReadRecords((key,)))) != [text]:
-                journal.lost()
-        stored = text
+        state = yield from enqueue(state.flow, state.started, partial(_write, journal, state))
         yield Pause()
+
+
+def _write(journal: Journal, state: Saved, added: int, changes: list[Change]) -> Operation[Saved]:
+    stored = dump(state) if state.started else None
+    if not state.started:
+        changes.append(Put(children_lane(state.flow), str(state.count)))
+    state = replace(state, started=state.started + added)
+    [(key, text)] = journal.record(state).items()
+    is_written = yield from journal.write({}, [Put(key, text or "", expect=stored), *changes])
+    # A write whose reply was lost is refused when it is sent again.
+    if not is_written and (yield from journal.ask(ReadRecords((key,)))) != [text]:
+        journal.lost()
+    return state
 
 
 def _results(journal: Journal, failures: Failures, state: Saved) -> Operation[list[Result]]:

@@ -15,7 +15,7 @@ from django.utils import timezone
 from msgspec.structs import replace
 
 from duly.client import declare
-from duly.client.extensions import Middleware, Outgoing
+from duly.client.extensions import Immediate, Outgoing
 from duly.client.job import Enqueuer, Job
 from duly.client.origins import enqueued_by
 from duly.interop.django import app
@@ -40,7 +40,7 @@ _declared: dict[str, tuple[Any, Job[..., Any, Any]]] = {}
 _info: ContextVar[TaskInfo | None] = ContextVar("duly.django.task", default=None)
 
 
-class _AddTaskInfo(Middleware):
+class _AddTaskInfo(Immediate):
     @contextmanager
     def enqueue(self, outgoing: Outgoing, /) -> Iterator[None]:
         if outgoing.job in _declared and (info := _info.get()):

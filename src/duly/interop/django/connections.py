@@ -9,7 +9,7 @@ from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 from django.db import connections
 
 from duly.client.app import App
-from duly.client.extensions import Middleware
+from duly.client.extensions import Immediate
 from duly.client.run import Run
 from duly.interop.django import manual_commits
 from duly.interop.django.sandbox import under_test
@@ -28,7 +28,7 @@ def install(app: App) -> None:
                 app.on(moment)(_close_old)
 
 
-class CleanConnections(Middleware):
+class CleanConnections(Immediate):
     @contextmanager
     def run(self, run: Run, /) -> Iterator[None]:
         _close_old()
@@ -54,7 +54,7 @@ def _own_thread() -> Iterator[None]:
     """For the async ORM, as under ASGI. Otherwise all jobs share one connection, for ever.
 
     The thread starts only if the job uses it. `async with ThreadSensitiveContext()` does the
-    same, but middleware can't await.
+    same, but leaves the connections open, and waits for a cancelled job's query.
     """
     shared = [each for each in connections.all(initialized_only=True) if each.in_atomic_block]
     if under_test() and not shared:  # An async test has a thread for the ORM already.

@@ -4,12 +4,18 @@ import math
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Awaitable, Callable
+from contextlib import (
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    nullcontext,
+)
 from functools import partial
 from typing import Any
 
 from duly.client.extensions import Middleware
+from duly.client.middleware import enter, for_plain
 from duly.client.run import Run
 from duly.runtime import off_loop
 from duly.runtime.run import current_run
@@ -54,12 +60,7 @@ class Caller:
     async def arun(self, task: Task) -> None:
         try:
             if self._begin(task) and (arguments := await _adecode(task)):
-                with around(self._middleware, task.run):
-                    try:
-                        task.result = await task.definition.function(*arguments[0], **arguments[1])
-                    finally:  # If one of its concurrent steps raised, the others are still saved.
-                        for steps in task.run._steps:
-                            await steps.finish_calls()
+                await acall(self._middleware, task, arguments)
                 task.returned(task.result)
         except BaseException as error:
             task.unwound(error)
@@ -112,5 +113,26 @@ def around(middleware: list[Middleware], run: Run) -> AbstractContextManager[obj
         return _NO_MIDDLEWARE
     with ExitStack() as stack:
         for each in middleware:
-            stack.enter_context(each.run(run))
+            stack.enter_context(for_plain(each, "run", run))
         return stack.pop_all()
+
+
+async def acall(middleware: list[Middleware], task: Task, arguments: Arguments) -> Any:
+    """Calls an async job inside the middleware."""
+    current_run.set(task.run)
+    if not middleware:
+        return await finish(task, task.definition.function(*arguments[0], **arguments[1]))
+    async with AsyncExitStack() as stack:
+        for each in middleware:
+            await enter(stack, each, "run", task.run)
+        await finish(task, task.definition.function(*arguments[0], **arguments[1]))
+    return task.result
+
+
+async def finish(task: Task, job: Awaitable[Any]) -> Any:
+    try:
+        task.result = await job
+    finally:  # If one of its concurrent steps raised, the others are still saved.
+        for steps in task.run._steps:
+            await steps.finish_calls()
+    return task.result

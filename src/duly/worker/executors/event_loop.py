@@ -1,14 +1,13 @@
 """Runs async jobs on the process's one event loop, which has a thread of its own."""
 
 import inspect
-import threading
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from contextvars import Context
-from functools import cache, cached_property
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from duly.client.extensions import Middleware
+from duly.runtime import loops
 from duly.runtime.run import current_run
 from duly.worker.executors.base import Caller, Executor
 from duly.worker.executors.loop_steps import StepTimer
@@ -18,8 +17,6 @@ from duly.worker.running_jobs import Place, RunningJobs
 
 if TYPE_CHECKING:
     import asyncio
-
-_starting = threading.Lock()
 
 
 class LoopExecutor(Executor):
@@ -37,10 +34,10 @@ class LoopExecutor(Executor):
         self._timers: dict[Task, asyncio.TimerHandle] = {}
 
     def start(self, tasks: list[Task]) -> None:
-        _loop().call_soon_threadsafe(self._schedule, tasks)
+        loops.shared().call_soon_threadsafe(self._schedule, tasks)
 
     def interrupt(self, task: Task) -> None:
-        _loop().call_soon_threadsafe(cancel, task)
+        loops.shared().call_soon_threadsafe(cancel, task)
 
     # These two are made on the loop's thread.
     @cached_property
@@ -49,10 +46,10 @@ class LoopExecutor(Executor):
 
     @cached_property
     def _steps(self) -> StepTimer:
-        return StepTimer(_loop(), self._table)
+        return StepTimer(loops.shared(), self._table)
 
     def _schedule(self, tasks: list[Task]) -> None:
-        loop, slots = _loop(), self._steps.slots
+        loop, slots = loops.shared(), self._steps.slots
         for task in tasks:
             slots[task.run], context = task.slot, self._start_up.copy()
             context.run(current_run.set, task.run)
@@ -75,7 +72,7 @@ class LoopExecutor(Executor):
 
     def _time_out(self, task: Task) -> None:
         if (left := task.control.time_left()) > 0:
-            self._timers[task] = _loop().call_later(left, self._time_out, task)
+            self._timers[task] = loops.shared().call_later(left, self._time_out, task)
         else:
             cancel(task)
 
@@ -94,7 +91,7 @@ def wait(awaitable: Awaitable[Any], context: Context | None = None) -> Any:
         return await asyncio.create_task(awaited(awaitable), context=context)
 
     coroutine = awaited(awaitable) if context is None else in_context()
-    return asyncio.run_coroutine_threadsafe(coroutine, _loop()).result()
+    return asyncio.run_coroutine_threadsafe(coroutine, loops.shared()).result()
 
 
 def cancel(task: Task) -> None:
@@ -107,23 +104,3 @@ def cancel(task: Task) -> None:
 
 async def awaited(awaitable: Awaitable[Any]) -> Any:
     return await awaitable
-
-
-def _loop() -> "asyncio.AbstractEventLoop":
-    with _starting:
-        return _start_loop()
-
-
-@cache
-def _start_loop() -> "asyncio.AbstractEventLoop":
-    import asyncio  # An app with no async code is spared its memory.
-
-    def spin() -> None:
-        while True:
-            # A job's own task can stop the loop, or throw these through it. Others still need it.
-            with suppress(SystemExit, KeyboardInterrupt):
-                loop.run_forever()
-
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=spin, name="duly-loop", daemon=True).start()
-    return loop

@@ -21,7 +21,7 @@ from duly.client.loading import load_app
 from duly.features.batches.lanes import is_batch
 from duly.model.errors import Error, Timeout
 from duly.model.jobs import meta_of
-from duly.runtime import logs
+from duly.runtime import logs, loops
 from duly.runtime.periodic import PeriodicTask
 from duly.runtime.run import Awaited, running
 from duly.worker import process_setup, store_rpc
@@ -68,6 +68,10 @@ class Slot:
 
     def serve(self) -> bool:
         """Says whether to wait for the threads that jobs left. After a time-out they may hang."""
+        with loops.lent(lambda: self._loop):
+            return self._serve()
+
+    def _serve(self) -> bool:
         running.on_other_thread_waiting = self._note_waiting
         running.is_draining = self._table.is_draining
         # The child learns of this process's death from the socket, so no fork may keep it open.
