@@ -8,6 +8,7 @@ from duly.client.handle import Handle
 from duly.client.job import Job
 from duly.client.run import Run, current
 from duly.client.workflow import Failed, Workflow, WorkflowHandle
+from duly.features.on_dead import DeadJob
 from duly.interop.systems import Celery, Sidekiq
 from duly.model.controls import Concurrency, Debounce, Rate, Unique
 from duly.model.cron import Cron, Every
@@ -22,7 +23,7 @@ from duly.model.errors import (
 )
 from duly.model.jobs import Progress, State
 from duly.model.policies import Deadline, Depth, Fixed, Latency
-from duly.model.retry import Abort, Retry, Snooze
+from duly.model.retry import Abort, Retry, RetryIn, Snooze
 from duly.model.steps import InvalidStep
 from duly.observe.alerts.channels import PagerDuty, Slack, Webhook
 from duly.observe.tracing import Tracing
@@ -38,6 +39,7 @@ __all__ = [
     "Celery",
     "Concurrency",
     "Cron",
+    "DeadJob",
     "Deadline",
     "Debounce",
     "Depth",
@@ -60,6 +62,7 @@ __all__ = [
     "Progress",
     "Rate",
     "Retry",
+    "RetryIn",
     "Run",
     "Sidekiq",
     "Slack",

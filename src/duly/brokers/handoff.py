@@ -16,7 +16,7 @@ from duly.brokers.protocol import Delivery
 from duly.brokers.registry import Brokers
 from duly.model.changes import Drop, Group, Insert, Move, Remove
 from duly.model.finalizers import finalizers_of
-from duly.model.jobs import VANISHED, Cancellation, Failure, State, read_meta
+from duly.model.jobs import CRASHES_TO_DIE, VANISHED, Cancellation, Failure, State, read_meta
 from duly.model.keys import OUTBOX_LANE, SENT, STEPS_DELETED, TOMBSTONE
 from duly.model.routes import split
 from duly.stores.cancel import cancel_stored
@@ -94,7 +94,8 @@ def _groups(it: Handoff, now: float, due: float, cancel: Cancellation | None) ->
     message = it.delivery.message
     meta, enqueued = read_meta(message.meta), min(message.enqueued, now)
     meta.cancel = cancel
-    if it.redriven:
+    if it.redriven:  # A worker makes it dead, since only the app's code knows what follows that.
+        meta.crashes = CRASHES_TO_DIE
         meta.add_failure(Failure(now, "crash", _REDRIVEN))
     elif it.delivery.repeated and not it.owner:
         meta.crashes, meta.vanished = meta.crashes + 1, meta.vanished + 1
@@ -115,10 +116,9 @@ def _groups(it: Handoff, now: float, due: float, cancel: Cancellation | None) ->
     uncancelled = [] if cancel else [Drop(TOMBSTONE + message.id, UNSET if it.is_done else None)]
     unfinished = Drop(STEPS_DELETED + message.id, None)
     groups: list[Group] = [[insert, Drop(SENT + message.id), unfinished, *uncancelled]]
-    if it.owner or it.redriven:
+    if it.owner:
         insert.at = now + _UNTIL_MOVED
-        state = State.RUNNING if it.owner else State.DEAD
-        groups.append([Move(message.id, 1, state, enqueued - now, owner=it.owner)])
+        groups.append([Move(message.id, 1, State.RUNNING, enqueued - now, owner=it.owner)])
     return groups
 
 

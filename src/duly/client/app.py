@@ -14,6 +14,7 @@ from duly.client.extensions import Middleware, Moment
 from duly.client.handle import Handle
 from duly.client.job import Job, checked_key
 from duly.client.middleware import check_middleware
+from duly.client.options import unknown_option
 from duly.client.workflow import Workflow, WorkflowHandle, find_workflow
 from duly.features.cron import schedules
 from duly.model.callables import entry_point, signature_of
@@ -125,16 +126,21 @@ class App:
         expires: Duration | None = None,
         isolation: Isolation | None = None,
         injected: Sequence[str] = (),
+        on_dead: Job[..., Any, Any] | None = None,
         _batch: int = 0,
+        **unknown: object,
     ) -> _Decorator | _InjectingDecorator:
         """Make a function a job that starts `within` a time of being due, or on a named `queue`.
 
         `aliases` are its old names. With `keep`, the finished job and its result stay that long.
         `fair_by` names the argument whose values take turns. With `isolation="process"` it runs on
         the main thread of a process that runs nothing else meanwhile. `injected` names the
-        parameters that a decorator supplies, which `enqueue` then doesn't take.
+        parameters that a decorator supplies, which `enqueue` then doesn't take. `on_dead` is a
+        job to enqueue, with the same arguments, if this one dies.
         """
         core = self._core
+        if unknown:
+            raise InvalidJob(unknown_option(unknown, "@app.job", App.job))
         if _bare is not None:
             raise InvalidJob(
                 "A job needs within= or queue=. "
@@ -175,6 +181,7 @@ class App:
             )
             if _batch:
                 batch.check_function(definition)
+            definition = declare.with_on_dead(core, definition, on_dead)
             declare.check_rules(definition, core.definitions.values())
             core.place(definition.queue, None)
             routing.check_job(core.catalog, definition)

@@ -35,7 +35,6 @@ _WAYS_OUT = {
     "unique": "Enqueue with idempotency_key=, or drop the duplicates in the function.",
     "limits": "To limit its calls, give it a queue with concurrency= and max_workers=.",
     "fair_by": "A batch mixes everyone's items, in order of due time. Use priority= to rank them.",
-    "on_dead": "Use @app.on('dead'), which is called for each item that dies.",
 }
 
 

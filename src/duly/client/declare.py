@@ -6,7 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, TypedDict, get_args
 
+from msgspec.structs import replace
+
+from duly.client.core import Core
+from duly.client.job import Job
 from duly.features.cron.schedules import payload_of
+from duly.features.on_dead import handler_for
 from duly.model.callables import enclosed, entry_point, is_decorated, layers, signature_of
 from duly.model.controls import Concurrency, Debounce, Key, Limit, Rate, Unique, argument_names
 from duly.model.cron import Cron
@@ -56,6 +61,7 @@ class CommonOptions(TypedDict, total=False):
     retry: Retry
     expires: Duration | None
     isolation: Isolation | None
+    on_dead: "Job[..., Any, Any] | None"
 
 
 class JobOptions(CommonOptions, total=False):
@@ -274,6 +280,17 @@ def isolation_of(isolation: Isolation | None) -> Isolation | None:
 
 def cron_of(cron: Cron | str) -> Cron:
     return cron if isinstance(cron, Cron) else Cron(cron)
+
+
+def with_on_dead(core: Core, job: Definition, handler: object) -> Definition:
+    if handler is None:
+        return job
+    if not isinstance(handler, Job) or handler._core is not core:
+        raise InvalidJob(
+            f"on_dead={handler!r:.60} of {job.name} must be another of this app's jobs. "
+            "Put @app.job(...) above that function, and pass the function itself."
+        )
+    return replace(job, on_dead=handler_for(job, handler._definition))
 
 
 def unique_of(unique: object) -> Unique | None:

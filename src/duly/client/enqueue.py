@@ -44,7 +44,7 @@ from duly.model.changes import Put
 from duly.model.definition import Definition, Options
 from duly.model.errors import InvalidArguments
 from duly.model.ids import broker_id, new_ids
-from duly.model.jobs import Metadata, read_meta
+from duly.model.jobs import MAX_HEADER_BYTES, Metadata, are_headers, read_meta
 from duly.model.routes import routed
 from duly.runtime.batching import Deadline
 from duly.runtime.log_context import bound_headers
@@ -55,7 +55,6 @@ from duly.stores.caller_connection import (
 
 BATCH = 1000
 MAX_BATCH_BYTES = 256 * 2**20
-MAX_HEADER_BYTES = 16 * 2**10
 
 
 class Call(Struct, frozen=True):
@@ -284,14 +283,20 @@ def _outgoing(core: Core, batch: EnqueueBatch) -> list[Outgoing]:
     if not (headers := bound_headers()) and not core.middleware:
         return []
     return [
-        Outgoing(insert.id, insert.name, insert.queue, call._args, call._kwargs, dict(headers))
+        Outgoing(
+            insert.id,
+            insert.name,
+            insert.queue,
+            call._args,
+            call._kwargs,
+            {**headers, **call._options.headers},
+        )
         for call, insert in zip(batch.calls, inserts, strict=True)
     ]
 
 
 def _with_headers(meta: str, outgoing: Outgoing) -> str:
-    texts = [*outgoing.headers, *outgoing.headers.values()]
-    if not all(isinstance(text, str) for text in texts) or sum(map(len, texts)) > MAX_HEADER_BYTES:
+    if not are_headers(outgoing.headers):
         raise InvalidArguments(
             f"{outgoing.job} was not enqueued: its headers and log context may hold only strings, "
             f"and {MAX_HEADER_BYTES:,} characters in all."

@@ -1,13 +1,14 @@
 """A function that can also be enqueued."""
 
 import functools
-import time
+from collections.abc import Mapping
 from datetime import datetime
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, Never, ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
 from duly.brokers import routing
+from duly.client import options as checks
 from duly.client import pickling
 from duly.client.core import Core
 from duly.client.enqueue import Call, asend, send
@@ -17,13 +18,15 @@ from duly.model.definition import Definition, Options
 from duly.model.errors import InvalidArguments
 from duly.model.jobs import storable
 from duly.model.routes import read_address
-from duly.model.units import LONGEST, Duration, positive_seconds, seconds
+from duly.model.units import Duration, moment, positive_seconds, seconds
 from duly.runtime.batching import Deadline
 from duly.runtime.operations import Operation
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 Returned = TypeVar("Returned", covariant=True)
+
+_moment = moment  # `duly.testing` replaces it with one that follows its own clock.
 
 
 class Enqueuer(Generic[P, R]):
@@ -63,6 +66,10 @@ class Enqueuer(Generic[P, R]):
     def with_options(
         self,
         *,
+        within: Duration | None = None,
+        queue: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: Duration | None = None,
         delay: Duration | None = None,
         at: datetime | None = None,
         priority: int | None = None,
@@ -72,8 +79,12 @@ class Enqueuer(Generic[P, R]):
         connection: object = None,
         group: str | None = None,
         to: str | None = None,
+        **unknown: Never,
     ) -> "Enqueuer[P, R]":
-        """`priority` runs from -10 to 10, and higher goes first within the job's queue.
+        """`within` or `queue` chooses another of the app's queues, and `timeout` another time-out.
+
+        `headers` are for its runs and hooks to read. `priority` runs from -10 to 10, and higher
+        goes first within the job's queue.
 
         A job that has not started `expires` after its enqueue is cancelled. An `idempotency_key`
         that was used within `idempotency_ttl`, a day by default, returns the first job's handle.
@@ -81,7 +92,20 @@ class Enqueuer(Generic[P, R]):
         The jobs of one `group` on a queue run one at a time, in order. `to` is "host:NAME" or
         "tag:NAME", and only such a worker will run the job.
         """
-        changes: dict[str, Any] = {}
+        if unknown:
+            raise InvalidArguments(
+                checks.unknown_option(unknown, "with_options", Enqueuer.with_options)
+            )
+        job, changes = self._definition, dict[str, Any]()
+        if within is not None or queue is not None:
+            job = job.on_queue(checks.chosen_queue(self._core.catalog, job, within, queue))
+            routing.check_job(self._core.catalog, job)
+            is_own = job.queue == self._core.definitions[job.name].queue
+            changes.update(queue="" if is_own else job.queue)
+        if headers is not None:
+            changes.update(headers=checks.merged_headers(self._options.headers, headers))
+        if timeout is not None:
+            changes.update(timeout=positive_seconds(timeout, "timeout"))
         if delay is not None and at is not None:
             raise InvalidArguments("Both delay= and at= say when the job is due. Give only one.")
         if delay is not None:
@@ -108,23 +132,15 @@ class Enqueuer(Generic[P, R]):
             changes.update(group=checked_key(group, "group"))
         if to is not None:
             changes.update(to=read_address(to))
-        if self._definition.batch and (group or to):
-            raise _not_for_items(self._definition, "take group=" if group else "take to=")
         options = replace(self._options, **changes)
-        if rule := self._definition.debounce:
-            rule._check_expiry(self._definition.name, options.expires, InvalidArguments)
-            if options.group:
-                raise InvalidArguments(
-                    f"{self._definition.name} is debounced, so it can't take group=: a merged call "
-                    "has no place of its own in the order. Its runs for one key keep theirs anyway."
-                )
-        routing.check_options(self._core.catalog, self._definition, options)
-        return Enqueuer(self._core, self._definition, options)
+        checks.check_against(job, options)
+        routing.check_options(self._core.catalog, job, options)
+        return Enqueuer(self._core, job, options)
 
     def _copies(self, call: Call) -> Operation[list[Call]]:
         """One for each process that a broadcast is for."""
         if self._definition.batch:
-            raise _not_for_items(self._definition, "be broadcast")
+            raise checks.not_for_items(self._definition, "be broadcast")
         job, options = self._definition, self._options
         if job.debounce:
             raise InvalidArguments(
@@ -176,24 +192,6 @@ def _pack_item(job: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         raise InvalidArguments(
             f"{error} A batch job is enqueued with one item of its list."
         ) from None
-
-
-def _not_for_items(job: Definition, what: str) -> InvalidArguments:
-    return InvalidArguments(
-        f"{job.name} can't {what}, since its items share calls on any worker. "
-        "Use an ordinary job for that."
-    )
-
-
-def _moment(at: datetime, what: str) -> float:
-    if not isinstance(at, datetime) or at.utcoffset() is None:
-        raise InvalidArguments(
-            f"{what}={at!r} needs to be a datetime with a time zone, since a naive one could mean "
-            "any hour. Add one, like tzinfo=datetime.UTC, or use a duration, like delay='1h'."
-        )
-    if at.timestamp() > time.time() + LONGEST:
-        raise InvalidArguments(f"{what}={at.isoformat()} is over 100 years away. Check the year.")
-    return max(at.timestamp(), 0)
 
 
 def checked_key(key: object, what: str) -> str:

@@ -8,9 +8,10 @@ from collections.abc import (
     Callable,
     Iterable,
     Iterator,
+    Mapping,
     Sequence,
 )
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any, ParamSpec, TypeVar, cast, overload
 
 from duly.client import job as jobs
@@ -18,6 +19,8 @@ from duly.client.children import Children
 from duly.client.core import Core
 from duly.client.enqueue import Call
 from duly.client.steps import Steps
+from duly.features.batches.lanes import is_batch
+from duly.features.on_dead import DeadJob
 from duly.features.steps import calls, children, values
 from duly.features.steps.journal import inside
 from duly.features.steps.loops import Loop
@@ -25,7 +28,7 @@ from duly.features.steps.scopes import AsyncItems, Items
 from duly.model.errors import Error
 from duly.model.jobs import Metadata, StoredJob
 from duly.model.steps import StepId
-from duly.model.units import Duration, seconds
+from duly.model.units import Duration, time_left
 from duly.runtime.operations import Operation
 from duly.runtime.run import BaseRun, RunControl, current_base
 
@@ -40,7 +43,8 @@ class Run(BaseRun):
     earlier run finished is found by its name, and returns at once.
     """
 
-    __slots__ = ("_core", "_steps")
+    __slots__ = ("_call", "_core", "_steps")
+    _call: tuple[tuple[Any, ...], dict[str, Any]]  # Set once its arguments are decoded.
 
     def __init__(
         self, core: Core, stored: StoredJob, job: str, meta: Metadata, control: RunControl
@@ -48,6 +52,29 @@ class Run(BaseRun):
         super().__init__(stored, job, meta, control)
         self._core = core
         self._steps: list[Steps] = []  # Empty until the job uses one.
+
+    @property
+    def arguments(self) -> Mapping[str, Any]:
+        """What the job's function is given, by parameter, with the defaults."""
+        if not hasattr(self, "_call"):
+            raise Error("current().arguments can't be read by the codec that is decoding them.")
+        bound = self._core.definitions[self.job].signature.bind(*self._call)
+        bound.apply_defaults()
+        return bound.arguments
+
+    @property
+    def is_last_attempt(self) -> bool:
+        """Whether an error would now make the job dead, even one that is normally retried."""
+        # A batch that fails is split, and none of its items is charged.
+        attempts = self._core.definitions[self.job].retry.attempts
+        return self.attempt >= attempts and not is_batch(self._stored)
+
+    @property
+    def dead_job(self) -> DeadJob | None:
+        """The job whose `on_dead` this is. None if it was enqueued in any other way."""
+        if (origin := self._meta.origin) and origin.kind == "death":
+            return DeadJob(origin.id, origin.name, self._meta.cause)
+        return None
 
     @property
     def idempotency_key(self) -> str:
@@ -198,7 +225,7 @@ class Run(BaseRun):
     def _sleep(self, name: str, duration: Duration | datetime) -> Operation[None]:
         if isinstance(duration, datetime):
             return calls.sleep(self._open().journal, name, 0, jobs._moment(duration, "duration"))
-        return calls.sleep(self._open().journal, name, _time_left(duration, "duration"), 0)
+        return calls.sleep(self._open().journal, name, time_left(duration, "duration"), 0)
 
     def _gather(
         self, name: str, calls: Iterable[Call]
@@ -241,13 +268,7 @@ def current() -> Run:
 
 
 def _limit(timeout: Duration | None) -> float | None:
-    return None if timeout is None else _time_left(timeout, "timeout")
-
-
-def _time_left(duration: Duration, what: str) -> float:
-    """A job may work it out from a deadline, and then it is negative in the run after the wait."""
-    value = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    return 0 if isinstance(value, int | float) and value < 0 else seconds(duration, what)
+    return None if timeout is None else time_left(timeout, "timeout")
 
 
 async def _each(items: Any) -> AsyncIterator[Any]:

@@ -35,6 +35,11 @@ class Entry(Struct, gc=False):
 def make_entry(
     job_id: str, job: Definition, payload: bytes, options: Options, meta: Metadata | None = None
 ) -> Entry:
+    if options.queue:
+        job = job.on_queue(options.queue)
+    if options.headers or options.timeout:
+        meta = meta or Metadata()
+        meta.headers, meta.timeout = {**meta.headers, **options.headers}, options.timeout
     queue = routed(job.queue, options.to)
     insert = Insert(job_id, queue, job.name, payload, options.delay, options.at, options.priority)
     entry = Entry(job_id, insert)
@@ -54,7 +59,8 @@ def make_entry(
     if job.fair_by:
         insert.tenant = digest(arguments, job.fair_by)
     if job.limits:
-        insert.lane = meta.lane = Lane.for_job(job, arguments, insert.priority, insert.tenant).name
+        lane = Lane.for_job(job, arguments, insert.priority, insert.tenant, options.queue)
+        insert.lane = meta.lane = lane.name
         meta.keyed_by = keyed_by(job)
     if options.group:  # It waits for its limits once it is first in its group.
         insert.lane = meta.group = group_lane(job.queue, options.group)

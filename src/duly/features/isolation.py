@@ -5,6 +5,7 @@ job that must not be restarted again is quarantined: its slot belongs to a child
 kind of job, so nothing that a neighbour does can end it.
 """
 
+import math
 import threading
 from typing import Literal, TypeVar
 
@@ -14,12 +15,11 @@ from duly.model.changes import Put
 from duly.model.definition import Definition
 from duly.model.jobs import RESTART, Metadata
 from duly.model.keys import BLOCKER, ISOLATED
-from duly.model.queues import Catalog, Isolation
+from duly.model.queues import Catalog, Isolation, Queue
 from duly.stores.protocol import RecordStore
 from duly.stores.records import dump, parse
 
 CRASHES_TO_RUN_ALONE = 2
-CRASHES_TO_DIE = 3
 QUARANTINED = "/solo"  # Ends the name of an owner that runs only quarantined jobs.
 _BLOCKER_KEPT = 86400
 # How Python and its library say that code must run on the thread that imported it.
@@ -45,8 +45,17 @@ class Blocker(Struct, frozen=True):
     line: str = ""
 
 
-def declared_isolation(catalog: Catalog, job: Definition) -> Isolation | None:
-    return job.isolation or catalog.queues[job.queue].isolation
+def declared_isolation(catalog: Catalog, job: Definition, queue: str = "") -> Isolation | None:
+    return job.isolation or strictest_queue(catalog, job, queue).isolation
+
+
+def strictest_queue(catalog: Catalog, job: Definition, queue: str) -> Queue:
+    """A call that chose another queue gets the process that either queue would give it."""
+    own = catalog.queues[job.queue]
+    if queue == job.queue or queue not in catalog.queues:
+        return own
+    both = own, catalog.queues[queue]
+    return min(both, key=lambda it: (it.isolation != "process", it.max_jobs or math.inf))
 
 
 def must_be_quarantined(meta: Metadata) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from duly.features.batches.lanes import is_batch
 from duly.model.changes import Move
 from duly.model.codec import SerializationError
-from duly.model.definition import Definition
+from duly.model.definition import Definition, as_enqueued
 from duly.model.errors import Corrupt, InvalidJob
 from duly.model.jobs import State, StoredJob, meta_of
 from duly.model.keys import PARKED_LANE
@@ -50,7 +50,11 @@ class Unparker:
         jobs, now = store.scan(lane, self._cursors.get(lane), _PAGE), store.now()
         more = len(jobs) == _PAGE
         self._cursors[lane] = (jobs[-1].at, jobs[-1].id) if more else None
-        moves = [[Move(j.id, j.version, State.READY)] for j in jobs if _is_due(j, definition, now)]
+        moves = [
+            [Move(job.id, job.version, State.READY)]
+            for job in jobs
+            if _is_due(job, as_enqueued(self._definitions, definition, meta_of(job)), now)
+        ]
         if moves and (count := sum(store.apply_each(moves))):
             logs.info("jobs unparked", job=definition.name, count=count)
         return more and bool(moves)

@@ -1,5 +1,6 @@
 """A job as it is stored."""
 
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any
 
@@ -25,6 +26,7 @@ ENDED = frozenset({State.DONE, State.DEAD, State.CANCELLED})
 STORED = tuple(state for state in State if state is not State.UNKNOWN)
 NOT_STORED = 0  # The version of a job that is still only a broker's message.
 LOG_CONTEXT = "log."  # Begins the name of each header that is a field of the log context.
+MAX_HEADER_BYTES = 16 * 2**10
 CANARY = "duly.canary"  # A drill's job, which every worker knows and which does nothing.
 CHILDREN = "u"  # Ends the `flow` of the children of a gather. No other id ends with it.
 STORED_NAMES = {"meta": "trail", "finalizers": "ending"}  # In columns, scripts and messages.
@@ -100,13 +102,15 @@ class Step(_Extensible):
 class Origin(Struct, array_like=True, frozen=True):
     """What enqueued a job, if that was not simply the application."""
 
-    # "job", "parent", "schedule", "run now", "workflow", "command", "django", or another system.
+    # "job", "parent", "death", "schedule", "run now", "workflow", "command", "django", or the name
+    # of another system.
     kind: str
     name: str = ""  # Of that job or schedule.
     id: str = ""  # Of that job, workflow or message.
 
 
 HISTORY_LENGTH = 25
+CRASHES_TO_DIE = 3
 OTHER_ARGUMENTS = "?"  # As `keyed_by`: its permits are for arguments that it no longer has.
 VANISHED = "its worker vanished"
 RESTART = "restart"  # The kind of failure that was not the job's fault, and is not charged.
@@ -146,6 +150,8 @@ class Metadata(_Extensible, rename={"permit_token": "ticket", "breaker_wait": "h
     group: str = ""  # The lane of its FIFO group.
     origin: Origin | None = None
     has_steps: bool = False  # An earlier run used them, so the next resumes its work.
+    timeout: float | None = None  # Given at its enqueue, in place of the job's own.
+    cause: str = ""  # If it is an `on_dead` job, the error that its origin died of.
 
     @property
     def enqueued_by(self) -> Origin | None:
@@ -238,6 +244,11 @@ class Progress(Struct, frozen=True):
     done: float
     total: float | None = None
     message: str = ""
+
+
+def are_headers(headers: Mapping[Any, Any]) -> bool:
+    texts = [*headers, *headers.values()]
+    return all(isinstance(it, str) for it in texts) and sum(map(len, texts)) <= MAX_HEADER_BYTES
 
 
 def storable(text: str, limit: int) -> str:

@@ -1,7 +1,8 @@
 """Durations and sizes, as people write them."""
 
 import re
-from datetime import timedelta
+import time
+from datetime import datetime, timedelta
 
 from duly.model.errors import Error, InvalidArguments, InvalidJob
 
@@ -51,6 +52,23 @@ def positive_seconds(duration: Duration, what: str, error: type[Error] = Invalid
 def optional_seconds(duration: Duration | None, what: str) -> float | None:
     """For a setting in a declaration."""
     return None if duration is None else positive_seconds(duration, what, InvalidJob)
+
+
+def moment(at: datetime, what: str) -> float:
+    if not isinstance(at, datetime) or at.utcoffset() is None:
+        raise InvalidArguments(
+            f"{what}={at!r} needs to be a datetime with a time zone, since a naive one could mean "
+            "any hour. Add one, like tzinfo=datetime.UTC, or use a duration, like delay='1h'."
+        )
+    if at.timestamp() > time.time() + LONGEST:
+        raise InvalidArguments(f"{what}={at.isoformat()} is over 100 years away. Check the year.")
+    return max(at.timestamp(), 0)
+
+
+def time_left(duration: Duration, what: str) -> float:
+    """For one that may be worked out from a deadline, and so be negative once that has passed."""
+    value = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    return 0 if isinstance(value, int | float) and value < 0 else seconds(duration, what)
 
 
 def whole_number(value: object, what: str, least: int) -> int:

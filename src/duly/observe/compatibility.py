@@ -9,8 +9,9 @@ from duly.client.core import Core
 from duly.features.batches.lanes import is_batch
 from duly.features.cron import schedules
 from duly.model.codec import SerializationError
+from duly.model.definition import as_enqueued
 from duly.model.errors import Corrupt, InvalidJob
-from duly.model.jobs import CANARY, State, StoredJob, meta_of, storable
+from duly.model.jobs import CANARY, State, StoredJob, meta_of, read_meta, storable
 from duly.model.queues import target_of
 from duly.model.routes import split
 from duly.model.secrets import scrub, secrets_in
@@ -62,7 +63,7 @@ def compare(core: Core, on_progress: Callable[[int, int], None]) -> Compatibilit
                 result.set_aside += 1
             elif job.name not in ("", CANARY) and not is_batch(job):
                 queue = split(job.queue)[0]
-                for mismatch in _mismatches(core, job.name, queue, job.payload, job.id):
+                for mismatch in _mismatches(core, job.name, queue, job.payload, job.id, job.meta):
                     note(mismatch, job.state.value)
         result.checked += len(page)
         on_progress(result.checked, total)
@@ -99,7 +100,9 @@ def _is_unmapped(job: StoredJob) -> bool:
     return bool(failures) and failures[0].kind == "unreadable" and not failures[0].worker
 
 
-def _mismatches(core: Core, name: str, queue: str, payload: bytes, what: str) -> Iterator[Mismatch]:
+def _mismatches(
+    core: Core, name: str, queue: str, payload: bytes, what: str, meta: str = ""
+) -> Iterator[Mismatch]:
     if (definition := core.definitions.get(name)) is None:
         fix = (
             f"If it is an @app.job that was renamed, give it aliases=[{name!r}]. "
@@ -108,7 +111,7 @@ def _mismatches(core: Core, name: str, queue: str, payload: bytes, what: str) ->
         yield Mismatch("unknown_job", name, queue, "The code has no job of that name.", fix, what)
     else:
         try:
-            definition.signature.verify(payload)
+            as_enqueued(core.definitions, definition, read_meta(meta)).signature.verify(payload)
         except (SerializationError, InvalidJob) as error:
             why = storable(scrub(str(error), secrets_in(payload)), 300).removesuffix(".")
             fix = (

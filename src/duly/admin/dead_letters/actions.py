@@ -152,6 +152,8 @@ def _afresh(job: StoredJob) -> Metadata:
         limited_at=round(time.time() - job.enqueued, 3) if old.lane else 0,
         origin=old.origin,
         has_steps=old.has_steps,
+        timeout=old.timeout,
+        cause=old.cause,
         unknown=old.unknown,
     )
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from duly.admin.results import NotFound
+from duly.features.limits.lanes import Lane
 from duly.model.batches import batches
 from duly.model.controls import Limit
 from duly.model.definition import Definition
@@ -59,8 +60,8 @@ class Usage:
         """One for each of its job's limits, unless the lane is from code with other limits."""
         if not lane.startswith(LIMIT_LANE):
             return []
-        _, _, joined, name = lane.split(" ", 3)
-        job, digests = self.jobs.get(name), joined.split(",")
+        parts = Lane.named(lane)
+        job, digests = self.jobs.get(parts.job), parts.keys
         if not job or [bool(it.key) for it in job.limits] != [*map(bool, digests)]:
             return []
         return [*map(Key, self._ids[job.name], digests)]

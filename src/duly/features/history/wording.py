@@ -12,6 +12,7 @@ _ORIGINS = {
     "run now": "a person, who ran the schedule {name} early",
     "workflow": "a workflow",
     "command": "a person, with `duly enqueue`",
+    "death": "the death of {name}",
     "django": "Django's task API",
     "celery": "a Celery message for {name}",
     "sidekiq": "a Sidekiq message for {name}",

@@ -16,6 +16,8 @@ from duly.model.signature import digest
 
 RELEASED_AT_ONCE = 1000  # From a lane that the code no longer has.
 _ONE_AT_A_TIME = Concurrency(1)
+# To the last release it reads as one key too many, so it moves those jobs to a lane of its own.
+_QUEUE = ",@"
 
 
 class Lane(NamedTuple):
@@ -25,17 +27,30 @@ class Lane(NamedTuple):
     tenant: str
     keys: tuple[str, ...]  # A digest of the arguments for each of the job's limits.
     job: str
+    queue: str = ""  # If it is not the job's own.
 
     @classmethod
     def for_job(
-        cls, job: Definition, arguments: Mapping[str, Any], priority: int, tenant: str
+        cls,
+        job: Definition,
+        arguments: Mapping[str, Any],
+        priority: int,
+        tenant: str,
+        queue: str = "",
     ) -> "Lane":
         keys = tuple(digest(arguments, limit.key) if limit.key else "" for limit in job.limits)
-        return cls(priority, tenant, keys, job.name)
+        return cls(priority, tenant, keys, job.name, queue)
+
+    @classmethod
+    def named(cls, name: str) -> "Lane":
+        priority, tenant, rest, job = name.removeprefix(LIMIT_LANE).split(" ", 3)
+        keys, _, queue = rest.partition(_QUEUE)
+        return cls(int(priority), tenant, tuple(keys.split(",")), job, queue)
 
     @property
     def name(self) -> str:
-        return f"{LIMIT_LANE}{self.priority} {self.tenant} {','.join(self.keys)} {self.job}"
+        keys = ",".join(self.keys) + (self.queue and _QUEUE + self.queue)
+        return f"{LIMIT_LANE}{self.priority} {self.tenant} {keys} {self.job}"
 
 
 def group_lane(queue: str, group: str) -> str:
@@ -63,9 +78,10 @@ class DeclaredLimits:
         self._jobs = jobs
         self._catalog = catalog
         self._known = -1  # How many jobs were declared when the next three were worked out.
-        self._queues: dict[str | None, set[str]] = {}  # By a limit's name.
+        self._queues: dict[str | int, set[str]] = {}  # By `_sharing_key`.
         self._stems: dict[str, list[tuple[str, int, Limit]]] = {}  # By a job's name.
         self._simple: set[str] = set()
+        self._chosen: frozenset[tuple[str, str]] = frozenset()  # Jobs, and queues that calls chose.
 
     def __bool__(self) -> bool:
         self._refresh()
@@ -75,17 +91,18 @@ class DeclaredLimits:
         """None if the lane is from code that has other jobs, or other limits."""
         if name.startswith(GROUP_LANE):
             return Needs(name, name.split("/")[1], {GROUP_HOLDER + name: _ONE_AT_A_TIME})
-        self._refresh()
-        priority, tenant, digests, job_name = name.removeprefix(LIMIT_LANE).split(" ", 3)
-        keys = digests.split(",")
+        priority, tenant, keys, job_name, queue = Lane.named(name)
         if not (job := self._jobs.get(job_name)) or len(keys) != len(job.limits):
             return None
+        if queue and (job_name, queue) not in self._chosen:  # Only its lanes can show this.
+            self._chosen, self._known = self._chosen | {(job_name, queue)}, -1
+        self._refresh()
         limits = {}
         for stem, place, limit in self._stems[job_name]:
             if bool(keys[place]) != bool(limit.key):
                 return None
             limits[f"{stem} {keys[place]}/"] = limit
-        return Needs(name, job.queue, limits, int(priority), tenant, job_name in self._simple)
+        return Needs(name, queue or job.queue, limits, priority, tenant, job_name in self._simple)
 
     def knows(self, subject: str) -> bool:
         """Whether the code has the job that a wake-up is about."""
@@ -93,7 +110,7 @@ class DeclaredLimits:
 
     def queues_sharing(self, limit: Limit) -> set[str]:
         """Empty unless several queues have jobs with this limit."""
-        return self._queues.get(limit.name, set())
+        return self._queues.get(_sharing_key(limit), set())
 
     def target(self, queue: str) -> float:
         declared = self._catalog.queues.get(queue)
@@ -108,18 +125,26 @@ class DeclaredLimits:
         if self._known == len(self._jobs):
             return
         jobs = dict(self._jobs)
-        queues = defaultdict[str | None, set[str]](set)
+        queues = defaultdict[str | int, set[str]](set)
         stems = defaultdict[str, list[tuple[str, int, Limit]]](list)
         for known_as, job in jobs.items():
             for place, limit in enumerate(job.limits):
-                queues[limit.name].add(job.queue)
+                key = _sharing_key(limit)
+                queues[key] |= {queue for name, queue in self._chosen if name == known_as}
+                if limit.name or queues[key]:
+                    queues[key].add(job.queue)
                 stems[known_as] += [
                     (PERMIT + limit._identity(it), place, limit) for it in job.names
                 ]
-        self._queues = {name: found for name, found in queues.items() if name and len(found) > 1}
+        self._queues = {key: found for key, found in queues.items() if len(found) > 1}
         self._simple = {
             name
             for name, job in jobs.items()
             if not any(limit.per or self.queues_sharing(limit) for limit in job.limits)
         }
         self._stems, self._known = dict(stems), len(jobs)
+
+
+def _sharing_key(limit: Limit) -> str | int:
+    """Limits that have no name are apart, even if they are equal."""
+    return limit.name or id(limit)

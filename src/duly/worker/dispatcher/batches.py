@@ -92,7 +92,9 @@ class BatchClassifier:
         is_loss = task.crash or (raised and raised.kind == "timeout")
         self._failures[job.name] += 1
         pause = None
-        if raised and raised.delay and self._failures[job.name] > _OUTAGE:
+        if raised and raised.chosen_delay:
+            pause = raised.chosen_delay
+        elif raised and raised.delay and self._failures[job.name] > _OUTAGE:
             growing = raised.delay * self._failures[job.name] / _OUTAGE
             pause = min(growing, Filling(job.name, 0).time(self._catalog, job))
         count = _PARTS_AFTER_LOSS if is_loss else _PARTS_AFTER_ERROR

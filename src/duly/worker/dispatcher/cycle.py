@@ -11,6 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from duly.client.core import Core
+from duly.features import on_dead
 from duly.features.circuit_breaker import CircuitBreaker
 from duly.features.debounce import replaced
 from duly.features.isolation import must_be_quarantined
@@ -133,6 +134,8 @@ class Cycle:
     def _add(self, outcome: Outcome, task: Task, now: float) -> None:
         if task.progress_written_at is not None:
             outcome.changes.append(Drop(PROGRESS + task.job.id))
+        if outcome.kind == "dead":
+            self._follow_death(outcome)
         self._with_history(outcome, now)
         self.buffer.add(outcome.changes, outcome)
 
@@ -167,9 +170,17 @@ class Cycle:
         """For a job that has no task here."""
         if (meta := meta_of(outcome.job)).calls:
             self._note_debounced(outcome, meta)
+        if outcome.kind == "dead":
+            self._follow_death(outcome)
         self._with_history(outcome, now)
         self.buffer.add(outcome.changes, outcome)
         self.handover.stopped(outcome.job, meta, outcome.kind in ENDED, 0, now)
+
+    def _follow_death(self, outcome: Outcome) -> None:
+        if definition := self._core.definitions.get(outcome.job.name):
+            error = outcome.failure.error if outcome.failure else ""
+            if insert := on_dead.follow_up(definition, outcome.job, error):
+                outcome.changes.append(insert)
 
     def _note_debounced(self, outcome: Outcome, meta: Metadata) -> None:
         outcome.changes += replaced.ending(outcome.job.id, meta, outcome.kind)

@@ -3,12 +3,12 @@
 from duly.client.core import Core
 from duly.features.batches.lanes import is_batch
 from duly.features.circuit_breaker import CircuitBreaker
-from duly.features.isolation import CRASHES_TO_DIE
 from duly.features.parking import lane_of
 from duly.model.changes import Move
+from duly.model.definition import as_enqueued
 from duly.model.errors import Corrupt
 from duly.model.finalizers import cancel_and_record, wait_again
-from duly.model.jobs import CANARY, Metadata, State, StoredJob, meta_of, parse_meta
+from duly.model.jobs import CANARY, CRASHES_TO_DIE, Metadata, State, StoredJob, meta_of, parse_meta
 from duly.model.signature import members_of
 from duly.worker.dispatcher.batches import without_running
 from duly.worker.dispatcher.outcome import Outcome
@@ -28,9 +28,6 @@ def _prepare(
     core: Core, breaker: CircuitBreaker, job: StoredJob, meta: Metadata, now: float
 ) -> Task | Outcome:
     attempt = meta.attempts + 1
-    if meta.crashes >= CRASHES_TO_DIE and not is_batch(job):
-        dead = Move(job.id, job.version, State.DEAD)
-        return Outcome("dead", job, attempt, [dead], next(reversed(meta.failures), None))
     definition = core.definitions.get(job.name)
     if definition is None:
         if job.name == CANARY:
@@ -42,9 +39,13 @@ def _prepare(
         return Outcome("parked", job, attempt, park, note="this worker has no job of that name")
     if is_batch(job):
         return without_running(job, meta, definition) or BatchTask(core, job, meta, definition)
+    if meta.crashes >= CRASHES_TO_DIE:  # Only code that has the job knows its `on_dead`.
+        dead = Move(job.id, job.version, State.DEAD)
+        return Outcome("dead", job, attempt, [dead], next(reversed(meta.failures), None))
     if worker := meta.timed_out_on:
         meta.timed_out_on = None
-        raised = Raised.of(error := timeout_of(definition), definition, job, meta)
+        error = timeout_of(as_enqueued(core.definitions, definition, meta))
+        raised = Raised.of(error, definition, job, meta)
         return retry_or_dead(breaker, job, meta, definition, raised, error, now, worker)
     if meta.expires is not None and meta.is_expired(job.enqueued, job.at):
         expiry = cancel_and_record(job, meta.expired(), now)

@@ -1,11 +1,10 @@
 """Decides whether a failed job is retried, and when, or goes to the dead letters."""
 
 from duly.features.circuit_breaker import CircuitBreaker
-from duly.features.isolation import CRASHES_TO_DIE
 from duly.model.changes import Move
 from duly.model.definition import Definition
 from duly.model.finalizers import wait_again
-from duly.model.jobs import Failure, Metadata, State, StoredJob, storable
+from duly.model.jobs import CRASHES_TO_DIE, Failure, Metadata, State, StoredJob, storable
 from duly.model.tracebacks import equal_lines_before, origin
 from duly.worker.dispatcher.outcome import Outcome
 from duly.worker.executors.task import Raised

@@ -53,6 +53,7 @@ class BatchTask(Task):
         if contents.items:
             [name] = self.definition.signature.parameters
             self.arguments = ((), {name: values}) if is_by_name else ((values,), {})
+            self.run._call = self.arguments
         return self.arguments
 
     def returned(self, result: Any) -> None:

@@ -80,7 +80,7 @@ class Slots:
         If so it is restarted in one, once, and is charged nothing.
         """
         is_in_slot = self._executors[task.slot] is self.processes
-        if is_in_slot or declared_isolation(self._catalog, task.definition):
+        if is_in_slot or declared_isolation(self._catalog, task.definition, task.job.queue):
             return False
         if not needs_main_thread(task.exception, task.raised.summary):
             return False
@@ -98,7 +98,7 @@ class Slots:
         return entry.place is Place.LOOP or bool(frame and frame.f_globals is vars(threading))
 
     def _choose(self, task: Task) -> Executor:
-        isolation = declared_isolation(self._catalog, task.definition)
+        isolation = declared_isolation(self._catalog, task.definition, task.job.queue)
         if isolation == "process":
             return self.processes
         is_isolated = task.run.job in self.isolated and not (isolation or task.is_broadcast)

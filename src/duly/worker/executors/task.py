@@ -11,11 +11,11 @@ from duly.client.run import Run
 from duly.client.workflow import inputs_of
 from duly.features.limits.lanes import Lane, keyed_by
 from duly.model.codec import MAX_BYTES, SerializationError, tags
-from duly.model.definition import Definition
+from duly.model.definition import Definition, as_enqueued
 from duly.model.errors import Corrupt, InvalidJob, Timeout
 from duly.model.history import LogLine
 from duly.model.jobs import Metadata, Progress, StoredJob
-from duly.model.retry import Snooze
+from duly.model.retry import RetryIn, Snooze
 from duly.model.secrets import secrets_in
 from duly.model.steps import Records, Report, Suspended, is_suspension
 from duly.model.units import spell
@@ -37,6 +37,7 @@ class Raised(Struct):
     delay: float | None  # Until the job runs again, if it is to.
     summary: str = ""
     traceback: str = ""
+    chosen_delay: float | None = None  # By the job itself, which may be obeying a server.
 
     @classmethod
     def of(
@@ -46,6 +47,8 @@ class Raised(Struct):
             return cls("snooze", error.delay)
         delay = definition.retry._delay(meta.attempts + 1, error)
         summary, lines = describe(error, secrets_in(job.payload, meta.headers))
+        if isinstance(error, RetryIn):
+            return cls("error", delay, summary, lines, error.delay)
         return cls("timeout" if isinstance(error, Timeout) else "error", delay, summary, lines)
 
 
@@ -94,7 +97,7 @@ class Task:
             if definition.limits:
                 self.limit_lane = self._lane_to_wait_in()
             if not self.limit_lane:
-                self.arguments = definition.signature.unpack(job.payload)
+                self.run._call = self.arguments = definition.signature.unpack(job.payload)
         except (SerializationError, InvalidJob, Corrupt) as error:
             self.decode_error = error
         return self.arguments
@@ -105,7 +108,8 @@ class Task:
         if meta.permits and meta.keyed_by == keyed_by(definition):
             return ""
         values = definition.signature.values(job.payload)
-        lane = Lane.for_job(definition, values, job.priority, job.tenant).name
+        chosen = "" if job.queue == definition.queue else job.queue
+        lane = Lane.for_job(definition, values, job.priority, job.tenant, chosen).name
         return "" if meta.permits and lane == meta.lane else lane
 
     def returned(self, result: Any) -> None:
@@ -172,6 +176,8 @@ class Task:
 
 
 def new_task(core: Core, job: StoredJob, meta: Metadata, definition: Definition) -> Task:
+    if job.meta:
+        definition = as_enqueued(core.definitions, definition, meta)
     task = Task(core, job, meta, definition)
     if meta.step:
         task.run._inputs = cache(partial(inputs_of, core, meta.step))

@@ -11,11 +11,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from duly.brokers.handoff import HANDED_OFF_VERSION
-from duly.features.isolation import CRASHES_TO_DIE, QUARANTINED, must_be_quarantined
+from duly.features.isolation import QUARANTINED, must_be_quarantined
 from duly.features.removed_queues import stored_target
 from duly.model.changes import Group, Move, Put
 from duly.model.history import LogLine
-from duly.model.jobs import NOT_STORED, StoredJob, meta_of, read_meta
+from duly.model.jobs import CRASHES_TO_DIE, NOT_STORED, StoredJob, meta_of, read_meta
 from duly.model.keys import STATISTICS_UNFLUSHED
 from duly.model.routes import split
 from duly.stores.protocol import RecordStore

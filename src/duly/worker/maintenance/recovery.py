@@ -15,12 +15,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from duly.features.batches.lanes import is_batch
-from duly.features.isolation import CRASHES_TO_DIE, CRASHES_TO_RUN_ALONE, QUARANTINED
+from duly.features.isolation import CRASHES_TO_RUN_ALONE, QUARANTINED
 from duly.model import history
 from duly.model.changes import Change, Drop, Group, Move, Revoke
 from duly.model.errors import Unavailable
 from duly.model.finalizers import cancel_and_record, wait_again
-from duly.model.jobs import RESTART, VANISHED, Failure, State, StoredJob, meta_of
+from duly.model.jobs import CRASHES_TO_DIE, RESTART, VANISHED, Failure, State, StoredJob, meta_of
 from duly.model.keys import HAS_STEPS, PROGRESS
 from duly.model.steps import forgive_crashes
 from duly.runtime.log_capture import masked_lines

@@ -10,7 +10,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from duly.client.core import Core
-from duly.features.isolation import declared_isolation
+from duly.features.isolation import declared_isolation, strictest_queue
 from duly.model.errors import Error
 from duly.runtime import log_capture, logs, timing
 from duly.worker.executors.base import Executor
@@ -47,7 +47,7 @@ class ProcessExecutor(Executor):
         return time.monotonic() - self.failed_at > _PAUSE_AFTER_FAILURE
 
     def has_asked(self, task: Task) -> bool:
-        return declared_isolation(self.core.catalog, task.definition) == "process"
+        return declared_isolation(self.core.catalog, task.definition, task.job.queue) == "process"
 
     def start(self, tasks: list[Task]) -> None:
         now = time.monotonic()
@@ -131,7 +131,7 @@ class _Runner(threading.Thread):
         return self.tasks.get()
 
     def _run(self, task: Task) -> None:
-        queue = self._executor.core.catalog.queues[task.definition.queue]
+        queue = strictest_queue(self._executor.core.catalog, task.definition, task.job.queue)
         if self.process and self.process.jobs_run >= (queue.max_jobs or math.inf):
             self._close()
         if task.control.stop:
