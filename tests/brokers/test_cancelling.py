@@ -194,3 +194,19 @@ def test_a_count_that_lags_decides_nothing(local, put_on, monkeypatch):
         assert (gone.cancel(), gone.state()) == (False, "unknown")
         waiting = [shop.quick.enqueue() for _ in range(2)]
         assert [(it.cancel(), it.state()) for it in reversed(waiting)] == [(True, "cancelled")] * 2
+
+
+def test_the_hooks_hear_once_of_a_message_that_was_cancelled(brokered):
+    shop = brokered.deploy("""
+        for moment in ("enqueued", "started", "done", "cancelled"):
+            app.on(moment)(lambda it: note("hook", it.arguments["key"], kind=it.kind))
+    """)
+    assert shop.quick.enqueue("cancelled").cancel()
+    shop.quick.enqueue("run")
+    worker = brokered.worker()
+    brokered.wait_for("hook", count=5)
+    assert worker.stop() == 0
+    kinds = {
+        key: [it["kind"] for it in brokered.events("hook", key)] for key in ("cancelled", "run")
+    }
+    assert kinds == {"cancelled": ["enqueued", "cancelled"], "run": ["enqueued", "started", "done"]}

@@ -2,10 +2,15 @@
 
 import asyncio
 import threading
+from datetime import date
 
 import pytest
 
 import duly
+from duly.admin.moving.mover import move_jobs
+from duly.model.changes import Remove
+from duly.stores.memory import MemoryStore
+from tests.support.desk import Desk
 
 
 def record(app, *moments):
@@ -84,3 +89,69 @@ def test_a_hook_that_raises_fails_no_enqueue_and_logs_no_secret(desk, caplog):
     [line] = caplog.records
     assert line.fields["id"] == handle.id
     assert "hunter2" not in f"{vars(line)} {events[0]!r}"
+
+
+def test_an_argument_that_cannot_be_decoded_is_plain_data(desk):
+    class Row:
+        pass
+
+    def load(key):
+        loaded.append(key)
+        raise LookupError("deleted")
+
+    def job(row: Row, day: date, *rest, size=3, **more): ...
+
+    events, loaded = record(desk.app, "enqueued"), []
+    desk.app.codec(Row, encode=lambda row: 17, decode=load)
+    desk.job(job).enqueue(Row(), date(2027, 1, 2))
+    assert not loaded  # A hook that reads no arguments costs no query.
+    expected = {"row": 17, "day": date(2027, 1, 2), "rest": (), "size": 3, "more": {}}
+    assert events[0].arguments == expected
+
+
+def test_a_canceller_that_has_the_hook_calls_it_at_once_and_no_worker_repeats_it(desk):
+    events, job = record(desk.app, "cancelled"), desk.job()
+    handle, flow = job.enqueue("a"), desk.app.workflow()
+    steps = [flow.add(job.prepare(str(n))) for n in range(150)]
+    flow.start()
+    assert handle.cancel("withdrawn")
+    assert not handle.cancel()
+    assert [(it.id, it.error, it.arguments["key"]) for it in events] == [
+        (handle.id, "withdrawn", "a")
+    ]
+    assert asyncio.run(flow.acancel())
+    desk.scheduler.notices.step()
+    assert sorted(it.id for it in events[1:]) == sorted(it.id for it in steps)
+    assert not any(it.expired for it in events)
+
+
+def test_a_cancel_by_code_without_the_hook_is_told_once_by_a_scheduler(desk):
+    kept, deleted = desk.app.enqueue_many(map(desk.job().prepare, "ab"))
+    assert kept.cancel("one")
+    assert deleted.cancel("two")
+    desk.store.apply([Remove(deleted.id, desk.store.job(deleted.id).version)])
+    workers = desk.another(), desk.another()
+    events = [record(it.app, "cancelled") for it in workers]
+    for worker in workers:
+        worker.scheduler.notices.step()
+    told = [(it.id, it.job, it.error, it.arguments) for it in events[0]]
+    assert told == [(kept.id, "job", "one", {"key": "a"}), (deleted.id, "job", "two", {})]
+    assert not events[1]
+
+
+def test_a_cancel_that_a_worker_stores_leaves_no_notice(desk):
+    desk.job(expires="1s").enqueue()
+    desk.run(after=2)
+    [event] = [it.event() for it in desk.settled]
+    assert (event.kind, event.expired) == ("cancelled", True)
+    assert not desk.store.all_records("notice/")
+
+
+def test_a_notice_follows_a_move_to_another_store(desk, clock):
+    handle, other = desk.job().enqueue(), Desk(MemoryStore(clock=clock), clock)
+    handle.cancel()
+    move_jobs(desk.store, other.store, lambda count: None)
+    events = record(other.app, "cancelled")
+    other.scheduler.notices.step()
+    assert [it.id for it in events] == [handle.id]
+    assert not desk.store.all_records("notice/")

@@ -13,6 +13,7 @@ import pytest
 import sqlalchemy.orm
 
 import duly
+from duly.client.notices import NoticeReader
 from duly.model.changes import Put, Remove, Revoke
 from duly.model.jobs import State
 from duly.model.signature import digest
@@ -541,3 +542,21 @@ def test_in_autocommit_an_enqueue_is_flushed_whatever_the_server_says(project_on
             caller.enqueue(project.shop.quick, str(number))
         server.kill(), server.start()
         assert len(waiting(project)) == 20
+
+
+@each_kind
+def test_a_worker_announces_each_committed_job_once(project, connect, kind):
+    caller, core, events = connect(kind, project.url), project.app._core, []
+    project.app.on("enqueued")(events.append)
+    quick, keys = project.shop.quick, [AWKWARD, "x" * 900_000, "b"]
+    caller.enqueue(quick, "rolled back")
+    caller.rollback()
+    calls = [quick.with_options(idempotency_key=key[:1]).prepare(key) for key in [*keys, "b"]]
+    handles = caller.enqueue_many(project.app, calls)
+    caller.commit()
+    for _ in range(2):
+        NoticeReader(core).step()
+    assert [(it.id, it.arguments["key"]) for it in events] == [
+        (handle.id, key) for handle, key in zip(handles, keys, strict=False)
+    ]
+    assert not project.store.all_records("notice/")

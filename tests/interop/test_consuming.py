@@ -520,3 +520,15 @@ def test_a_failed_enqueue_says_whether_sidekiq_may_have_the_job(server, old):
         duly.Sidekiq(f"redis://:{PASSWORD}@127.0.0.1:{proxy.port}/0").enqueue("Chore")
     assert PASSWORD not in str(caught.value)
     assert caught.value.job_id is None
+
+
+def test_a_moved_job_is_announced_once_though_its_message_is_taken_twice(release, old, monkeypatch):
+    one, events = release(), []
+    one.app.on("enqueued")(events.append)
+    old.lpush("queue:mail", job(7), job(8, name="Unknown"))
+    with monkeypatch.context() as patch:
+        patch.setattr(mover.Mover, "_cancel", die)
+        with pytest.raises(Killed):
+            one.step()
+    one.drain()
+    assert [(it.job, it.arguments) for it in events] == [("welcome", {"user_id": 7})]

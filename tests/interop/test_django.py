@@ -503,3 +503,48 @@ def test_the_guide_leads_from_an_empty_folder_to_a_tested_running_job(tmp_path):
     assert "within_30_seconds" in done.stdout
     assert "Ran 1 test" in done.stderr
     assert "W001" not in done.stderr
+
+
+@pytest.mark.parametrize("store", ["sqlite", "redis", *STORES[2:]])
+def test_enqueued_hooks_run_at_the_commit_and_may_use_the_orm(site_on, store):
+    site_on(store).script("""
+        from asgiref.sync import sync_to_async
+        from duly.interop.django.outbox import delivery
+
+        @app.on("enqueued")
+        def plain(event):
+            Group.objects.create(name=f"plain {event.id}")
+
+        @app.on("enqueued")
+        async def waits(event):
+            await Group.objects.acreate(name=f"async {event.id}")
+
+        def twice(core, batch, deliver=delivery.deliver):  # As when two relays read one row.
+            import copy
+            again = copy.deepcopy(batch)
+            deliver(core, batch)
+            return deliver(core, again)
+
+        def view():
+            with transaction.atomic():
+                before = Group.objects.count()
+                kept = [jobs.find.enqueue("a"), async_to_sync(jobs.afind.aenqueue)("a")]
+                kept.append(jobs.note_once.enqueue(str(before)))
+                jobs.note_once.enqueue(str(before))
+                with contextlib.suppress(KeyError), transaction.atomic():
+                    jobs.find.enqueue("rolled back")
+                    raise KeyError
+                assert Group.objects.count() == before
+            return [*kept, jobs.find.enqueue("outside")]
+
+        async def under_asgi():
+            return [await jobs.find.aenqueue("a"), *await sync_to_async(view)()]
+
+        delivery.deliver, heard = twice, []
+        app.on("enqueued")(lambda event: heard.append(event.id))
+        import asyncio
+        ids = [it.id for it in (*view(), *asyncio.run(under_asgi()))]
+        assert sorted(heard) == sorted(ids)
+        names = {f"{hook} {it}" for hook in ("plain", "async") for it in ids}
+        assert {it.name for it in Group.objects.all()} == names
+    """)

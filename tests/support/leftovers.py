@@ -21,6 +21,7 @@ _KEPT = (
     keys.SWEEP,
     keys.TIMER,
     keys.BATCH_TURN,
+    keys.CANCELLED_NOTICE,
 )
 
 

@@ -8,6 +8,7 @@ from duly.admin.queues import check_queue
 from duly.admin.results import NotFound, Result
 from duly.admin.steps.reading import JournalReader, awaited
 from duly.brokers import job_records
+from duly.client import notices
 from duly.client.core import Core
 from duly.features.cancel import cancel
 from duly.features.history.reach import reach_of
@@ -92,6 +93,7 @@ def cancel_job(core: Core, job_id: str, reason: str, force: bool = False) -> Can
     was_in_time = cancel(core.store, job_id, reason, force, core.broker_stats)
     job = find_job(core, job_id)  # It may have started, or ended, a moment before the cancel.
     if was_in_time:
+        notices.after_cancel(core, job_id)
         verb = "Told to stop" if job and job.state is State.RUNNING else "Cancelled"
         label = f"{job.name:.200} {job.id}" if job and job.name else job_id
         return Cancelled(f"{verb}: {label}", job_id)

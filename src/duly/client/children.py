@@ -7,6 +7,7 @@ from typing import TypeVar, cast
 from msgspec.structs import replace
 
 from duly.brokers.routing import check_options
+from duly.client import events
 from duly.client.core import Core
 from duly.client.enqueue import (
     BATCH,
@@ -64,17 +65,22 @@ class Children:
             if job.unique:  # A child always runs. Later equal enqueues return its handle.
                 keys |= {it.key: it for it in retake_keys(job_id, read_meta(entry.insert.meta))}
         core, batch = self._core, EnqueueBatch(calls, entries, None)
+        inserts = [entry.insert for entry in entries]
 
         def store() -> Operation[T]:
-            return write(len(calls), [*(entry.insert for entry in entries), *keys.values()])
+            return write(len(calls), [*inserts, *keys.values()])
 
         def plain() -> T:
             with through_middleware(core, batch):
-                return core.run(store())
+                written = core.run(store())
+                events.fire(core, events.enqueued(core, inserts))
+            return written
 
         async def awaited() -> T:
             async with athrough_middleware(core, batch):
-                return await core.arun(store())
+                written = await core.arun(store())
+                await events.afire(core, events.enqueued(core, inserts))
+            return written
 
         return cast(T, (yield Twins(plain, awaited)))
 

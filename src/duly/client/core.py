@@ -24,7 +24,7 @@ from duly.model.history import DEFAULT_KEPT, Record
 from duly.model.ids import is_broker_id
 from duly.model.jobs import StoredJob
 from duly.model.queues import Catalog
-from duly.runtime import off_loop, shared_loop
+from duly.runtime import loops, off_loop
 from duly.runtime.batching import Batcher
 from duly.runtime.operations import Blocking, Operation, run
 from duly.runtime.threads import join_calls
@@ -49,6 +49,10 @@ def nobody_commits() -> Iterator[None]:
         yield
     finally:
         CALLER_COMMITS.reset(token)
+
+
+def _wait(hook: Awaitable[None]) -> None:
+    loops.Waiter().wait(hook)
 
 
 class Outbox(Protocol):
@@ -88,7 +92,7 @@ class Core:
         self.hooks: dict[str, list[Callable[..., Any]]] = defaultdict(list)
         self.post_event: Callable[[Event], None] | None = None  # To a worker's thread for hooks.
         self.after_hooks: list[Callable[[], object]] = []  # Clean-ups, on Duly's own threads.
-        self.wait_for_hook: Callable[[Awaitable[None]], object] = shared_loop.wait
+        self.wait_for_hook: Callable[[Awaitable[None]], object] = _wait
         self.middleware: list[Middleware] = []
         # Each imports jobs from outside, and returns the seconds until it should be called again.
         self.feeds: list[Callable[[], float]] = []

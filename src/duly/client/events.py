@@ -11,16 +11,14 @@ from duly.client.core import Core
 from duly.client.extensions import Event
 from duly.model.callables import entry_point
 from duly.model.changes import Insert
-from duly.model.definition import Definition
+from duly.model.definition import Definition, as_enqueued
 from duly.model.jobs import StoredJob, read_meta
 from duly.model.routes import split
 from duly.model.secrets import scrub, secrets_in
-from duly.runtime import logs, off_loop, shared_loop
+from duly.runtime import logs, off_loop
 from duly.runtime.log_masking import about_job
 
 Hook = Callable[[Event], object]
-
-_unawaited: set[object] = set()  # A loop keeps only weak references to its tasks.
 
 
 def event_of(
@@ -40,11 +38,20 @@ def event_of(
     return Event(kind, job.id, name, queue, attempt, result, error, exception, headers, arguments)
 
 
+def definition_of(core: Core, job: Insert | StoredJob) -> Definition | None:
+    declared = core.definitions.get(job.name)
+    return declared and as_enqueued(core.definitions, declared, read_meta(job.meta))
+
+
 def enqueued(core: Core, stored: Iterable[Insert]) -> list[Event]:
     """The events for jobs that have just been stored. There are none if no hook wants them."""
     if not core.hooks.get("enqueued"):
         return []
-    return [event_of(core.definitions.get(it.name), "enqueued", it) for it in stored]
+    return [event_of(definition_of(core, it), "enqueued", it) for it in stored]
+
+
+def started(definition: Definition, jobs: Iterable[StoredJob]) -> list[Event]:
+    return [event_of(definition, "started", it, read_meta(it.meta).attempts + 1) for it in jobs]
 
 
 def post(core: Core, events: Sequence[Event]) -> None:
@@ -81,12 +88,7 @@ async def afire(core: Core, events: Sequence[Event]) -> None:
 
 
 def _call(core: Core, hook: Hook, event: Event) -> None:
-    if (pending := off_loop.call(partial(_begin, hook), event)) is None:
-        return
-    if shared_loop.is_current():  # An async job made a plain call. To wait would block the hook.
-        _unawaited.add(task := shared_loop.get().create_task(_finish(event, pending)))
-        task.add_done_callback(_unawaited.discard)
-    else:
+    if (pending := off_loop.call(partial(_begin, hook), event)) is not None:
         with _logging_failure(event):
             core.wait_for_hook(_finish(event, pending))
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from msgspec import Struct
 
 from duly.client.arguments import StoredArguments
+from duly.model.jobs import Cancellation
 
 if TYPE_CHECKING:
     from duly.client.run import Run
@@ -52,6 +53,11 @@ class Event(Struct, frozen=True):
     def arguments(self) -> dict[str, Any]:
         """By parameter name, with defaults. One that can't be decoded is plain data."""
         return self._arguments.load()
+
+    @property
+    def expired(self) -> bool:
+        """Whether it was cancelled because its `expires` had passed."""
+        return self.kind == "cancelled" and Cancellation(self.error or "").is_expiry
 
     def __repr__(self) -> str:
         """It leaves out whatever may hold a secret."""

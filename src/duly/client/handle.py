@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Generic, TypeVar, overload
 
 from duly.brokers import job_records
-from duly.client import signals
+from duly.client import notices, signals
 from duly.client.core import Core
 from duly.features.batches.status import state_of
 from duly.features.cancel import cancel, progress_of
@@ -73,10 +73,16 @@ class Handle(Generic[R]):
         For a job on a broker it waits for the workers to answer, usually under a second. If they
         don't within 5, it returns False, and still keeps the job from starting.
         """
-        return self._core.run(self._cancel(reason, force))
+        job_id = self._core.run(self._cancel(reason, force))
+        if job_id:
+            notices.after_cancel(self._core, job_id)
+        return bool(job_id)
 
     async def acancel(self, reason: str = "cancelled by request", *, force: bool = False) -> bool:
-        return await self._core.arun(self._cancel(reason, force))
+        job_id = await self._core.arun(self._cancel(reason, force))
+        if job_id:
+            await notices.aafter_cancel(self._core, job_id)
+        return bool(job_id)
 
     def send(self, name: str, value: object = None, *, connection: object = None) -> None:
         """Give the job a signal, which is kept until it calls `receive`.
@@ -114,12 +120,14 @@ class Handle(Generic[R]):
     def _progress(self) -> Operation[Progress | None]:
         return (yield from progress_of.operation((yield from self._stored_id())))
 
-    def _cancel(self, reason: str, force: bool) -> Operation[bool]:
+    def _cancel(self, reason: str, force: bool) -> Operation[str | None]:
+        """The id of the job that it cancelled, if any."""
         core = self._core
         if (outbox := core.outbox) and not (yield from job_records.find.operation(self.id)):
             yield Blocking(lambda _: outbox.relay(self.id))
         job_id = yield from self._stored_id()
-        return (yield from cancel.operation(job_id, reason, force, core.broker_stats))
+        was_in_time = yield from cancel.operation(job_id, reason, force, core.broker_stats)
+        return job_id if was_in_time else None
 
     def _wait(self, limit: float) -> Operation[StoredJob]:
         started = asked = time.monotonic()

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from duly.client import enqueue
+from duly.client import enqueue, notices
 from duly.client.core import Core
 from duly.client.enqueue import Call, EnqueueBatch
 from duly.client.handle import Handle
@@ -78,10 +78,14 @@ class WorkflowHandle:
 
     def cancel(self, reason: str = "its workflow was cancelled") -> bool:
         """Cancel every step that is not done, failure steps too. False if there was none."""
-        return self._core.run(self._cancel(reason))
+        if was_open := self._core.run(self._cancel(reason)):
+            notices.after_cancel(self._core, self.id)
+        return was_open
 
     async def acancel(self, reason: str = "its workflow was cancelled") -> bool:
-        return await self._core.arun(self._cancel(reason))
+        if was_open := await self._core.arun(self._cancel(reason)):
+            await notices.aafter_cancel(self._core, self.id)
+        return was_open
 
     def _state(self) -> Operation[FlowState]:
         flow = yield from self._flow()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import compress
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -91,28 +92,34 @@ def has_keys(entries: Sequence[Entry]) -> bool:
 @store_operation
 def store_entries(
     entries: Sequence[Entry], records: Sequence[Put], jobs: Definitions, durable: bool = False
-) -> Operation[None]:
-    """`records` go with entries that have no keys. With `durable`, the server is checked first."""
+) -> Operation[set[str]]:
+    """`records` go with entries that have no keys. With `durable`, the server is checked first.
+
+    Of those that have keys, it returns the ids that this very call is known to have inserted.
+    """
+    inserted: set[str] = set()
     if not has_keys(entries):
         whole: Group = [*records, *[entry.insert for entry in entries]]
         while not (yield Write([whole], durable))[0] and (key := key_in(records)):
             if (yield from _gives_way(key, entries[0].insert.id)):
                 break
-        return
+        return inserted
     some_stored = False
     try:
         if debounced := [entry for entry in entries if entry.debounce]:
-            yield Debounced(debounced, durable)
+            inserted |= yield Debounced(debounced, durable)
             some_stored, entries = True, [entry for entry in entries if not entry.debounce]
         while entries:
             applied = yield Write([[*e.idempotency, *e.unique, e.insert] for e in entries], durable)
             some_stored |= any(applied)
+            inserted.update(entry.id for entry in compress(entries, applied))
             refused = [entry for entry, stored in zip(entries, applied, strict=True) if not stored]
             covered = yield from together([_deduplicate(entry, jobs) for entry in refused])
             entries = [entry for entry, done in zip(refused, covered, strict=True) if not done]
     except Unavailable as error:
         error.uncertain |= some_stored
         raise
+    return inserted
 
 
 def _gives_way(key: Put, first_step: str) -> Operation[bool]:

@@ -5,10 +5,13 @@ All of it follows from the job's metadata, so a process without the app's code c
 
 import time
 
+import msgspec
+
 from duly.model import history
 from duly.model.changes import Change, CountDown, Drop, Finalizer, Move, Put, Release
 from duly.model.jobs import Metadata, State, StoredJob
 from duly.model.keys import (
+    CANCELLED_NOTICE,
     GROUP_HOLDER,
     GROUP_LANE,
     JOIN,
@@ -24,6 +27,15 @@ from duly.model.wake_ups import wake_ups
 CANCELLED_KEPT = 86400
 FIRST_FAILURE_JOIN = 1_000_000  # The joins of failure steps are numbered from here.
 _LONGEST_WRITE = 5  # A delay counts from when the store applies it.
+
+
+class CancelNotice(msgspec.Struct, array_like=True):
+    """Enough for an event, even if the job has been deleted since."""
+
+    name: str
+    queue: str
+    attempt: int
+    reason: str | None
 
 
 def finalizers_of(job_id: str, meta: Metadata, has_result: bool = False) -> tuple[Finalizer, ...]:
@@ -118,7 +130,15 @@ def wait_again(
 
 
 def cancel_and_record(job: StoredJob, meta: Metadata, now: float) -> list[Change]:
-    return [cancelled(job, meta), history.cancellation(job, meta, now), *close_steps(job.id, meta)]
+    recorded = history.cancellation(job, meta, now), _notice(job, meta)
+    return [cancelled(job, meta), *recorded, *close_steps(job.id, meta)]
+
+
+def _notice(job: StoredJob, meta: Metadata) -> Put:
+    """For the app's `cancelled` hook. Whoever cancels may not know whether it has one."""
+    reason = meta.cancel.reason if meta.cancel else None
+    notice = CancelNotice(job.name, job.queue, meta.attempts + 1, reason)
+    return Put(CANCELLED_NOTICE + job.id, msgspec.json.encode(notice).decode(), CANCELLED_KEPT)
 
 
 def cancelled(job: StoredJob, meta: Metadata) -> Move:

@@ -41,6 +41,8 @@ class RunControl:
     awaited: Awaited | None = None
     deferred: Records | None = None  # What its steps have left for the worker to save.
     on_change: Callable[[], None] | None = None  # Of those last three.
+    # Told of the job, or of a batch's items, just before the function is called.
+    on_start: Callable[[Sequence[StoredJob]], None] | None = None
 
     def time_left(self) -> float:
         now = time.monotonic()

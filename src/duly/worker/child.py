@@ -86,8 +86,7 @@ def main() -> NoReturn:
     channel.send(Finished())
     if stop_watching:
         stop_watching()
-    dispatcher.reporter.catch_up()
-    dispatcher.reporter.hooks.join()
+    dispatcher.finish_reports()
     slots.processes.close()
     dispatcher.reporter.hooks.call("worker_stop")
     sys.exit(0)

@@ -49,6 +49,7 @@ class _Mover:
         self._families.refuse_third_store()
         paused = records.copy_settings(self._source, self._destination)
         records.copy_keys(self._source, self._destination)
+        records.move_notices(self._source, self._destination)
         self._finish_stopped_move()
         self._move_jobs_that_last()
         for flow_id, flow in workflows.listed(source):

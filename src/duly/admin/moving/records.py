@@ -3,13 +3,16 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import compress
 
+from duly.client.notices import ENQUEUED_KEPT
 from duly.features.cron.scheduler import Ticks
 from duly.features.cron.schedules import new_version
 from duly.features.debounce.replaced import REMEMBERED
 from duly.model import keys
 from duly.model.changes import Drop, Group, Put
 from duly.model.errors import Error
+from duly.model.finalizers import CANCELLED_KEPT
 from duly.model.ids import new_id
 from duly.runtime import timing
 from duly.stores.identity import store_id
@@ -97,6 +100,16 @@ def copy_keys(source: LockedStore, destination: LockedStore) -> None:
     for prefix in (keys.DEBOUNCE_DEAD, keys.DEBOUNCE_DONE):  # These follow the dead letters.
         for page in source.store.record_pages(prefix, size=500):
             destination.apply([[_if_absent(key, it, REMEMBERED)] for key, it in page.items()])
+
+
+def move_notices(source: LockedStore, destination: LockedStore) -> None:
+    """Each is dropped first, so that a worker of the source can't call its hooks too."""
+    kept = {keys.ENQUEUED_NOTICE: ENQUEUED_KEPT, keys.CANCELLED_NOTICE: CANCELLED_KEPT}
+    for prefix, ttl in kept.items():
+        for page in source.store.record_pages(prefix):
+            dropped = source.apply([[Drop(key, text)] for key, text in page.items()])
+            ours = compress(page.items(), dropped)
+            destination.apply([[Put(key, text, ttl)] for key, text in ours])
 
 
 def copy_incidents(source: LockedStore, destination: LockedStore) -> None:

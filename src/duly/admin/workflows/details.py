@@ -6,6 +6,7 @@ from duly.admin.blocked.reasons import Explainer
 from duly.admin.job_details import JobSummary, summary
 from duly.admin.jobs import Cancelled
 from duly.admin.workflows.reading import StepReader, WorkflowSummary, get_flow, summarize
+from duly.client import notices
 from duly.client.core import Core
 from duly.features import workflows
 from duly.features.workflows import step_id
@@ -42,4 +43,5 @@ def cancel(core: Core, flow_id: str, reason: str) -> Cancelled:
     get_flow(core.store, flow_id)
     if not workflows.cancel(core.store, flow_id, reason):
         raise Error(f"Workflow {flow_id} has already ended, so there is nothing to cancel.")
+    notices.after_cancel(core, flow_id)
     return Cancelled(f"Cancelled workflow {flow_id}.", flow_id)

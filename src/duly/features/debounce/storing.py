@@ -31,10 +31,10 @@ class Debounced(Request):
     durable: bool
 
     @classmethod
-    def perform(cls, store: Store, requests: Sequence[Self]) -> list[None]:
+    def perform(cls, store: Store, requests: Sequence[Self]) -> list[set[str]]:
+        """Each is answered with the ids of all the jobs that were inserted."""
         entries = [entry for request in requests for entry in request.entries]
-        run(_store(bursts(entries), requests[0].durable), store)
-        return [None] * len(requests)
+        return [run(_store(bursts(entries), requests[0].durable), store)] * len(requests)
 
     def key(self) -> Hashable:
         return Debounced, self.durable
@@ -52,8 +52,8 @@ class Debounced(Request):
         return Write([[entry.insert for entry in self.entries]])
 
 
-def _store(waiting: list[list[Entry]], durable: bool) -> Operation[None]:
-    some_stored, is_retry = False, False
+def _store(waiting: list[list[Entry]], durable: bool) -> Operation[set[str]]:
+    some_stored, is_retry, inserted = False, False, set[str]()
     refused: dict[str, Plan] = {}  # By key, the last retry.
     try:
         while waiting:
@@ -70,6 +70,7 @@ def _store(waiting: list[list[Entry]], durable: bool) -> Operation[None]:
             for burst, plan in zip(tried, plans, strict=True):
                 if not plan.changes or next(applied):
                     some_stored = True
+                    inserted.update(it.id for it in plan.changes if type(it) is Insert)
                     for entry, job_id in zip(burst, plan.ids, strict=True):
                         entry.id = job_id
                 else:
@@ -80,6 +81,7 @@ def _store(waiting: list[list[Entry]], durable: bool) -> Operation[None]:
     except Unavailable as error:
         error.uncertain |= some_stored
         raise
+    return inserted
 
 
 def _is_overtaken(refused: Plan | None, plan: Plan) -> bool:

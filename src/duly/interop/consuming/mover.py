@@ -8,7 +8,9 @@ import time
 from collections.abc import Callable, Collection, Sequence
 
 from duly.admin.jobs import find
+from duly.client import events
 from duly.client.core import Core
+from duly.client.storing import newly_stored
 from duly.features.cancel import cancel
 from duly.features.entries import Entry
 from duly.features.unique import store_entries
@@ -107,7 +109,11 @@ class Mover:
         return entries
 
     def _enqueue(self, entries: Sequence[Entry]) -> None:
-        store_entries(self._core.store, entries, (), self._core.definitions)
+        core = self._core
+        store_entries(core.store, entries, (), core.definitions)
+        # A message that became no job is stored under a name that the app doesn't have.
+        jobs = (it for it in newly_stored(entries, ()) if it.name in core.definitions)
+        events.post(core, events.enqueued(core, jobs))
         for entry in entries:
             # Only a log can tell its sender.
             if (entry.unique or entry.debounce) and entry.id != entry.insert.id:

@@ -1,11 +1,11 @@
 """Closes Django's stale connections around a job, as Django does around a request."""
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from asgiref.sync import SyncToAsync, ThreadSensitiveContext
+from asgiref.sync import SyncToAsync, ThreadSensitiveContext, async_to_sync
 from django.db import connections
 
 from duly.client.app import App
@@ -13,19 +13,26 @@ from duly.client.extensions import Immediate
 from duly.client.run import Run
 from duly.interop.django import manual_commits
 from duly.interop.django.sandbox import under_test
-from duly.runtime import off_loop
+from duly.runtime import loops, off_loop
 
 
 def install(app: App) -> None:
     app.use(CleanConnections())
     off_loop.clean_ups.add(connections.close_all)
+    app._core.after_hooks.append(_close_old)
+    app._core.wait_for_hook = _wait_for_hook
 
-    @app.on("worker_start")
-    def after_hooks() -> None:
-        # Outcome hooks have a thread of their own. An app without any is spared its cost.
-        for moment in ("done", "retry", "dead"):
-            if (hooks := app._core.hooks[moment]) and _close_old not in hooks:
-                app.on(moment)(_close_old)
+
+def _wait_for_hook(hook: Awaitable[None]) -> None:
+    """This may be the ORM's one thread, so it must make the hook's queries while it waits."""
+
+    async def awaited() -> None:
+        await hook
+
+    if off_loop.running_loop():
+        loops.Waiter().wait(hook)
+    else:
+        async_to_sync(awaited)()
 
 
 class CleanConnections(Immediate):
@@ -39,7 +46,7 @@ class CleanConnections(Immediate):
             _close_old()
 
 
-def _close_old(event: object = None) -> None:
+def _close_old() -> None:
     for connection in connections.all(initialized_only=True):
         if connection.in_atomic_block:  # A test's, which runs the job in its own thread.
             continue

@@ -12,7 +12,7 @@ from django.db import DEFAULT_DB_ALIAS, DatabaseError, connections, transaction
 
 from duly.client import signals
 from duly.client.core import CALLER_COMMITS, Core
-from duly.client.enqueue import FrameworkTransaction, store_batch
+from duly.client.enqueue import EnqueueBatch, FrameworkTransaction, store_batch
 from duly.client.signals import OutgoingSignal
 from duly.client.storing import explained
 from duly.interop.django.databases import differs_only_in_address, is_same_database
@@ -49,9 +49,12 @@ class Transactions(FrameworkTransaction):
         if under_test():
             self._take_in_test(write)
             return True
-        if connection is not None:
-            return False
         known = connections.all(initialized_only=True)
+        if connection is not None:
+            # `django.db.connection` is a proxy, which equals the connection that it stands for.
+            for each in (it for it in known if connection == it):
+                _follow_commit(write, each)
+            return False
         blocks = [each for each in known if each.in_atomic_block]
         # Atomic blocks come first: another connection may have only read, and never commit.
         joined = self._to_join(blocks) or self._to_join(self._manual_to_join(known))
@@ -64,6 +67,7 @@ class Transactions(FrameworkTransaction):
             and self.shared_database.is_store(first)
             and not self._outbox.alias_ahead_of(write, [first.alias])
         ):
+            _follow_commit(write, first)
             self._store(write, first)
             if is_manual(first):
                 expect_commit(first)
@@ -222,6 +226,12 @@ class Transactions(FrameworkTransaction):
         for alias in awaited:
             connections[alias].on_commit(partial(committed, alias))
         return bool(awaited)
+
+
+def _follow_commit(write: Write, connection: Any) -> None:
+    """With autocommit off there is no `on_commit`, so a worker calls the hooks."""
+    if isinstance(write, EnqueueBatch) and connection.in_atomic_block and not is_manual(connection):
+        write.at_commit = connection.on_commit
 
 
 class SharedDatabase:

@@ -30,6 +30,7 @@ def classify(breaker: CircuitBreaker, task: Task, now: float) -> Outcome:
         outcome = Outcome(
             "cancelled", job, attempt, cancel_and_record(job, meta, now), note=meta.cancel.reason
         )
+        outcome.omit_notice()
     elif task.decode_error:
         outcome = _undecoded(task, task.decode_error, now)
     elif task.limit_lane:

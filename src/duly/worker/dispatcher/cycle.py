@@ -172,6 +172,8 @@ class Cycle:
             self._note_debounced(outcome, meta)
         if outcome.kind == "dead":
             self._follow_death(outcome)
+        elif outcome.kind == "cancelled":
+            outcome.omit_notice()
         self._with_history(outcome, now)
         self.buffer.add(outcome.changes, outcome)
         self.handover.stopped(outcome.job, meta, outcome.kind in ENDED, 0, now)

@@ -70,7 +70,7 @@ class Dispatcher:
         self._take_overs = TakeOvers(core.store, assignment.owner)
         self._deadlocks = DeadlockDetector(assignment.plan, slots.may_wait_for_a_thread)
         hooks = Hooks(core, slots.start_up)
-        core.post_event = hooks.add
+        core.post_event, scheduler.notices.backlog = hooks.add, hooks.backlog
         self.reporter = Reporter(hooks, scheduler, assignment.plan.queues)
         self._health = messages.Health(is_claiming=False)
         self._skew = 0.0  # From the monotonic clock to the store's.
@@ -113,6 +113,12 @@ class Dispatcher:
                 self._flush()
                 if not (cycle.buffer.unsettled or cycle.handover.is_pending):
                     return
+
+    def finish_reports(self) -> None:
+        """Returns once the log and the hooks have heard of all that happened here."""
+        self._scheduler.notices.close()
+        self.reporter.catch_up()
+        self.reporter.hooks.join()
 
     def _now(self) -> float:
         return (time.monotonic() + self._skew) * 1000 // 1 / 1000
@@ -242,6 +248,7 @@ class Dispatcher:
 
     def _start(self, jobs: list[StoredJob], quarantine: Callable[[Task], None] | None) -> None:
         if tasks := self._cycle.prepare(jobs, self._now(), quarantine):
+            self.reporter.hooks.watch(tasks)
             self._slots.start(tasks)
             self._statistics.started(tasks, self._now())
             self.reporter.started(tasks)

@@ -2,18 +2,22 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from queue import Queue
 from typing import get_args
 
 from duly.client.core import Core
+from duly.client.events import started
 from duly.client.extensions import Event, JobMoment
+from duly.model.definition import Definition
+from duly.model.jobs import StoredJob
 from duly.runtime import logs
 from duly.runtime.periodic import PeriodicTask
 from duly.worker.dispatcher.outcome import Outcome
 from duly.worker.executors.event_loop import wait
 from duly.worker.executors.start_up import StartUpContext, call_hook
+from duly.worker.executors.task import Task
 
 _MOST_BEHIND = 1000
 
@@ -29,9 +33,12 @@ class Hooks:
         if self.kinds:
             self._task.start(math.inf)
 
+    def backlog(self) -> int:
+        return self._events.unfinished_tasks
+
     def are_backed_up(self) -> bool:
         """Claims wait for them while this lasts, so that events can't fill the memory."""
-        behind = self._events.unfinished_tasks
+        behind = self.backlog()
         if behind > _MOST_BEHIND and not self._were_backed_up:
             logs.warning("claims wait for hooks that are behind", hook=self._task.name)
         # It is said again only after they have nearly caught up.
@@ -40,8 +47,18 @@ class Hooks:
         )
         return behind > _MOST_BEHIND
 
+    def watch(self, tasks: list[Task]) -> None:
+        """Only its executor knows whether a task will be called, and with which items."""
+        for task in tasks if "started" in self.kinds else ():
+            task.control.on_start = partial(self._started, task.definition)
+
+    def _started(self, definition: Definition, jobs: Sequence[StoredJob]) -> None:
+        for event in started(definition, jobs):
+            self.add(event)
+
     def settled(self, outcome: Outcome) -> None:
-        self.add(outcome.event(self._core.definitions.get(outcome.job.name)))
+        for event in outcome.events(self._core):
+            self.add(event)
 
     def add(self, event: Event) -> None:
         self._events.put(event)

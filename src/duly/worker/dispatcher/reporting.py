@@ -80,7 +80,7 @@ class Reporter:
                     self._scheduler.hurry("time-outs", outcome.delay)
                 elif kind == "cancelled" and task and task.meta.has_steps:
                     self._scheduler.hurry("closing steps")
-            if kind in self.hooks.kinds and not outcome.items:
+            if self.hooks.kinds:
                 self.hooks.settled(outcome)
         logs.log_many("job done", routine)
         names = [fields["job"] for fields in routine if fields["attempt"] == 1]

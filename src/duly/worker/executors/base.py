@@ -19,6 +19,7 @@ from duly.client.middleware import enter, for_plain
 from duly.client.run import Run
 from duly.runtime import off_loop
 from duly.runtime.run import current_run
+from duly.worker.executors.batch import BatchTask
 from duly.worker.executors.task import Arguments, Task
 from duly.worker.process_setup import flush_output
 from duly.worker.running_jobs import Place, RunningJobs, Thread
@@ -97,8 +98,21 @@ class Caller:
 def decode(task: Task) -> Arguments | None:
     """Returns the arguments to call the job with, unless it must not be called."""
     current_run.set(task.run)
-    arguments = task.decode()
-    return None if task.run.stopping else arguments
+    try:
+        arguments = task.decode()
+    except BaseException:  # An app's codec has failed, which is charged as an attempt.
+        _announce(task)
+        raise
+    if task.run.stopping:
+        return None
+    if arguments and task.control.on_start:
+        _announce(task)
+    return arguments
+
+
+def _announce(task: Task) -> None:
+    if on_start := task.control.on_start:
+        on_start(task.contents.items if isinstance(task, BatchTask) else [task.job])
 
 
 async def _adecode(task: Task) -> Arguments | None:

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from duly.brokers.outbox import Outbox
 from duly.client.core import Core
+from duly.client.notices import NoticeReader
 from duly.features.batches import batcher
 from duly.features.circuit_breaker import CircuitBreaker
 from duly.features.cron.scheduler import CronScheduler
@@ -53,6 +54,7 @@ class Scheduler:
         self.outbox = Outbox(core.store, core.brokers, core.definitions)
         self.waker = Waker(core.store)
         self.closer = Closer(core.store)
+        self.notices = NoticeReader(core)
         self.paused: set[str] = set()  # The store's claim doesn't check this for routed queues.
         self._store = core.store
         self._on_ready: Callable[[], None] = lambda: None
@@ -73,6 +75,8 @@ class Scheduler:
             name: PeriodicTask(name, partial(self._release, it), timing.MAINTENANCE)
             for name, it in releasers.items()
         }
+        if self.notices.prefixes:
+            self._tasks["notices"] = PeriodicTask("notices", self.notices.step, timing.MAINTENANCE)
 
     def start(self, queues: Callable[[], Collection[str]], on_ready: Callable[[], None]) -> None:
         self._on_ready = on_ready

@@ -5,14 +5,15 @@ comes later is refused even if the job has run and left nothing behind.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import compress
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from duly.brokers.job_records import receipt
-from duly.client import signals
+from duly.client import events, signals
 from duly.client.core import Core
 from duly.features.entries import Entry
 from duly.features.unique import has_keys, store_entries
@@ -86,7 +87,9 @@ def deliver(core: Core, batch: Sequence[LoadedRow]) -> list[LoadedRow]:
         _store_keyed(core, [entry for loaded in batch for entry in loaded.body.entries])
     else:
         groups = [[_marker(loaded.row.key), *_changes(loaded)] for loaded in batch]
-        stored = zip(batch, core.store.apply_each(groups), strict=True)
+        applied = core.store.apply_each(groups)
+        _announce(core, compress(batch, applied))
+        stored = zip(batch, applied, strict=True)
         return [loaded for loaded, is_stored in stored if is_stored or _is_settled(core, loaded)]
     return list(batch)
 
@@ -146,7 +149,8 @@ def _store_keyed(core: Core, entries: Sequence[Entry]) -> None:
                 continue
             firsts[identity] = marked
         kept.append(marked)
-    store_entries(store, kept, (), core.definitions)  # Each entry's id is now its original's.
+    inserted = store_entries(store, kept, (), core.definitions)  # Each id is now its original's.
+    events.fire(core, events.enqueued(core, (it.insert for it in kept if it.insert.id in inserted)))
     records = [_marker(entry.insert.id, fresh=False) for entry, _ in merged]
     records += [_redirect(core, entry, first.id) for entry, first in merged]
     records += [_redirect(core, entry, entry.id) for entry in kept if entry.id != entry.insert.id]
@@ -195,7 +199,14 @@ def _send(core: Core, batch: Sequence[LoadedRow]) -> list[LoadedRow]:
         store.apply([replace(markers[0], expect=token), *_changes(ours[0])])
     else:
         store.apply(markers)
+    _announce(core, ours)
     return arrived + ours
+
+
+def _announce(core: Core, stored: Iterable[LoadedRow]) -> None:
+    """Of all the relays that read a row, only the one that stored it calls the hooks."""
+    inserts = (entry.insert for loaded in stored for entry in loaded.body.entries)
+    events.fire(core, events.enqueued(core, inserts))
 
 
 def _receipts(core: Core, loaded: LoadedRow) -> list[Put]:

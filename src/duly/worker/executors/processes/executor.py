@@ -8,15 +8,24 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import get_args
 
 from duly.client.core import Core
+from duly.client.extensions import JobMoment
 from duly.features.isolation import declared_isolation, strictest_queue
 from duly.model.errors import Error
 from duly.runtime import log_capture, logs, timing
 from duly.worker.executors.base import Executor
 from duly.worker.executors.processes import outcomes
 from duly.worker.executors.processes.launcher import Launcher, SlotProcess
-from duly.worker.executors.processes.messages import LOOK_AT_TABLE, Ran, Ready, RunJob, Update
+from duly.worker.executors.processes.messages import (
+    LOOK_AT_TABLE,
+    Began,
+    Ran,
+    Ready,
+    RunJob,
+    Update,
+)
 from duly.worker.executors.task import Task
 from duly.worker.other_processes import memory_of
 from duly.worker.running_jobs import RunningJobs
@@ -35,7 +44,7 @@ class ProcessExecutor(Executor):
         self.table = table
         self.launcher = launcher
         self.on_finish = on_finish
-        self.hooks = {kind for kind in ("done", "retry", "dead") if core.hooks.get(kind)}
+        self.hooks = {kind for kind in get_args(JobMoment) if core.hooks.get(kind)}
         self.failed_at = -math.inf
         self._runners: list[_Runner] = []
         self._idle: list[_Runner] = []
@@ -183,6 +192,8 @@ class _Runner(threading.Thread):
                     process.max_jobs = 1
                     process.end_subprocesses()
                 return True
+            if isinstance(message, Began) and task.control.on_start:
+                task.control.on_start(message.jobs)
             if isinstance(message, Update) and message.job_id == task.job.id:
                 task.control.progress, task.control.awaited = message.progress, message.awaited
                 task.control.deferred = message.deferred

@@ -1,6 +1,7 @@
 """What a child and its process slots say to each other."""
 
 import signal
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -42,11 +43,17 @@ class Ready(_Message):
 class RunJob(_Message):
     job: StoredJob
     slot: int
-    hooks: set[str]  # The outcomes that have hooks, which are given the result or the exception.
+    hooks: set[str]  # The moments that have hooks, for which the slot must send something.
 
 
 class Leave(_Message):
     """Call the app's stop hooks, and exit."""
+
+
+class Began(_Message):
+    """The function is about to be called for these: the job, or a batch's items."""
+
+    jobs: Sequence[StoredJob]
 
 
 class Update(_Message):
@@ -76,4 +83,4 @@ class Ran(_Message):
     pickled: bytes = b""  # The result or the exception, if a hook needs it.
 
 
-decode = msgspec.msgpack.Decoder(Ready | RunJob | Leave | Update | Ran).decode
+decode = msgspec.msgpack.Decoder(Ready | RunJob | Leave | Began | Update | Ran).decode

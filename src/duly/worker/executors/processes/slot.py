@@ -31,6 +31,7 @@ from duly.worker.executors.batch import BatchTask
 from duly.worker.executors.processes import outcomes
 from duly.worker.executors.processes.messages import (
     LOOK_AT_TABLE,
+    Began,
     Ran,
     Ready,
     RunJob,
@@ -100,6 +101,8 @@ class Slot:
         kind = BatchTask if definition.batch and is_batch(job) else new_task
         task = kind(self._core, job, meta_of(job), definition)
         task.slot, task.control.on_change = request.slot, self._send_update_soon
+        if "started" in request.hooks:
+            task.control.on_start = lambda jobs: self._channel.send(Began(jobs))
         if signal.getsignal(LOOK_AT_TABLE) != self._look_at_table:  # A job may have taken it.
             signal.signal(LOOK_AT_TABLE, self._look_at_table)
         self._was_interrupted = False
