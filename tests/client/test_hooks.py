@@ -1,8 +1,11 @@
 """The hooks that run where a job is enqueued or cancelled."""
 
 import asyncio
+import sqlite3
 import threading
+from contextlib import closing
 from datetime import date
+from itertools import permutations
 
 import pytest
 
@@ -11,6 +14,7 @@ from duly.admin.moving.mover import move_jobs
 from duly.model.changes import Remove
 from duly.stores.memory import MemoryStore
 from tests.support.desk import Desk
+from tests.support.manual import DOCS, blocks
 
 
 def record(app, *moments):
@@ -155,3 +159,29 @@ def test_a_notice_follows_a_move_to_another_store(desk, clock):
     other.scheduler.notices.step()
     assert [it.id for it in events] == [handle.id]
     assert not desk.store.all_records("notice/")
+
+
+def test_an_async_hook_that_lets_a_cancellation_out_fails_no_enqueue(tmp_path, caplog):
+    app = duly.App(f"sqlite:///{tmp_path}/duly.db")
+    job = app.job(within="5s", name="job")(lambda: None)
+
+    @app.on("enqueued")
+    async def broken(event):
+        raise asyncio.CancelledError
+
+    assert asyncio.run(job.aenqueue()).state() == "ready"
+    assert "hook failed" in caplog.text
+
+
+def test_the_manuals_table_survives_events_in_any_order(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = {"__name__": "manual"}
+    for block in blocks(DOCS / "hooks.md", "python"):
+        exec(block, page)
+    life = [("enqueued", 0), ("started", 1), ("retry", 1), ("started", 2), ("done", 2)]
+    for number, order in enumerate(permutations(life)):
+        for count, (kind, attempt) in enumerate(order if number % 7 == 0 else (), 1):
+            page["save"](duly.Event(kind, str(number), "index", "q", attempt))
+            with closing(sqlite3.connect("tasks.db")) as db:
+                row = db.execute("SELECT state, attempt FROM tasks WHERE id = ?", [str(number)])
+                assert row.fetchall() == [max(order[:count], key=life.index)]

@@ -153,3 +153,21 @@ def doomed(key: str, size: int = 3) -> None:
         "done",
     ]
     assert all(it["arguments"] == {"key": "a", "size": 3} for it in events)
+
+
+def test_a_hook_does_not_swallow_the_time_out_of_the_job_that_enqueues(local):
+    shop = local.deploy("""
+        @app.on("enqueued")
+        def slow(event):
+            if event.job == quick.name:
+                time.sleep(600)
+
+        @app.job(within="5s", isolation="process", timeout=0.5, retry=once)
+        def sender() -> None:
+            quick.enqueue()
+            note("went on")
+    """)
+    handle = shop.sender.enqueue()
+    local.worker()
+    local.wait_state(handle, "dead")
+    assert not local.events("went on")

@@ -12,11 +12,13 @@ from duly.client.extensions import Event
 from duly.model.callables import entry_point
 from duly.model.changes import Insert
 from duly.model.definition import Definition, as_enqueued
+from duly.model.errors import Timeout
 from duly.model.jobs import StoredJob, read_meta
 from duly.model.routes import split
 from duly.model.secrets import scrub, secrets_in
 from duly.runtime import logs, off_loop
 from duly.runtime.log_masking import about_job
+from duly.runtime.run import current_run
 
 Hook = Callable[[Event], object]
 
@@ -115,7 +117,21 @@ def _logging_failure(event: Event) -> Iterator[None]:
     try:
         with about_job(payload, event.headers):
             yield
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
+        if _is_for_the_caller(error):
+            raise
         summary, lines = logs.describe(error, secrets_in(payload, event.headers))
         about = {"hook": event.kind, "job": event.job, "id": event.id}
         logs.error("hook failed", **about, error=summary, traceback=lines)
+
+
+def _is_for_the_caller(error: BaseException) -> bool:
+    """Whether it is an interruption that merely came during the hook."""
+    if isinstance(error, Timeout) and (run := current_run.get(None)):
+        return run._control.saw_stop
+    if off_loop.running_loop():
+        import asyncio
+
+        if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()):
+            return task.cancelling() > 0
+    return not isinstance(error, Exception | SystemExit)
