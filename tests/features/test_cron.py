@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 
 import duly
-from duly.features.cron import schedules
+from duly.features.cron import edits, schedules
 from duly.model.changes import Put
 from duly.model.jobs import State
 from duly.stores import records
@@ -103,6 +103,7 @@ def test_schedules_come_and_go_at_run_time(desk):
     assert other.run(after=60) == ["second"]
     assert (desk.app.unschedule("eu"), desk.app.unschedule("eu")) == (True, False)
     assert other.run(after=60) == []
+    desk.clock.advance(edits.KEPT)
     assert list(desk.store.records("")) == ["schedules"]
 
 

@@ -4,6 +4,9 @@ import pytest
 
 import duly
 from duly.admin import cron
+from duly.stores.memory import MemoryStore
+from tests.admin.test_moving import move
+from tests.support.desk import Desk
 
 
 def row(desk):
@@ -84,3 +87,10 @@ def test_a_bad_interval_is_refused(interval):
 def test_an_interval_given_as_a_line_points_to_every(desk, line):
     with pytest.raises(duly.InvalidJob, match=r"duly\.Every"):
         desk.job(cron=line)
+
+
+def test_an_interval_keeps_its_count_through_a_move_to_a_store_that_has_workers(desk):
+    there = Desk(MemoryStore(desk.clock), desk.clock)
+    declare(desk), desk.clock.advance(60), declare(there)
+    move(desk.store, there.store)
+    assert (there.run(after=29), there.run(after=1)) == ([], ["tick"])

@@ -11,6 +11,7 @@ _KEPT = (
     keys.SCHEDULES_VERSION,
     keys.SCHEDULE_DISABLED,
     keys.CRON_TICKS,
+    keys.CRON_CLAIM,
     keys.IDEMPOTENCY,
     keys.BREAKER,
     keys.ROUTE,

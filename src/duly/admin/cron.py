@@ -1,11 +1,13 @@
 """Listing, running and disabling cron schedules."""
 
 import math
+from itertools import islice
 
 from msgspec import Struct
 
 from duly.admin.results import Result
 from duly.client.core import Core
+from duly.client.ticks import AppEnqueuing
 from duly.features.cron import schedules
 from duly.features.cron.scheduler import CronScheduler, next_run, read_ticks
 from duly.features.history.reading import record_of
@@ -48,7 +50,8 @@ class ScheduleChanged(Result):
 
 def list_schedules(core: Core, after: str = "", limit: int | None = None) -> SchedulePage:
     store, now = core.store, core.store.now()
-    found = [it for name, it in schedules.load(store, core.definitions).items() if name > after]
+    most = None if limit is None else limit + 1  # One more says that there is another page.
+    found = list(islice(schedules.listed(store, core.definitions, after, most or 1000), most))
     rows, every_ticks = [], [read_ticks(store, it)[0] for it in found[:limit]]
     jobs = _jobs(store, [ticks.job for ticks in every_ticks if ticks.job])
     for it, ticks in zip(found, every_ticks, strict=False):
@@ -72,7 +75,8 @@ def list_schedules(core: Core, after: str = "", limit: int | None = None) -> Sch
 
 def run_now(core: Core, name: str) -> Enqueued:
     schedule = schedules.named(core.store, core.definitions, name)
-    job_id, is_new = CronScheduler(core.store, core.definitions).run_now(schedule)
+    scheduler = CronScheduler(core.store, core.definitions, AppEnqueuing(core, has_caller=True))
+    job_id, is_new = scheduler.run_now(schedule)
     if is_new:
         return Enqueued(f"Enqueued {schedule.job} as job {job_id}.", job_id, True)
     state = f"is already {job.state}" if (job := core.store.job(job_id)) else "has just run"

@@ -11,6 +11,7 @@ from collections.abc import (
 )
 from contextlib import (
     AbstractAsyncContextManager,
+    AbstractContextManager,
     AsyncExitStack,
     ExitStack,
     asynccontextmanager,
@@ -229,16 +230,20 @@ def _noting_progress(core: Core) -> Iterator[Handles]:
         raise
 
 
+def through_middleware(core: Core, batch: EnqueueBatch) -> AbstractContextManager[None]:
+    return around_outgoing(core, _outgoing(core, batch), batch.entries)
+
+
 @contextmanager
-def through_middleware(core: Core, batch: EnqueueBatch) -> Iterator[None]:
-    if not (jobs := _outgoing(core, batch)):
+def around_outgoing(core: Core, jobs: list[Outgoing], entries: Sequence[Entry]) -> Iterator[None]:
+    if not jobs:
         yield
         return
     # Middleware sees a failure but can't swallow it, which would fake an enqueue.
     failure = None
     with ExitStack() as stack:
         try:
-            for outgoing, entry in zip(jobs, batch.entries, strict=True):
+            for outgoing, entry in zip(jobs, entries, strict=True):
                 for middleware in core.middleware:
                     stack.enter_context(for_plain(middleware, "enqueue", outgoing))
                 entry.insert.meta = _with_headers(entry.insert.meta, outgoing)

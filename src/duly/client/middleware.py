@@ -46,6 +46,10 @@ def check_middleware(middleware: Middleware) -> None:
             raise _no_manager(middleware, name, is_async=False)
 
 
+def wraps_enqueues(middleware: Middleware) -> bool:
+    return bool(_own(middleware, "enqueue") or _own(middleware, "aenqueue"))
+
+
 def for_plain(
     middleware: Middleware, action: Action, subject: "Run | Outgoing"
 ) -> AbstractContextManager[object]:

@@ -39,9 +39,11 @@ BATCH_TURN = "batch-turn/"
 
 # Cron.
 CRON_TICKS = "cron/"
+CRON_CLAIM = "cron-claim/"
 SCHEDULE = "schedule/"
 SCHEDULE_DISABLED = "schedule-off/"
 SCHEDULES_VERSION = "schedules"  # Changes with either, so that one read says that neither has.
+SCHEDULE_EDIT = "schedules/"
 
 # Workflows.
 WORKFLOW = "flow/"

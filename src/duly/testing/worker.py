@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from duly.client.core import Core
 from duly.client.extensions import Event, Immediate
+from duly.client.ticks import AppEnqueuing
 from duly.features.batches.batcher import Batcher, Sweep
 from duly.features.batches.lanes import is_batch
 from duly.features.circuit_breaker import CircuitBreaker
@@ -79,7 +80,7 @@ class InlineWorker:
             name: job if job.name in self._crons else replace(job, cron=None)
             for name, job in self.core.definitions.items()
         }
-        self._cron = CronScheduler(self.store, jobs)
+        self._cron = CronScheduler(self.store, jobs, AppEnqueuing(self.core, has_caller=True))
         while self._cron.step() <= 0:
             pass
 
@@ -98,7 +99,7 @@ class InlineWorker:
         now, lanes = self._clock(), self.store.lanes("")
         queues = self.store.stats().queues.values()
         moments = [found.scheduled[0][0] for found in queues if found.scheduled]
-        moments += [*lanes.values(), *(at for _, at in self._cron.upcoming(now))]
+        moments += [*lanes.values(), *(at for _, (at, _) in self._cron.upcoming(now))]
         moments += map(time_of, self.store.all_records(TIMER))
         moments.append(self._waker.next_due())
         return min((at for at in moments if at > now), default=math.inf)

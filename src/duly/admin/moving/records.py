@@ -6,8 +6,8 @@ from contextlib import suppress
 from itertools import compress
 
 from duly.client.notices import ENQUEUED_KEPT
+from duly.features.cron.edits import new_version
 from duly.features.cron.scheduler import Ticks
-from duly.features.cron.schedules import new_version
 from duly.features.debounce.replaced import REMEMBERED
 from duly.model import keys
 from duly.model.changes import Drop, Group, Put

@@ -3,24 +3,27 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from duly.features.cron import schedules
+from duly.features.cron.agenda import Agenda
+from duly.features.cron.edits import Edit
+from duly.features.cron.enqueuing import Enqueuing, Refused
 from duly.features.cron.schedules import Schedule
 from duly.features.debounce.storing import plan_for
-from duly.features.entries import make_entry
+from duly.features.entries import Entry, make_entry
 from duly.features.unique import equal_job
 from duly.model.changes import Change, Drop, Insert, Put
 from duly.model.codec import SerializationError
-from duly.model.cron import Cron, Every
+from duly.model.cron import Cron
 from duly.model.definition import Definition
 from duly.model.errors import InvalidJob
 from duly.model.ids import new_id
 from duly.model.jobs import ENDED, Metadata, Origin
-from duly.model.keys import CRON_TICKS, SCHEDULE, SCHEDULE_DISABLED, SCHEDULES_VERSION
-from duly.stores.protocol import RecordStore, Store
+from duly.model.keys import CRON_CLAIM, CRON_TICKS, SCHEDULE, SCHEDULE_DISABLED
+from duly.stores.protocol import RecordStore, Slice, Store
 from duly.stores.records import dump, parse
 
 MISSED_AFTER = 5.0
@@ -28,6 +31,8 @@ _POLL = 1.0
 # After its next tick. A schedule that has left the code is then forgotten.
 _REMEMBERED = 30 * 86400
 _LONGEST_PASS = 0.1
+_CLAIMED = 3.0  # If its process dies, another takes the tick before it counts as missed.
+_LONGEST_RETRY = 300.0
 
 
 class Ticks(Struct, omit_defaults=True):
@@ -62,80 +67,67 @@ def _line_of(schedule: Schedule) -> str:
 
 
 class CronScheduler:
-    def __init__(self, store: Store, jobs: Mapping[str, Definition]) -> None:
+    def __init__(
+        self, store: Store, jobs: Mapping[str, Definition], enqueuing: Enqueuing | None = None
+    ) -> None:
         self.released = False
         self._store = store
         self._jobs = jobs
-        self._version: str | None = ""
-        self._schedules: dict[str, Schedule] = {}
-        self._check_at: dict[str, float] = {}
-        self._predicted: dict[str, float] = {}
+        self._enqueuing = enqueuing or Enqueuing()
+        self._agenda = Agenda(store, jobs)
 
     def step(self) -> float:
         self.released = False
-        self._refresh()
-        if not self._schedules:
+        self._agenda.refresh()
+        at, schedule = self._agenda.next_check()
+        if schedule is None:
             return _POLL
         now, started = self._store.now(), time.monotonic()
-        for _, name in sorted((at, name) for name, at in self._check_at.items() if at <= now):
-            self._check_at[name] = self._tick(self._schedules[name], now)
-            if time.monotonic() > started + _LONGEST_PASS:
-                break
-        return min(min(self._check_at.values()) - now - (time.monotonic() - started) + 0.002, _POLL)
+        while schedule and at <= now and time.monotonic() <= started + _LONGEST_PASS:
+            self._agenda.checked(schedule, max(self._tick(schedule, now), now + 0.001))
+            at, schedule = self._agenda.next_check()
+        return min(at - now - (time.monotonic() - started) + 0.002, _POLL)
 
-    def upcoming(self, now: float) -> list[tuple[str, float]]:
-        """The queue and due time of each schedule's next job."""
-        self._refresh()
-        found = []
-        for name, schedule in self._schedules.items():
-            at = self._check_at[name] or self._predict(schedule, now)
-            if schedule.enabled and at < math.inf:
-                job = self._jobs.get(schedule.job)
-                found.append((job.queue if job else schedule.queue, at))
-        return found
+    def upcoming(self, now: float) -> list[tuple[str, Slice]]:
+        """The schedules' next jobs, by queue and due time."""
+        self._agenda.refresh()
+        return self._agenda.upcoming(now, partial(self._predict, now))
 
     def run_now(self, schedule: Schedule) -> tuple[str, bool]:
         """The job's id, and whether it is new. A unique or debounced job may stand for it."""
         self._store.require_durable()
-        while True:
-            ticks, stored = read_ticks(self._store, schedule)
-            changes = self._job(schedule, ticks, now := self._store.now(), "run now")
-            if self._store.apply([*_saved(schedule, ticks, stored, now), *changes]):
-                return ticks.job, any(type(change) is Insert for change in changes)
+        entry = self._job(schedule, Ticks(), self._store.now(), "run now")
+
+        def write() -> Sequence[Change]:
+            while True:
+                ticks, stored = read_ticks(self._store, schedule)
+                ticks.ran = now = self._store.now()
+                ticks.job, changes = self._plan(entry)
+                if self._store.apply([*_saved(schedule, ticks, stored, now), *changes]):
+                    entry.id = ticks.job
+                    return changes
+
+        changes = self._enqueuing.store(schedule, [entry], write) or ()
+        return entry.id, any(type(change) is Insert for change in changes)
 
     def set_enabled(self, schedule: Schedule, enabled: bool) -> None:
         keys = [SCHEDULE_DISABLED + name for name in schedule.names]
         switches = [Drop(key) if enabled else Put(key, "") for key in keys]
-        changes = [*switches, schedules.new_version()]
         while schedule.enabled != enabled:
             ticks, stored = read_ticks(self._store, schedule)
             now = self._store.now()
             ticks.seen = now - schedule.offset  # Those that passed meanwhile were not missed.
-            if self._store.apply([*_saved(schedule, ticks, stored, now), *changes]):
+            edit = Edit(schedule.names, [*_saved(schedule, ticks, stored, now), *switches])
+            if all(Edit.perform(self._store, [edit])):
                 return
 
-    def _predict(self, schedule: Schedule, now: float) -> float:
+    def _predict(self, now: float, schedule: Schedule, last: float) -> float:
         """For a process that enqueues no ticks. One that has passed is due until it is enqueued."""
-        if (at := self._predicted.get(schedule.name, 0)) <= now:
-            ticks, _ = read_ticks(self._store, schedule)
-            since = max(ticks.seen and ticks.seen + schedule.offset, schedule.since or 0)
-            since = max([since, *ticks.lines.values()])
-            if since or not at:
-                at = next_run(schedule, ticks, since + 0.001 if since else now)
-            self._predicted[schedule.name] = at
-        return at
-
-    def _refresh(self) -> None:
-        if (version := self._store.record(SCHEDULES_VERSION)) != self._version:
-            known, self._schedules = self._schedules, schedules.load(self._store, self._jobs)
-            self._version, self._predicted = version, {}
-            self._check_at = {
-                # `jobs move` may have brought the start of an interval from another store.
-                name: self._check_at[name]
-                if known.get(name) == it and (it.record or not isinstance(it.cron, Every))
-                else 0
-                for name, it in self._schedules.items()
-            }
+        ticks, _ = read_ticks(self._store, schedule)
+        since = max(ticks.seen and ticks.seen + schedule.offset, schedule.since or 0)
+        if since := max([since, *ticks.lines.values()]):
+            return next_run(schedule, ticks, since + 0.001)
+        return last or next_run(schedule, ticks, now)
 
     def _tick(self, schedule: Schedule, now: float) -> float:
         """Returns when to check it again."""
@@ -156,39 +148,82 @@ class CronScheduler:
             else:
                 first, *ticks.owed = ticks.owed or due
                 due = [first]
-        changes: list[Change] = []
-        job = self._jobs.get(schedule.job)
-        for tick in due[-1:] if job and (job.unique or job.debounce) else due:
-            changes += self._job(schedule, ticks, tick, "schedule")
-        # A tick that waited for a stalled replica would make every other schedule miss its own.
-        changes = [replace(it, awaited=False) if type(it) is Insert else it for it in changes]
-        if ticks != before:
-            unchanged = _unchanged(schedule)
-            if not self._store.apply([*_saved(schedule, ticks, stored, now), *unchanged, *changes]):
-                return now + 0.05
-            self.released |= bool(changes)
+        if (job := self._jobs.get(schedule.job)) and (job.unique or job.debounce):
+            due = due[-1:]
         upcoming = next_run(schedule, ticks, max(now, ticks.seen + offset + 0.001))
+        try:
+            if (due or ticks != before) and (wait := self._save(schedule, ticks, stored, due, now)):
+                return now + wait
+        except Refused:
+            # The tick stays missed. Waiting as long as it is late doubles each wait.
+            return min(upcoming, now + min(max(now - due[-1], _POLL), _LONGEST_RETRY))
         return min(upcoming, now + _POLL / 4) if ticks.owed else upcoming
 
-    def _job(self, schedule: Schedule, ticks: Ticks, tick: float, cause: str) -> Sequence[Change]:
+    def _save(
+        self,
+        schedule: Schedule,
+        ticks: Ticks,
+        stored: Mapping[str, str | None],
+        due: Sequence[float],
+        now: float,
+    ) -> float:
+        """Stores the ticks and their jobs. Returns 0, or else how long to wait before a retry."""
+
+        def write() -> Sequence[Change] | None:
+            changes: list[Change] = []
+            for entry in entries:
+                ticks.job, planned = self._plan(entry)
+                # A tick that waited for a stalled replica would make other schedules miss theirs.
+                changes += [
+                    replace(it, awaited=False) if type(it) is Insert else it for it in planned
+                ]
+            group = [*_saved(schedule, ticks, stored, now), *_unchanged(schedule), *changes]
+            return changes if self._store.apply(group) else None
+
+        claim = None
+        if due and self._enqueuing.has_middleware():
+            # Every process wakes for a tick, and only one's middleware should see it. The claim
+            # outlives the write, for the sake of a process that has read the ticks already.
+            claim = Put(f"{CRON_CLAIM}{schedule.name}/{due[-1]:.3f}", new_id(), _CLAIMED, None)
+            if not self._store.apply([claim]):
+                return _POLL / 4
+        entries = [self._job(schedule, ticks, tick, "schedule") for tick in due]
+        try:
+            changes = self._enqueuing.store(schedule, entries, write)
+        except Refused:
+            self._give_up(claim)
+            raise
+        if changes is None:
+            self._give_up(claim)
+            return 0.05
+        self.released |= bool(changes)
+        return 0
+
+    def _give_up(self, claim: Put | None) -> None:
+        if claim:
+            self._store.apply([Drop(claim.key, claim.value)])
+
+    def _job(self, schedule: Schedule, ticks: Ticks, tick: float, cause: str) -> Entry:
         ticks.ran, ticks.job = tick, new_id()
         options, origin = schedule.options, Origin(cause, schedule.name)
         try:
             job = self._jobs[schedule.job]
-            entry = make_entry(ticks.job, job, schedule.payload, options, Metadata(origin=origin))
+            return make_entry(ticks.job, job, schedule.payload, options, Metadata(origin=origin))
         except (KeyError, SerializationError, InvalidJob):
             # Store it as it is. A worker will park it, where `status` shows it.
             call = schedule.queue, schedule.job, schedule.payload
-            meta = Metadata(expires=options.expires, origin=origin).dump()
-            return [Insert(ticks.job, *call, priority=options.priority, meta=meta)]
+            meta = Metadata(expires=options.expires, origin=origin, timeout=options.timeout)
+            meta.headers = dict(options.headers)
+            insert = Insert(ticks.job, *call, priority=options.priority, meta=meta.dump())
+            return Entry(ticks.job, insert)
+
+    def _plan(self, entry: Entry) -> tuple[str, Sequence[Change]]:
+        """The id of the job that will stand for the entry, and the changes that store it."""
         if entry.debounce:
-            [ticks.job], changes, _ = plan_for(self._store, [entry])
-            return changes
+            [job_id], changes, _ = plan_for(self._store, [entry])
+            return job_id, changes
         holder, moves = equal_job(self._store, entry, self._jobs)
-        if holder:
-            ticks.job = holder
-            return moves
-        return [entry.insert, *entry.unique]
+        return (holder, moves) if holder else (entry.id, [entry.insert, *entry.unique])
 
 
 def _saved(

@@ -12,6 +12,7 @@ from typing import Protocol
 from duly.brokers.outbox import Outbox
 from duly.client.core import Core
 from duly.client.notices import NoticeReader
+from duly.client.ticks import AppEnqueuing
 from duly.features.batches import batcher
 from duly.features.circuit_breaker import CircuitBreaker
 from duly.features.cron.scheduler import CronScheduler
@@ -46,7 +47,7 @@ class Scheduler:
         self.limiter = Limiter(core.store, self.limits)
         self.failure_steps = FailureSteps(core.store)
         self.sweep = Sweep(core.store, self.limits)
-        self.cron = CronScheduler(core.store, core.definitions)
+        self.cron = CronScheduler(core.store, core.definitions, AppEnqueuing(core))
         self.breaker = CircuitBreaker(core.store, _log_breaker_opened)
         self.batcher = batcher.Batcher(core.store, core.definitions, core.catalog)
         self.batch_sweep = batcher.Sweep(core.store, core.definitions)
@@ -109,9 +110,11 @@ class Scheduler:
     def upcoming(self, now: float) -> dict[str, list[Slice]]:
         """Work that is due later, and that each queue does not yet show as scheduled."""
         found: dict[str, list[Slice]] = {}
-        for source in (self.cron, self.batcher, self.outbox, self.waker):
+        for queue, (at, count) in self.cron.upcoming(now):
+            # A tick that has just passed has no job yet, and policies take these as future.
+            found.setdefault(queue, []).append((max(at, now + 0.001), count))
+        for source in (self.batcher, self.outbox, self.waker):
             for queue, at in source.upcoming(now):
-                # A tick that has just passed has no job yet, and policies take these as future.
                 found.setdefault(queue, []).append((max(at, now + 0.001), 1))
         for queue, admitted in demand.upcoming(self._store, self.limits, now):
             found.setdefault(queue, []).append(admitted)
