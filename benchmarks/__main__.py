@@ -20,6 +20,7 @@ from benchmarks import (
     keys,
     pages,
     recovery,
+    schedules,
     search,
     slots,
     snapshot,
@@ -56,6 +57,7 @@ PARTS = {
         waiting,
         pages,
         search,
+        schedules,
         snapshot,
     )
 }
