@@ -171,3 +171,22 @@ def test_a_hook_does_not_swallow_the_time_out_of_the_job_that_enqueues(local):
     local.worker()
     local.wait_state(handle, "dead")
     assert not local.events("went on")
+
+
+def test_the_command_line_a_broadcast_and_a_tick_are_announced(local):
+    shop = local.deploy(f"""{HOOKS}
+@app.job(within="5s", cron=duly.Every("1s"))
+def tick(key: str = "tick") -> None: ...
+""")
+    worker = local.worker()
+    local.cli("enqueue", "shop.quick", "typed")
+    shop.quick.broadcast("all")
+
+    def keys(kind):
+        return sorted(it["arguments"]["key"] for it in local.events("hook") if it["kind"] == kind)
+
+    wait_until(lambda: set(keys("done")) == {"all", "tick", "typed"}, "each to run")
+    assert worker.stop() == 0
+    ids = [it["key"] for it in local.events("hook") if it["kind"] == "enqueued"]
+    assert len(ids) == len(set(ids))
+    assert set(keys("enqueued")) == {"all", "tick", "typed"}

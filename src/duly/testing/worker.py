@@ -4,7 +4,7 @@ import inspect
 import itertools
 import math
 import os
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,7 +12,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from duly.client.core import Core
+from duly.client.events import started
 from duly.client.extensions import Event, Immediate
+from duly.client.notices import NoticeReader
 from duly.client.ticks import AppEnqueuing
 from duly.features.batches.batcher import Batcher, Sweep
 from duly.features.batches.lanes import is_batch
@@ -45,6 +47,7 @@ from duly.worker.executors.task import Task
 from duly.worker.maintenance.recovery import hand_back
 
 OWNER = "test"
+_NOTICES = "(notices)"  # Stands for a queue, so that their hooks are called as jobs are run.
 _NO_JOBS = ClaimRequest(0, [])
 _WAITING = State.SCHEDULED, State.BLOCKED, State.READY
 
@@ -67,6 +70,7 @@ class InlineWorker:
         self._cron = CronScheduler(self.store, {})
         self._started = False
         self._waits: dict[str, Wait] = {}  # By job, if its last run ended in one.
+        self._noticed: list[Event] = []
         info = dump(Worker(OWNER, "localhost", os.getpid(), [*core.catalog.queues], slots=1))
         self.store.heartbeat([Lease(OWNER, LONGEST, info, new=True)])
 
@@ -109,6 +113,8 @@ class InlineWorker:
         tasks = self._closer, self._waker, self._failure_steps, self._limiter
         while any(task.step() <= 0 for task in tasks):
             pass
+        if self._noticed or self._take_notices():
+            return 0, _NOTICES
         queues = self.core.catalog.queues
         return min(
             (
@@ -119,6 +125,10 @@ class InlineWorker:
             default=None,
         )
 
+    def _take_notices(self) -> bool:
+        self._noticed += NoticeReader(self.core).take()
+        return bool(self._noticed)
+
     def form_batches(self) -> bool:
         """Of all the items that are due, however few. Says whether there were any."""
         return self._sweep.step() <= 0 or self._batcher.step(may_fill=False) <= 0
@@ -126,6 +136,9 @@ class InlineWorker:
     def run_next(self, queue: str) -> Steps[list[Outcome]]:
         """Gives the job's outcome, or for a batch, those of its items."""
         __tracebackhide__ = True
+        if queue == _NOTICES:
+            yield from self._tell([self._noticed.pop(0)])
+            return []
         cycle, now = self._cycle, self._clock()
         for task in cycle.prepare(cycle.exchange(ClaimRequest(1, [(queue, 1)])).reply.jobs, now):
             yield from self.run(task)
@@ -151,16 +164,18 @@ class InlineWorker:
             cycle.reconcile(self._clock())
             settled = cycle.exchange(_NO_JOBS).settled
         outcomes = [it for it in settled if not it.items]
+        replaced: list[Outcome] = []
         if cycle.doubted:  # It is debounced, and a later call may have replaced it.
             cycle.reconcile(self._clock())
-            cycle.exchange(_NO_JOBS)
+            replaced = cycle.exchange(_NO_JOBS).settled
         if cycle.handover.is_pending:
             cycle.exchange(_NO_JOBS)
         for outcome in outcomes:
             self._waits.pop(outcome.job.id, None)
             if (task := outcome.task) and task.report and task.report.wait:
                 self._waits[task.job.id] = task.report.wait
-            yield from self._call_hooks(outcome.kind, outcome.event())
+        for outcome in (*outcomes, *replaced):
+            yield from self._tell(outcome.events(self.core))
         return outcomes
 
     def run(self, task: Task) -> Steps[None]:
@@ -168,9 +183,20 @@ class InlineWorker:
         if not self._started:
             self._started = True
             yield from self._call_hooks("worker_start")
+        starts: list[Event] = []
+        task.control.on_start = lambda jobs: starts.extend(started(task.definition, jobs))
+        arguments = yield from self._charging(task, partial(decode, task))
+        yield from self._tell(starts)
+        if arguments:
+            yield from self._charging(task, partial(self._call, task, *arguments), task.returned)
+
+    def _charging(
+        self, task: Task, call: Callable[[], Any], then: Callable[[Any], Any] = lambda it: it
+    ) -> Steps[Any]:
+        """What this raises is the job's failure. What a hook raises is the test's."""
+        __tracebackhide__ = True
         try:
-            if arguments := (yield partial(decode, task)):
-                task.returned((yield partial(self._call, task, *arguments)))
+            return then((yield call))
         except WrongDriver:
             raise
         except (Exception, Suspended, BaseExceptionGroup) as error:
@@ -182,11 +208,16 @@ class InlineWorker:
                     f"{task.definition.name} was suspended by a run that is not its own. "
                     "Call duly.current() in each run, and don't keep what it returns."
                 ).with_traceback(error.__traceback__)
+            return None
 
     def stop(self) -> Steps[None]:
         if self._started:
             self._started = False
             yield from self._call_hooks("worker_stop")
+
+    def _tell(self, events: list[Event]) -> Steps[None]:
+        for event in events:
+            yield from self._call_hooks(event.kind, event)
 
     def _call_hooks(self, moment: str, *event: Event) -> Steps[None]:
         for hook in self.core.hooks.get(moment, ()):
