@@ -26,6 +26,7 @@ from duly.model.policies import Deadline, Depth, Fixed, Latency
 from duly.model.retry import Abort, Retry, RetryIn, Snooze
 from duly.model.steps import InvalidStep
 from duly.observe.alerts.channels import PagerDuty, Slack, Webhook
+from duly.observe.sentry import Sentry
 from duly.observe.tracing import Tracing
 from duly.runtime.log_context import log_context
 from duly.web import dashboard
@@ -64,6 +65,7 @@ __all__ = [
     "Retry",
     "RetryIn",
     "Run",
+    "Sentry",
     "Sidekiq",
     "Slack",
     "Snooze",

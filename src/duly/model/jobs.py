@@ -129,6 +129,7 @@ class Metadata(_Extensible, rename={"permit_token": "ticket", "breaker_wait": "h
     parked_at: float | None = None
     # Set by a supervisor, which has no retry policies. The next worker to claim it decides.
     timed_out_on: str | None = None
+    new_crash: bool = False  # Likewise: its next run tells the app's error tracker.
     result: str | None = None  # As JSON.
     tagged_result: str | None = None  # If `result` is a plain copy, for code that knows no tags.
     result_error: str | None = None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from duly.client.extensions import Immediate, Outgoing
 from duly.client.run import Run
 from duly.model.errors import needs_extra
-from duly.model.retry import Snooze
+from duly.model.retry import RetryIn, Snooze
 from duly.model.steps import is_suspension
 
 if TYPE_CHECKING:
@@ -52,13 +52,13 @@ class Tracing(Immediate):
         )
         token = self._context.attach(trace.set_span_in_context(span, sent))
         try:
-            with self._finishing(span):
+            with self._finishing(span, may_retry=not run.is_last_attempt):
                 yield
         finally:
             self._context.detach(token)
 
     @contextmanager
-    def _finishing(self, span: "Span") -> Iterator[None]:
+    def _finishing(self, span: "Span", may_retry: bool = False) -> Iterator[None]:
         try:
             yield
         except Snooze:
@@ -66,7 +66,7 @@ class Tracing(Immediate):
         except BaseException as error:  # Its message stays out, since it may quote a secret.
             if is_suspension(error):
                 span.set_attribute("duly.suspended", True)
-            else:
+            elif not (may_retry and isinstance(error, RetryIn)):
                 span.set_attribute("error.type", type(error).__qualname__)
                 span.set_status(self._trace.StatusCode.ERROR)
             raise

@@ -3,7 +3,7 @@
 import copy
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, lru_cache
 from typing import Any, Self
 
@@ -14,6 +14,8 @@ from duly.runtime.log_formats import details
 _JOB_FIELDS = frozenset({"job", "id", "queue", "attempt"})
 _ROUTINE_FIELDS = _JOB_FIELDS | {"wait", "runtime"}
 _NUMBERS = frozenset({"attempt", "wait", "runtime", "retry_in"})
+# Each is given the record of every error line. A handler would take the log over from Duly's own.
+error_listeners: list[Callable[[logging.LogRecord], None]] = []
 
 
 class _Text(str):
@@ -49,7 +51,10 @@ def _with_details(message: str, fields: Mapping[str, Any]) -> str:
 def complete(record: logging.LogRecord) -> bool:
     """A filter for Duly's own logger, which readies each record for any handler."""
     log_masking.mask_text(record, ())
-    if fields := vars(record).setdefault("fields", {}):
+    fields = vars(record).setdefault("fields", {})
+    for listener in error_listeners if record.levelno >= logging.ERROR else ():
+        listener(record)
+    if fields:
         _add(record, fields)
         record.msg, record.args = _Event(record.getMessage(), fields), ()
         record.exc_text = record.exc_text or fields.get("traceback")

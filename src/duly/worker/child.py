@@ -21,7 +21,7 @@ from duly.client.loading import load_app
 from duly.features.crashes import safe_error
 from duly.model.errors import Error
 from duly.runtime import logs
-from duly.worker import process_setup, release, stacks, store_rpc
+from duly.worker import problems, process_setup, release, stacks, store_rpc
 from duly.worker.dispatcher.dispatcher import Dispatcher, Wake
 from duly.worker.executors import event_loop
 from duly.worker.executors.processes.fork_safety import open_descriptors
@@ -77,6 +77,7 @@ def main() -> NoReturn:
         start_up = run_start_hooks(core.hooks["worker_start"], event_loop.wait)
     except Error as error:
         _fail(channel, str(error))
+    start_up.copy().run(problems.start, core, is_process_slot=False)
     slots = Slots(core, start_up, RunningJobs(table_file, plan.concurrency), launcher, inbox.put)
     dispatcher = Dispatcher(core, source, assignment, slots, Journal(journal_file), channel, inbox)
     channel.send(Started())
@@ -89,6 +90,7 @@ def main() -> NoReturn:
     dispatcher.finish_reports()
     slots.processes.close()
     dispatcher.reporter.hooks.call("worker_stop")
+    problems.flush(core)  # Exit functions wait for every thread that a job has left.
     sys.exit(0)
 
 

@@ -57,6 +57,8 @@ def _update(task: Task, was_called: bool) -> None:
     meta, definition = task.meta, task.definition
     if not task.decode_error:
         meta.parked_at = None
+    if task.started:
+        meta.new_crash = False
     if was_called:
         meta.started = meta.expires is not None or meta.calls > 0
     if (meta.lane or definition.batch) and not definition.limits:
@@ -82,7 +84,7 @@ def _undecoded(task: Task, error: Exception, now: float) -> Outcome:
         return retries.unreadable(job, meta, now, reason)
     meta.parked_at = meta.parked_at or now
     park = wait_again(job, meta, now, lane=lane_of(job))
-    return Outcome("parked", job, task.run.attempt, park, note=reason)
+    return Outcome("parked", job, task.run.attempt, park, note=reason, is_undecoded=True)
 
 
 def _raised(breaker: CircuitBreaker, task: Task, now: float) -> Outcome:

@@ -11,6 +11,7 @@ from queue import Empty, SimpleQueue
 from msgspec.structs import replace
 
 from duly.client.core import Core
+from duly.client.error_tracker import tracker_in
 from duly.features.isolation import CRASHES_TO_RUN_ALONE
 from duly.model.errors import Error, LeaseLost
 from duly.model.jobs import StoredJob
@@ -71,7 +72,9 @@ class Dispatcher:
         self._deadlocks = DeadlockDetector(assignment.plan, slots.may_wait_for_a_thread)
         hooks = Hooks(core, slots.start_up)
         core.post_event, scheduler.notices.backlog = hooks.add, hooks.backlog
-        self.reporter = Reporter(hooks, scheduler, assignment.plan.queues)
+        self.reporter = Reporter(
+            hooks, scheduler, assignment.plan.queues, tracker_in(core.middleware)
+        )
         self._health = messages.Health(is_claiming=False)
         self._skew = 0.0  # From the monotonic clock to the store's.
         self._claim_at = self._flush_at = 0.0

@@ -44,6 +44,7 @@ class Outcome(Struct):
     otherwise: "Outcome | None" = None  # To be tried if the store refuses this one.
     items: int = 0  # If it is a batch's own outcome, how many it has.
     batch: Task | None = None  # If it is an item's, the run that it was part of.
+    is_undecoded: bool = False  # It is parked for its arguments, and not for its name.
 
     def omit_notice(self) -> None:
         """A worker calls the `cancelled` hook itself, in order with the job's other events."""

@@ -4,11 +4,13 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
+from duly.client.error_tracker import ErrorTracker
 from duly.model.jobs import StoredJob, meta_of
 from duly.model.queues import Queue
 from duly.model.secrets import masked, secrets_in
 from duly.runtime import logs
 from duly.runtime.log_context import log_fields
+from duly.worker import problems
 from duly.worker.dispatcher.hooks import Hooks
 from duly.worker.dispatcher.outcome import Outcome
 from duly.worker.executors.task import Task
@@ -22,8 +24,15 @@ _LEVELS = dict.fromkeys(("done", "retry", "parked", "split"), logging.WARNING) |
 
 
 class Reporter:
-    def __init__(self, hooks: Hooks, scheduler: Scheduler, queues: Iterable[Queue]) -> None:
+    def __init__(
+        self,
+        hooks: Hooks,
+        scheduler: Scheduler,
+        queues: Iterable[Queue],
+        tracker: ErrorTracker | None,
+    ) -> None:
         self.hooks = hooks
+        self._tracker = tracker
         self.targets: dict[str, float | None] = {}
         self._scheduler = scheduler
         self._unreported: list[tuple[list[Outcome], float]] = []
@@ -74,6 +83,8 @@ class Reporter:
                 logs.log(
                     _LEVELS.get(kind, logging.INFO), f"job {kind}", **fields | _details(outcome)
                 )
+                if self._tracker:
+                    problems.report_outcome(self._tracker, outcome)
                 if outcome.failure and breaker.failed(fields["job"], job, now):
                     self._scheduler.saw_failures()
                 if kind == "waiting" and outcome.otherwise and outcome.delay is not None:

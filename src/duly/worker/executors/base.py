@@ -14,11 +14,13 @@ from contextlib import (
 from functools import partial
 from typing import Any
 
+from duly.client.error_tracker import tracker_in
 from duly.client.extensions import Middleware
 from duly.client.middleware import enter, for_plain
 from duly.client.run import Run
 from duly.runtime import off_loop
 from duly.runtime.run import current_run
+from duly.worker import problems
 from duly.worker.executors.batch import BatchTask
 from duly.worker.executors.task import Arguments, Task
 from duly.worker.process_setup import flush_output
@@ -72,6 +74,8 @@ class Caller:
 
         The time-out runs from here, not from the claim: a blocked loop may come in between.
         """
+        if task.meta.new_crash and (tracker := tracker_in(self._middleware)):
+            problems.report_earlier_crash(tracker, task)
         control, job, now = task.control, task.job, time.monotonic()
         task.started = now
         if control.stop:
@@ -91,8 +95,14 @@ class Caller:
         task.finished = time.monotonic()
         if task.run._steps:
             task.end_steps()
+        if self._middleware:
+            self.report(task)
         self._table.clear(task.slot, task.finished)
         flush_output()
+
+    def report(self, task: Task) -> None:
+        if tracker := tracker_in(self._middleware):
+            problems.report_run(tracker, task)
 
 
 def decode(task: Task) -> Arguments | None:

@@ -156,6 +156,8 @@ def hand_back(
     if meta.expires is not None or meta.calls or meta.has_steps:
         meta.started = True
         changed = meta.dump()
+    if timed_out or restart:
+        meta.new_crash = False  # The run that was cut short has reported it.
     if timed_out:
         meta.timed_out_on = job.owner
         failure = Failure(now, "timeout", _TIMED_OUT, meta.attempts + 1, job.owner)
@@ -167,6 +169,7 @@ def hand_back(
     # A quarantined job in a shared process was not running, only waiting for its own process.
     elif crash and (meta.crashes < CRASHES_TO_RUN_ALONE or job.owner.endswith(QUARANTINED)):
         meta.vanished += crash == VANISHED
+        meta.new_crash = True
         # A whole worker's death doesn't show which job caused it, and the job's earlier crashes
         # may have been a neighbour's. So only repeated ones send it to the dead letters.
         if (

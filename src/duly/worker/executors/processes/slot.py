@@ -24,7 +24,7 @@ from duly.model.jobs import meta_of
 from duly.runtime import logs, loops
 from duly.runtime.periodic import PeriodicTask
 from duly.runtime.run import Awaited, running
-from duly.worker import process_setup, store_rpc
+from duly.worker import problems, process_setup, store_rpc
 from duly.worker.executors import event_loop
 from duly.worker.executors.base import Caller
 from duly.worker.executors.batch import BatchTask
@@ -83,14 +83,18 @@ class Slot:
         except Error as error:
             self._channel.send(Ready(str(error)))
             return True
+        start_up.copy().run(problems.start, self._core, is_process_slot=True)
         self._channel.send(Ready())
         for request in self._channel:
             if not isinstance(request, RunJob):
                 break
-            self._channel.send(self._run(request, start_up))
+            self._channel.send(ran := self._run(request, start_up))
+            if ran.raised:  # The next job may crash this process.
+                problems.flush(self._core)
         context = start_up.copy()
         for hook in self._core.hooks["worker_stop"]:
             context.run(call_hook, "worker_stop", partial(self._call, hook), b"", {})
+        problems.flush(self._core)  # A fork has no exit functions.
         return not self._was_interrupted
 
     def _run(self, request: RunJob, start_up: StartUpContext) -> Ran:
@@ -112,7 +116,8 @@ class Slot:
             self._call_job(task, start_up.copy())
             self._task = None
         except (Timeout, Overdue) as error:  # It came just as the job ended.
-            task.error = error
+            task.error, self._task = error, None
+            self._caller.report(task)
         self._task = None
         if os.getpid() != self._pid:  # The job forked, and this is its copy.
             os._exit(0)
