@@ -146,3 +146,38 @@ def test_the_enqueued_hook_hears_of_each_stored_tick_but_of_no_duplicate(desk, r
     cron.run_now(desk.core, "job"), cron.run_now(desk.core, "other")
     found = [(it.arguments["key"], it.headers) for it in heard]
     assert found == [("tick", {"tenant": "acme"}), ("other", {"tenant": "acme"})]
+
+
+def test_the_thread_that_makes_ticks_is_cleaned_up_after_middleware(desk):
+    declare(desk, middleware := Noting(before=refuse))
+    desk.core.after_hooks.append(lambda: middleware.ends.append("cleaned"))
+    desk.run_tasks(60)
+    assert middleware.ends == ["cleaned"]
+
+
+@pytest.mark.slow
+def test_of_several_workers_one_shows_each_tick_to_middleware_and_hooks(local):
+    local.deploy("""
+        import contextlib
+
+        class Stamp(duly.Middleware):
+            @contextlib.contextmanager
+            def enqueue(self, outgoing):
+                outgoing.headers["stamp"] = outgoing.id
+                note("seen", outgoing.id)
+                yield
+
+        app.use(Stamp())
+        app.on("enqueued")(lambda event: note("enqueued", event.id))
+
+        @app.job(within="5s", cron=duly.Every("1s", overlap=True))
+        def tick() -> None:
+            note("tick", duly.current().headers["stamp"])
+    """)
+    local.workers(3)
+    local.wait_for("tick", count=len(local.events("tick")) + 4)
+    ran = local.keys("tick")
+    for job_id in ran:
+        local.wait_for("enqueued", job_id)
+    seen = local.keys("seen")
+    assert seen[: max(map(seen.index, ran)) + 1] == sorted(ran, key=seen.index)
