@@ -508,6 +508,7 @@ def test_the_guide_leads_from_an_empty_folder_to_a_tested_running_job(tmp_path):
 @pytest.mark.parametrize("store", ["sqlite", "redis", *STORES[2:]])
 def test_enqueued_hooks_run_at_the_commit_and_may_use_the_orm(site_on, store):
     site_on(store).script("""
+        import asyncio, copy
         from asgiref.sync import sync_to_async
         from duly.interop.django.outbox import delivery
 
@@ -520,7 +521,6 @@ def test_enqueued_hooks_run_at_the_commit_and_may_use_the_orm(site_on, store):
             await Group.objects.acreate(name=f"async {event.id}")
 
         def twice(core, batch, deliver=delivery.deliver):  # As when two relays read one row.
-            import copy
             again = copy.deepcopy(batch)
             deliver(core, batch)
             return deliver(core, again)
@@ -531,6 +531,8 @@ def test_enqueued_hooks_run_at_the_commit_and_may_use_the_orm(site_on, store):
                 kept = [jobs.find.enqueue("a"), async_to_sync(jobs.afind.aenqueue)("a")]
                 kept.append(jobs.note_once.enqueue(str(before)))
                 jobs.note_once.enqueue(str(before))
+                if app._core.framework_transaction.shared_database.alias:
+                    kept.append(jobs.find.with_options(connection=connection).enqueue("given"))
                 with contextlib.suppress(KeyError), transaction.atomic():
                     jobs.find.enqueue("rolled back")
                     raise KeyError
@@ -542,7 +544,6 @@ def test_enqueued_hooks_run_at_the_commit_and_may_use_the_orm(site_on, store):
 
         delivery.deliver, heard = twice, []
         app.on("enqueued")(lambda event: heard.append(event.id))
-        import asyncio
         ids = [it.id for it in (*view(), *asyncio.run(under_asgi()))]
         assert sorted(heard) == sorted(ids)
         names = {f"{hook} {it}" for hook in ("plain", "async") for it in ids}

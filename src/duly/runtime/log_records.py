@@ -57,7 +57,8 @@ def complete(record: logging.LogRecord) -> bool:
     if fields:
         _add(record, fields)
         record.msg, record.args = _Event(record.getMessage(), fields), ()
-        record.exc_text = record.exc_text or fields.get("traceback")
+        if install.cache_info().currsize:  # Otherwise the printed message has the traceback.
+            record.exc_text = record.exc_text or fields.get("traceback")
     return True
 
 
