@@ -143,6 +143,7 @@ def around(middleware: list[Middleware], run: Run) -> AbstractContextManager[obj
 
 async def acall(middleware: list[Middleware], task: Task, arguments: Arguments) -> Any:
     """Calls an async job inside the middleware."""
+    __tracebackhide__ = True
     current_run.set(task.run)
     if not middleware:
         return await finish(task, task.definition.function(*arguments[0], **arguments[1]))
@@ -154,6 +155,7 @@ async def acall(middleware: list[Middleware], task: Task, arguments: Arguments) 
 
 
 async def finish(task: Task, job: Awaitable[Any]) -> Any:
+    __tracebackhide__ = True
     try:
         task.result = await job
     finally:  # If one of its concurrent steps raised, the others are still saved.
