@@ -7,6 +7,7 @@ from functools import cached_property
 import msgspec
 
 import duly
+from duly.client.error_tracker import tracker_in
 from duly.features import statistics, workflows
 from duly.stores.job_source import StoreJobSource
 from duly.stores.protocol import ClaimRequest, Lease
@@ -100,7 +101,8 @@ class Desk:
             self.cycle.exchange(ClaimRequest(0, []))
         self.settled += outcomes
         hooks = Hooks(self.core, StartUpContext(Context()))
-        reporter = Reporter(hooks, self.scheduler, self.core.catalog.queues.values())
+        queues, tracker = self.core.catalog.queues.values(), tracker_in(self.core.middleware)
+        reporter = Reporter(hooks, self.scheduler, queues, tracker)
         reporter.settled(outcomes, self.clock())
         reporter.catch_up()
         if self.keeps_history:
