@@ -2,11 +2,10 @@
 
 import asyncio
 import os
-import sqlite3
 import subprocess
 import sys
 import threading
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -16,38 +15,7 @@ import pytest
 from starlette.testclient import TestClient
 
 import duly
-from duly.testing import Jobs
-from duly.testing import jobs as jobs_module
-
-
-@pytest.fixture
-def app(tmp_path):
-    yield duly.App(f"sqlite:///{tmp_path}/real.db")
-    assert not (tmp_path / "real.db").exists()
-
-
-@pytest.fixture
-def ran():
-    return []
-
-
-@pytest.fixture
-def define(app, ran):
-    def job(**options):
-        @app.job(**{"within": "5m", "name": "note"} | options)
-        def note(key: str = "", loud: bool = False) -> str:
-            ran.append(key)
-            return key
-
-        return note
-
-    return job
-
-
-@pytest.fixture
-def note(define):
-    return define()
-
+from duly.testing import Jobs, draining
 
 # What was enqueued
 
@@ -100,14 +68,6 @@ def test_no_broker_is_reached(jobs, app, note, ran, url):
     assert [it.queue for it in jobs.enqueued()] == ["within_5_minutes"] * 3
     jobs.drain()
     assert sorted(ran) == ["a", "b", "c"]
-
-
-def test_a_job_for_a_transaction_is_stored_at_once_with_its_keys(jobs, define):
-    unique = define(unique=True)
-    with closing(sqlite3.connect(":memory:")) as connection:
-        first, second = (unique.with_options(connection=connection).enqueue("a") for _ in "12")
-    assert first == second
-    jobs.assert_enqueued(unique, "a")
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -191,7 +151,7 @@ def test_a_job_may_cancel_itself(jobs, app):
 
 
 def test_a_job_that_enqueues_itself_for_ever_is_named(jobs, app, monkeypatch):
-    monkeypatch.setattr(jobs_module, "MOST_AT_ONCE", 5)
+    monkeypatch.setattr(draining, "MOST_AT_ONCE", 5)
     loop = app.job(within="5m", name="loop")(lambda: loop.enqueue())
     loop.enqueue()
     with pytest.raises(duly.Error, match="the last was loop"):
@@ -248,7 +208,7 @@ def test_a_drain_takes_a_workflow_down_one_branch(jobs, app, note, ran, fails, s
     assert (ran, flow.state()) == (["restore" if fails else "publish", "tidy"], state)
 
 
-def test_hooks_and_middleware_surround_plain_and_async_jobs(jobs, app, note, ran):
+def test_hooks_and_middleware_surround_plain_and_async_jobs(app, note, ran):
     class Around(duly.Middleware):
         @contextmanager
         def run(self, run):
@@ -268,9 +228,10 @@ def test_hooks_and_middleware_surround_plain_and_async_jobs(jobs, app, note, ran
     app.on("worker_start")(lambda: ran.append("start"))
     app.on("worker_stop")(stop)
     app.on("done")(lambda event: ran.append(event.kind))
-    note.enqueue("a")
-    slow.enqueue()
-    jobs.drain()
+    with Jobs() as jobs:
+        note.enqueue("a")
+        slow.enqueue()
+        jobs.drain()
     assert " ".join(ran) == "start ( a ) done ( within_5_minutes ) done stop"
 
 

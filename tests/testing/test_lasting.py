@@ -18,22 +18,6 @@ from duly.testing import Jobs, resuming
 HOUR = timedelta(hours=1)
 
 
-@pytest.fixture
-def app(tmp_path):
-    yield duly.App(f"sqlite:///{tmp_path}/real.db")
-    assert not (tmp_path / "real.db").exists()
-
-
-@pytest.fixture
-def ran():
-    return []
-
-
-@pytest.fixture
-def job(app):
-    return lambda function: app.job(within="5s", keep="1h", name=function.__name__)(function)
-
-
 def after(last: int | None):
     return range(0 if last is None else last + 1, 3)
 
@@ -99,7 +83,7 @@ def test_the_clock_and_a_signal_take_a_job_through_its_waits(jobs, order, ran, i
     assert waits(jobs) == [("blocked", "the signal 'approval'", 24 * HOUR)]
     with pytest.raises(duly.Timeout, match=r"waits for the signal 'approval'.*send\(\)"):
         handle.result()
-    with closing(sqlite3.connect(":memory:")) as connection:
+    with closing(sqlite3.connect(":memory:")) as connection, connection:
         handle.send("approval", True, connection=connection if in_transaction else None)
     assert [event.kind for event in jobs.drain()] == ["done"] * 3
     assert (handle.result(), ran, jobs.enqueued()) == ([2, 4], WHOLE, [])

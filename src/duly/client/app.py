@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, cast, get_args, overload
+from weakref import WeakKeyDictionary
 
 from duly.brokers import routing
 from duly.client import batch, declare, pickling
@@ -44,6 +45,8 @@ T = TypeVar("T")
 Hook = TypeVar("Hook", bound=Callable[..., object])
 
 _DEFAULT_RETRY = Retry()
+# The apps that have a start or a stop hook, in order, for `duly.testing` to call them.
+WITH_WORKER_HOOKS: WeakKeyDictionary[Core, None] = WeakKeyDictionary()
 
 
 class _Decorator(Protocol):
@@ -282,6 +285,8 @@ class App:
                     f"A {moment!r} hook must take {'one event' if takes else 'no arguments'}."
                 ) from None
             self._core.hooks[moment].append(hook)
+            if not takes:
+                WITH_WORKER_HOOKS[self._core] = None
             return hook
 
         return register

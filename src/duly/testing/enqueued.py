@@ -1,12 +1,13 @@
 """Showing a test the jobs that wait."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from duly.model.jobs import State, StoredJob
-from duly.model.keys import SIGNAL_LANE
+from duly.model.definition import as_enqueued
+from duly.model.jobs import State, StoredJob, meta_of
+from duly.model.keys import PARKED_LANE, SIGNAL_LANE
 from duly.model.routes import split
 from duly.testing.clock import moment
 from duly.testing.worker import InlineWorker
@@ -27,6 +28,8 @@ class Enqueued:
     due: datetime
     priority: int
     waits_for: str | None = None  # If it has begun, and is in a `sleep`, `receive` or `gather`.
+    headers: Mapping[str, str] = field(default_factory=dict)
+    timeout: float | None = None  # In seconds: the call's own, or else the job's.
 
 
 def all_enqueued(workers: Workers) -> list[Enqueued]:
@@ -35,13 +38,26 @@ def all_enqueued(workers: Workers) -> list[Enqueued]:
 
 
 def shown(worker: InlineWorker, job: StoredJob) -> Enqueued:
-    arguments = dict(worker.core.definition(job.name).signature.arguments(job.payload))
+    meta, arguments, timeout = meta_of(job), {}, None
     wait, queue = worker.wait_of(job), split(job.queue)[0]
     due, reason = moment((wait and wait.until) or job.due), wait.reason if wait else None
-    return Enqueued(job.id, job.name, queue, arguments, job.state, due, job.priority, reason)
+    if job.lane.startswith(PARKED_LANE):
+        reason = "code that can run it"
+    else:
+        definition = as_enqueued(worker.core.definitions, worker.core.definition(job.name), meta)
+        arguments, timeout = dict(definition.signature.arguments(job.payload)), definition.timeout
+    place = job.state, due, job.priority, reason
+    return Enqueued(job.id, job.name, queue, arguments, *place, meta.headers, timeout)
 
 
-def why_unfinished(worker: InlineWorker, job: StoredJob) -> str:
+def why_unfinished(worker: InlineWorker, job: StoredJob, is_eager: bool) -> str:
+    if job.lane.startswith(PARKED_LANE):
+        return f"{job.name} is parked, since this code can't run it. A drain has raised why."
+    if is_eager and not worker.wait_of(job):
+        return (
+            f"{job.name} is still {job.state}, and eager jobs run only once they are due. If it is "
+            "delayed, debounced, limited or to be retried, let time pass: jobs.drain(over='1h')."
+        )
     if not (wait := worker.wait_of(job)):
         return (
             f"{job.name} is still {job.state}, and in a test nothing runs by itself. "

@@ -1,11 +1,10 @@
 """What a test sees of its jobs, and does with them."""
 
-import asyncio
-from collections.abc import Callable, Generator
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Callable, Generator, Iterable
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from datetime import datetime
 from types import SimpleNamespace
-from typing import Any, Never, ParamSpec, Self
+from typing import Any, Never, ParamSpec, Self, TypeVar
 from unittest.mock import patch
 
 from duly.client.app import App
@@ -19,33 +18,94 @@ from duly.model.errors import Error, InvalidArguments, Timeout
 from duly.model.jobs import StoredJob
 from duly.model.routes import process_address
 from duly.model.units import Duration, seconds
+from duly.stores.protocol import Store
 from duly.testing import dashboard
-from duly.testing.calling import Steps, afollow, follow
+from duly.testing.calling import Driver, Steps
 from duly.testing.clock import StillClock, moment
+from duly.testing.draining import Drainer
+from duly.testing.eager import Eager
 from duly.testing.enqueued import Enqueued, all_enqueued, listing, shown, spelt, why_unfinished
-from duly.testing.failures import explained, failed_among
 from duly.testing.idempotence import run_twice
+from duly.testing.lifetimes import forget_unreachable_apps
 from duly.testing.resuming import Resuming
+from duly.testing.running import run_once
+from duly.testing.transactions.uncommitted import Uncommitted
 from duly.testing.trial import Signals
 from duly.testing.worker import OWNER
 from duly.testing.workers import Workers
-from duly.worker.dispatcher.outcome import Outcome
 
 P = ParamSpec("P")
-MOST_AT_ONCE = 20_000
+T = TypeVar("T")
+_open: list["Jobs"] = []  # A test may have its own inside the suite's.
 
 
 class Jobs:
-    """Inside `with Jobs() as jobs`, every app has a fresh store in memory, and a stopped clock."""
+    """Inside `with Jobs() as jobs`, every app has a fresh store in memory, and a stopped clock.
 
-    def __init__(self) -> None:
+    While `eager` is true, a job runs as soon as it is due, and its failure is raised there.
+    """
+
+    def __init__(self, *, eager: bool = False) -> None:
+        self.eager = eager
         self._clock = StillClock()
         self._workers = Workers(self._clock)
-        self._runner = asyncio.Runner()
+        self._drainer = Drainer(self._workers)
+        self._driver = Driver()
         self._stack = ExitStack()
+        self._eager = Eager(
+            self._driver,
+            self._drainer,
+            is_on=lambda: self.eager and _open[-1:] == [self],
+            store_committed=lambda: self._uncommitted.store_committed(),
+        )
+        self._uncommitted: Uncommitted = Uncommitted(self._workers, self._eager, self._stack)
+        self._owns_hooks = True
+        self._awaits_loop = False  # An async test is about to start, and run the async hooks.
 
     def __enter__(self) -> Self:
-        store = property(lambda core: self._workers.of(core).store)
+        if self in _open:
+            raise Error("This Jobs is in use already. Make another with Jobs().")
+        try:
+            self._install()
+            forget_unreachable_apps()
+            self._start()
+        except BaseException:
+            self._stack.close()
+            raise
+        return self
+
+    def __exit__(self, kind: object = None, *_: object) -> None:
+        __tracebackhide__ = True
+        with self._stack:
+            try:
+                if kind is None:
+                    self._eager.catch_up()
+            finally:
+                if self._owns_hooks:
+                    self._follow(self._workers.lifetimes.stop(), may_block_loop=True)
+
+    async def __aenter__(self) -> Self:
+        self._awaits_loop = True
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self)
+            await stack.enter_async_context(self._on_this_loop())
+            self._async_stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *failure: Any) -> None:
+        __tracebackhide__ = True
+        await self._async_stack.__aexit__(*failure)
+
+    def _install(self) -> None:
+        if _open:  # Its apps have started, and their async clients belong to its loop.
+            outer, self._owns_hooks = _open[-1], False
+            self._workers.lifetimes = outer._workers.lifetimes
+            self._driver = self._eager.driver = outer._driver
+        else:
+            self._stack.callback(self._driver.close)
+        _open.append(self)
+        self._stack.callback(_open.remove, self)
+        store = property(self._store_of)
         for change in (
             patch.object(Core, "broker_stats", None),
             patch.object(Core, "store", store),
@@ -58,11 +118,8 @@ class Jobs:
             self._stack.enter_context(change)
         self._stack.enter_context(dashboard.contained())
         self._stack.callback(self._workers.discard)
-        self._stack.callback(self._runner.close)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        self._eager.install(self._stack)
+        self._uncommitted.install()
 
     @property
     def now(self) -> datetime:
@@ -70,6 +127,7 @@ class Jobs:
 
     def enqueued(self, job: Job[..., Any, Any] | None = None) -> list[Enqueued]:
         """The jobs that have yet to run, or to run again, in the order they were enqueued."""
+        self._uncommitted.store_committed()
         if job is None:
             return all_enqueued(self._workers)
         name, worker = _checked(job).name, self._workers.of(_checked(job)._core)
@@ -87,7 +145,7 @@ class Jobs:
         same = [it for it in self.enqueued(job) if bound.arguments == it.arguments]
         if len(same) != 1:
             times = f"was enqueued {len(same)} times" if same else "was not enqueued"
-            waiting = listing(self.enqueued(job) or self.enqueued())
+            waiting = listing(self.enqueued(job) or self.enqueued()) + self._uncommitted.note()
             raise AssertionError(
                 f"{spelt(definition.name, bound.arguments)} {times}. Waiting:{waiting}"
             )
@@ -110,11 +168,43 @@ class Jobs:
         Then it raises the exception of the first job whose last run failed.
         """
         __tracebackhide__ = True
-        return follow(self._workers.then_stop(self._drain(self._moment(over))), self._runner)
+        return self._follow(self._drainer.drain(self._moment(over)))
 
     async def adrain(self, over: Duration | datetime = 0) -> list[Event]:
         __tracebackhide__ = True
-        return await afollow(self._workers.then_stop(self._drain(self._moment(over))))
+        return await self._afollow(self._drainer.drain(self._moment(over)))
+
+    def run(
+        self,
+        call: Call,
+        *,
+        inputs: Iterable[Any] | None = None,
+        attempt: int = 1,
+        signals: Signals = (),
+    ) -> Any:
+        """Run one attempt of a call as a worker would. Returns its result, or raises its exception.
+
+        The job reads `inputs` and `attempt` from `duly.current()`. It is not retried.
+        """
+        __tracebackhide__ = True
+        self._eager.note_work()
+        result = self._follow(run_once(self._workers, call, inputs, attempt, signals))
+        self._eager.catch_up()
+        return result
+
+    async def arun(
+        self,
+        call: Call,
+        *,
+        inputs: Iterable[Any] | None = None,
+        attempt: int = 1,
+        signals: Signals = (),
+    ) -> Any:
+        __tracebackhide__ = True
+        self._eager.note_work()
+        result = await self._afollow(run_once(self._workers, call, inputs, attempt, signals))
+        await self._eager.acatch_up()
+        return result
 
     def assert_idempotent(
         self, call: Call, observe: Callable[[], object], *, signals: Signals = ()
@@ -124,14 +214,13 @@ class Jobs:
         The second run must enqueue nothing, and leave what `observe` returns unchanged.
         """
         __tracebackhide__ = True
-        steps = run_twice(self._workers, call, observe, signals)
-        follow(self._workers.then_stop(steps), self._runner)
+        self._follow(run_twice(self._workers, call, observe, signals))
 
     async def aassert_idempotent(
         self, call: Call, observe: Callable[[], object], *, signals: Signals = ()
     ) -> None:
         __tracebackhide__ = True
-        await afollow(self._workers.then_stop(run_twice(self._workers, call, observe, signals)))
+        await self._afollow(run_twice(self._workers, call, observe, signals))
 
     def assert_resumable(
         self,
@@ -150,7 +239,7 @@ class Jobs:
         """
         __tracebackhide__ = True
         trials = Resuming(self._workers, call, observe, reset, signals, inside_steps)
-        follow(trials.check(), self._runner)
+        self._follow(trials.check())
 
     async def aassert_resumable(
         self,
@@ -162,10 +251,50 @@ class Jobs:
         inside_steps: bool = False,
     ) -> None:
         __tracebackhide__ = True
-        await afollow(Resuming(self._workers, call, observe, reset, signals, inside_steps).check())
+        trials = Resuming(self._workers, call, observe, reset, signals, inside_steps)
+        await self._afollow(trials.check())
+
+    def _follow(self, steps: Steps[T], may_block_loop: bool = False) -> T:
+        __tracebackhide__ = True
+        self._uncommitted.store_committed()
+        with self._eager.paused():
+            return self._driver.follow(steps, may_block_loop=may_block_loop)
+
+    async def _afollow(self, steps: Steps[T]) -> T:
+        __tracebackhide__ = True
+        self._uncommitted.store_committed()
+        with self._eager.paused():
+            return await self._driver.afollow(steps)
+
+    def _start(self) -> None:
+        steps = self._workers.lifetimes.start(only_plain=self._awaits_loop)
+        self._follow(steps, may_block_loop=True)
+
+    @asynccontextmanager
+    async def _on_this_loop(self) -> AsyncIterator[None]:
+        """What async hooks open may belong to the test's loop, so they must stop before it does."""
+        __tracebackhide__ = True
+        lifetimes = self._workers.lifetimes
+        if not self._owns_hooks:
+            yield
+            return
+        lifetimes.has_tests_loop = True
+        try:
+            await self._afollow(lifetimes.start())
+            yield
+            await self._eager.acatch_up()
+        finally:
+            try:
+                await self._afollow(lifetimes.stop(only_async=True))
+            finally:
+                lifetimes.has_tests_loop = False
+
+    def _store_of(self, core: Core) -> Store:
+        self._uncommitted.store_committed()
+        return self._workers.of(core).store
 
     def _refuse_to_wait(self, core: Core, job: StoredJob) -> float:
-        raise Timeout(why_unfinished(self._workers.of(core), job))
+        raise Timeout(why_unfinished(self._workers.of(core), job, self.eager))
 
     def _read_moment(self, at: datetime, what: str) -> float:
         return max(_moment(at, what) + self._clock.lead_over(at), 0)
@@ -179,32 +308,6 @@ class Jobs:
                 f"Give a time with a zone, no earlier than {self.now.isoformat()}."
             )
         return round(time.timestamp(), 3)
-
-    def _drain(self, until: float) -> Steps[list[Event]]:
-        __tracebackhide__ = True
-        outcomes: list[Outcome] = []
-        at = self._clock()
-        while at <= until:
-            self._workers.move_to(at)
-            outcomes += yield from self._run_what_is_due()
-            at = self._workers.next_moment()
-        self._workers.move_to(until)
-        if failed := failed_among(outcomes):
-            raise explained(failed)
-        return [it.event() for it in outcomes if it.kind in ("done", "retry", "dead")]
-
-    def _run_what_is_due(self) -> Steps[list[Outcome]]:
-        __tracebackhide__ = True
-        outcomes, runs = [], 0
-        while due := self._workers.most_urgent():
-            worker, queue = due
-            outcomes += (latest := (yield from worker.run_next(queue)))
-            if (runs := runs + 1) > MOST_AT_ONCE and latest:
-                raise Error(
-                    f"drain() ran {MOST_AT_ONCE:,} jobs with no time passing, and the last was "
-                    f"{latest[-1].job.name}. If a job enqueues itself, give it a delay."
-                )
-        return outcomes
 
 
 def _only_this_worker(queue: str, address: str) -> Generator[Never, None, list[str]]:

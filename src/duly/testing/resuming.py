@@ -89,7 +89,7 @@ class Resuming:
         crashes = Crashes(self._id, crash_at, self._inside_steps)
         with self._workers.set_aside(), patch("duly.client.steps.Journal", crashes.journal):
             trial = Trial(self._workers, self._call, self._id, self._signals)
-            effects = yield from self._workers.then_stop(self._effects(trial, crashes))
+            effects = yield from self._effects(trial, crashes)
         if crash_at is None:
             trial.check_all_sent()
         return effects, crashes.points

@@ -1,6 +1,7 @@
 """One test's store."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from duly.features.unique import Amendment
 from duly.model.changes import Contents, Insert, Move, Put
@@ -28,9 +29,19 @@ class ScratchStore(SqliteStore):
     def discard(self) -> None:
         super().close()
 
+    @contextmanager
+    def copy(self) -> Iterator["ScratchStore"]:
+        other = ScratchStore(self._clock)
+        try:
+            with self._lock:
+                (self._connection or self._connect()).backup(other._connect())
+            yield other
+        finally:
+            other.discard()
+
 
 class _AtOnce(TransactionalEnqueue):
-    """The caller's database doesn't hold this store, so there is no transaction to join."""
+    """For a connection in autocommit. What is in a transaction has been kept for its commit."""
 
     def __init__(self, store: Store) -> None:
         self._store = store

@@ -1,12 +1,13 @@
 """Taking the job of an assertion through its runs, one at a time, and through its waits."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from duly.client import signals
-from duly.client.enqueue import Call
+from duly.client.enqueue import Call, EnqueueBatch, through_middleware
+from duly.features.entries import Entry
 from duly.features.steps.closing import close
 from duly.features.steps.inbox import lane_of
 from duly.model.changes import Insert, Move, Remove
@@ -48,26 +49,38 @@ class Trial:
     """Its job is stored with no delay, key or limit, so that only its own waits hold it up."""
 
     def __init__(
-        self, workers: Workers, call: Call, job_id: str, to_send: Iterable[tuple[str, str]]
+        self,
+        workers: Workers,
+        call: Call,
+        job_id: str,
+        to_send: Iterable[tuple[str, str]],
+        attempt: int = 1,
     ) -> None:
         self.worker = workers.of(call._core)
         self.id = job_id
         self.others: list[tuple[InlineWorker, Outcome]] = []  # Of the other jobs that ran.
         self._workers = workers
-        self._definition = job = replace(call._definition, limits=())
+        job, options = call._definition, call._options
+        self._definition = replace(job, limits=(), timeout=options.timeout or job.timeout)
         self._unsent = [*to_send]
         self._turns = 0
-        meta = Metadata(idempotency_key=call._options.idempotency_key).dump()
-        self.worker.store.apply([Insert(job_id, job.queue, job.name, call._payload, meta=meta)])
+        meta = Metadata(attempts=attempt - 1, idempotency_key=options.idempotency_key)
+        meta.headers, meta.timeout = {**options.headers}, options.timeout
+        insert = Insert(job_id, job.queue, job.name, call._payload, meta=meta.dump())
+        # Middleware may expect, around a run, the headers that it adds around an enqueue.
+        with through_middleware(call._core, EnqueueBatch([call], [Entry(job_id, insert)], None)):
+            self.worker.store.apply([insert])
 
-    def run(self) -> Steps[Task]:
+    def run(self, inputs: Sequence[object] = ()) -> Steps[Task]:
         """Runs it once, as soon as its wait is over. The caller settles the task, or drops it."""
         __tracebackhide__ = True
+        yield from self.worker.lifetime.use()
         yield from self._wait()
         store, job = self.worker.store, self._stored()
         store.apply([Move(job.id, job.version, State.RUNNING, owner=OWNER)])
         job = self._stored()
         task = Task(self.worker.core, job, meta_of(job), self._definition)
+        task.run._inputs = lambda: inputs
         yield from self.worker.run(task)
         task.end_steps()
         return task
@@ -96,6 +109,10 @@ class Trial:
         if job := self.worker.store.job(self.id):
             self.worker.store.apply([Remove(job.id, job.version)])
         self.worker.core.run(close(self.id, None))
+
+    def remove_if_unfinished(self) -> None:
+        if (job := self.worker.store.job(self.id)) and job.state not in ENDED:
+            self.remove()
 
     def _wait(self) -> Steps[None]:
         __tracebackhide__ = True

@@ -39,6 +39,7 @@ from duly.stores.records import dump
 from duly.stores.workers import Worker
 from duly.testing.calling import Steps, WrongDriver
 from duly.testing.clock import StillClock
+from duly.testing.lifetimes import Lifetime, Lifetimes
 from duly.testing.store import ScratchStore
 from duly.worker.dispatcher.cycle import Cycle
 from duly.worker.dispatcher.outcome import Outcome
@@ -53,8 +54,9 @@ _WAITING = State.SCHEDULED, State.BLOCKED, State.READY
 
 
 class InlineWorker:
-    def __init__(self, core: Core, clock: StillClock) -> None:
+    def __init__(self, core: Core, clock: StillClock, lifetimes: Lifetimes) -> None:
         self.core = core
+        self._lifetimes = lifetimes
         self.store = ScratchStore(clock)
         self.store.keeps_history = core.history is not None
         log_capture.install()
@@ -68,11 +70,14 @@ class InlineWorker:
         self._sweep = Sweep(self.store, core.definitions)
         self._crons: set[str] = set()
         self._cron = CronScheduler(self.store, {})
-        self._started = False
         self._waits: dict[str, Wait] = {}  # By job, if its last run ended in one.
         self._noticed: list[Event] = []
         info = dump(Worker(OWNER, "localhost", os.getpid(), [*core.catalog.queues], slots=1))
         self.store.heartbeat([Lease(OWNER, LONGEST, info, new=True)])
+
+    @property
+    def lifetime(self) -> Lifetime:
+        return self._lifetimes.of(self.core)
 
     def start_cron(self, names: set[str]) -> None:
         self._crons |= names
@@ -139,11 +144,17 @@ class InlineWorker:
         if queue == _NOTICES:
             yield from self._tell([self._noticed.pop(0)])
             return []
+        yield from self.lifetime.use()
         cycle, now = self._cycle, self._clock()
-        for task in cycle.prepare(cycle.exchange(ClaimRequest(1, [(queue, 1)])).reply.jobs, now):
+        tasks = cycle.prepare(cycle.exchange(ClaimRequest(1, [(queue, 1)])).reply.jobs, now)
+        for task in tasks:
             yield from self.run(task)
             cycle.finish(task, self._clock())
-        return (yield from self._store_outcomes())
+        outcomes = yield from self._store_outcomes()
+        for outcome, task in itertools.product(outcomes, tasks):
+            if outcome.kind == "parked":  # A worker keeps only its text, and a test needs more.
+                outcome.exception = task.decode_error
+        return outcomes
 
     def settle(self, task: Task) -> Steps[list[Outcome]]:
         """For a task that the caller made."""
@@ -180,9 +191,6 @@ class InlineWorker:
 
     def run(self, task: Task) -> Steps[None]:
         __tracebackhide__ = True
-        if not self._started:
-            self._started = True
-            yield from self._call_hooks("worker_start")
         starts: list[Event] = []
         task.control.on_start = lambda jobs: starts.extend(started(task.definition, jobs))
         arguments = yield from self._charging(task, partial(decode, task))
@@ -196,7 +204,7 @@ class InlineWorker:
         """What this raises is the job's failure. What a hook raises is the test's."""
         __tracebackhide__ = True
         try:
-            return then((yield call))
+            return then((yield self.lifetime.piece(call)))
         except WrongDriver:
             raise
         except (Exception, Suspended, BaseExceptionGroup) as error:
@@ -210,18 +218,13 @@ class InlineWorker:
                 ).with_traceback(error.__traceback__)
             return None
 
-    def stop(self) -> Steps[None]:
-        if self._started:
-            self._started = False
-            yield from self._call_hooks("worker_stop")
-
     def _tell(self, events: list[Event]) -> Steps[None]:
         for event in events:
             yield from self._call_hooks(event.kind, event)
 
     def _call_hooks(self, moment: str, *event: Event) -> Steps[None]:
         for hook in self.core.hooks.get(moment, ()):
-            yield partial(hook, *event)
+            yield self.lifetime.piece(partial(hook, *event))
 
     def _call(self, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True

@@ -3,19 +3,17 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 from duly.client.core import Core
-from duly.testing.calling import Steps
 from duly.testing.clock import StillClock
+from duly.testing.lifetimes import Lifetimes
 from duly.testing.worker import InlineWorker
-
-T = TypeVar("T")
 
 
 class Workers:
     def __init__(self, clock: StillClock) -> None:
         self.clock = clock
+        self.lifetimes = Lifetimes()
         self._by_core: dict[Core, InlineWorker] = {}
 
     def __iter__(self) -> Iterator[InlineWorker]:
@@ -23,7 +21,7 @@ class Workers:
 
     def of(self, core: Core) -> InlineWorker:
         if core not in self._by_core:
-            self._by_core.setdefault(core, InlineWorker(core, self.clock))
+            self._by_core.setdefault(core, InlineWorker(core, self.clock, self.lifetimes))
         return self._by_core[core]
 
     def most_urgent(self) -> tuple[InlineWorker, str] | None:
@@ -43,17 +41,6 @@ class Workers:
         for worker in self:
             worker.catch_up()
 
-    def then_stop(self, steps: Steps[T]) -> Steps[T]:
-        """What the start hooks opened may belong to an event loop that ends with the test."""
-        __tracebackhide__ = True
-        try:
-            result = yield from steps
-        except Exception:
-            yield from self._stop()
-            raise
-        yield from self._stop()
-        return result
-
     def discard(self) -> None:
         for worker in self:
             worker.store.discard()
@@ -67,7 +54,3 @@ class Workers:
         finally:
             self.discard()
             self._by_core, self.clock.now = kept, now
-
-    def _stop(self) -> Steps[None]:
-        for worker in self:
-            yield from worker.stop()

@@ -1,10 +1,10 @@
 """A signal sent on a caller's connection exists if and only if the caller commits."""
 
+# ruff: noqa: F401, F811 - Its fixtures are those of an enqueue's tests.
 import pytest
 
 import duly
-from tests.client.test_transactions import DRIVERS, KINDS, QUICK_KINDS
-from tests.support.connections import Caller
+from tests.client.test_transactions import DRIVERS, KINDS, QUICK_KINDS, connect, project
 from tests.support.waiting import wait_until
 
 JOBS = """
@@ -19,21 +19,13 @@ LONG = "100% 'naïve' ? $1 \\ 😀" * 100  # Which is kept in a record of its ow
 
 
 @pytest.fixture
-def project(project_on, url_of, store):
-    project = project_on(url_of(store))
-    project.store.migrate()
-    return project
-
-
-@pytest.fixture
 def listen(project):
     return project.deploy(JOBS).listen
 
 
 @pytest.fixture
-def caller(project, kind):
-    yield (caller := Caller(kind, project.url))
-    caller.close()
+def caller(connect, project, kind):
+    return connect(kind, project.url)
 
 
 @pytest.mark.parametrize(
