@@ -131,7 +131,7 @@ def test_a_failure_further_up_runs_it_once_all_before_it_have_ended(desk):
     desk.finish(b)
     tasks = desk.claim()
     assert sorted(keys_of(tasks)) == ["other", "restore", "tidy"]
-    why = "its workflow failed: step 0, job, is dead"
+    why = f"its workflow failed: step 0, job, is dead: {a.raised.summary}"
     assert [duly.Failed(publish.id, "job", why)] in [task.run.inputs for task in tasks]
     desk.finish(*tasks)
     assert desk.leftovers() == []

@@ -108,4 +108,6 @@ class Branching:
         if not (job := self._jobs.get(cause)):
             return f"its workflow failed: step {cause} was deleted"
         ended = "is dead" if job.state is State.DEAD else "was cancelled"
+        if job.state is State.DEAD and (error := meta_of(job).error):
+            ended += f": {error[:300]}"  # It was masked before it was stored.
         return f"its workflow failed: step {cause}, {job.name[:200]}, {ended}"
