@@ -38,6 +38,8 @@ class BatchTask(Task):
         unpack, is_by_name = self.definition.signature.unpack, False
         is_alone = size_of(self.job) == 1
         items, now = self._read(contents)
+        if self._core.custom_types:
+            self.close_stale_connections()
         for item in items:
             try:
                 if is_alone or item.due > now or (item.meta and _needs_own_run(item, now)):

@@ -94,6 +94,8 @@ class Task:
         """Returns the arguments to call its function with, or None if it must not be called."""
         job, definition = self.job, self.definition
         try:
+            if self.run._core.after_hooks and definition.signature.uses_codecs(job.payload):
+                self.close_stale_connections()
             if definition.limits:
                 self.limit_lane = self._lane_to_wait_in()
             if not self.limit_lane:
@@ -101,6 +103,11 @@ class Task:
         except (SerializationError, InvalidJob, Corrupt) as error:
             self.decode_error = error
         return self.arguments
+
+    def close_stale_connections(self) -> None:
+        """A codec may query a database, and it runs before the middleware that would do this."""
+        for clean_up in self.run._core.after_hooks:
+            clean_up()
 
     def _lane_to_wait_in(self) -> str:
         """It lacks the right permits if its limits have changed, or it is a step or in a group."""
