@@ -18,6 +18,7 @@ from duly.model.errors import (
     InvalidJob,
     JobEnded,
     JobFailed,
+    SoftTimeout,
     Timeout,
     Unavailable,
 )
@@ -69,6 +70,7 @@ __all__ = [
     "Sidekiq",
     "Slack",
     "Snooze",
+    "SoftTimeout",
     "State",
     "Timeout",
     "Tracing",

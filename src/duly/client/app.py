@@ -119,6 +119,7 @@ class App:
         name: str | None = None,
         aliases: Sequence[str] = (),
         timeout: Duration | None = "1h",
+        soft_timeout: Duration | None = None,
         keep: Duration | None = None,
         retry: Retry = _DEFAULT_RETRY,
         cron: Cron | str | None = None,
@@ -139,7 +140,8 @@ class App:
         `fair_by` names the argument whose values take turns. With `isolation="process"` it runs on
         the main thread of a process that runs nothing else meanwhile. `injected` names the
         parameters that a decorator supplies, which `enqueue` then doesn't take. `on_dead` is a
-        job to enqueue, with the same arguments, if this one dies.
+        job to enqueue, with the same arguments, if this one dies. `soft_timeout` gives it a process
+        too, and raises `SoftTimeout` in it after that long, so that it can clean up.
         """
         core = self._core
         if unknown:
@@ -184,12 +186,15 @@ class App:
             )
             if _batch:
                 batch.check_function(definition)
+            definition = declare.with_soft_timeout(definition, soft_timeout)
             definition = declare.with_on_dead(core, definition, on_dead)
             declare.check_rules(definition, core.definitions.values())
             core.place(definition.queue, None)
             routing.check_job(core.catalog, definition)
             core.definitions.update(dict.fromkeys(names, definition))
-            core.catalog.job_isolations.setdefault(definition.queue, set()).add(isolation)
+            core.catalog.job_isolations.setdefault(definition.queue, set()).add(
+                definition.isolation
+            )
             job: Job[..., Any, Any] = (batch.Batch if _batch else Job)(core, definition)
             pickling.remember(job)
             return job

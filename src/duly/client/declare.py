@@ -35,6 +35,7 @@ from duly.model.units import (
     optional_seconds,
     positive_seconds,
     size_in_bytes,
+    spell,
     whole_number,
 )
 
@@ -57,6 +58,7 @@ class CommonOptions(TypedDict, total=False):
     name: str | None
     aliases: Sequence[str]
     timeout: Duration | None
+    soft_timeout: Duration | None
     keep: Duration | None
     retry: Retry
     expires: Duration | None
@@ -280,6 +282,28 @@ def isolation_of(isolation: Isolation | None) -> Isolation | None:
 
 def cron_of(cron: Cron | str) -> Cron:
     return cron if isinstance(cron, Cron) else Cron(cron)
+
+
+def with_soft_timeout(job: Definition, soft_timeout: Duration | None) -> Definition:
+    """It needs a process slot, since only a main thread can be interrupted."""
+    if (soft := optional_seconds(soft_timeout, "soft_timeout")) is None:
+        return job
+    if any(map(inspect.iscoroutinefunction, layers(job.function))) or job.is_async:
+        raise InvalidJob(
+            f"{job.name} is async, so it can't take soft_timeout=. "
+            "Put its work in `async with asyncio.timeout(...)`, and catch TimeoutError."
+        )
+    if job.isolation == "thread":
+        raise InvalidJob(
+            f"{job.name} has soft_timeout=, which can't interrupt a thread. "
+            "Leave out isolation='thread', so that it gets a process slot."
+        )
+    if job.timeout and soft >= job.timeout:
+        raise InvalidJob(
+            f"{job.name} has a soft_timeout of {spell(soft)}, so its timeout of "
+            f"{spell(job.timeout)} leaves it no time to clean up. Give it a longer timeout=."
+        )
+    return replace(job, soft_timeout=soft, isolation="process")
 
 
 def with_on_dead(core: Core, job: Definition, handler: object) -> Definition:

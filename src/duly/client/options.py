@@ -16,7 +16,7 @@ _OUR_NAMES = {
     "task_id": "idempotency_key",
     "job_id": "idempotency_key",
     "time_limit": "timeout",
-    "soft_time_limit": "timeout",
+    "soft_time_limit": "soft_timeout",
     "job_timeout": "timeout",
     "max_retries": "retry",
     "autoretry_for": "retry",

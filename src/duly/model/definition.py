@@ -31,6 +31,7 @@ class Definition(Struct, frozen=True):
     fair_by: tuple[str, ...] = ()
     expires: float | None = None
     isolation: Isolation | None = None  # None leaves it to the job's queue.
+    soft_timeout: float | None = None
     batch: int = 0  # For a batch job, the most items in one call.
     on_dead: "Definition | None" = None  # It reads its arguments as this job does.
 

@@ -42,6 +42,13 @@ class Timeout(Error, TimeoutError):
     """A job ran past its time-out, or a result did not arrive in time."""
 
 
+class SoftTimeout(Exception):
+    """Raised once in a job that has run for its `soft_timeout`, so that it can clean up.
+
+    It is no `TimeoutError`, which a network library would take for its socket's, and hide.
+    """
+
+
 class JobFailed(Error):
     """A result was asked of a job that ended without one."""
 

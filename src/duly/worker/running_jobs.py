@@ -73,8 +73,10 @@ _OWNER = struct.Struct("800s64sQQ")  # Follows it, for the last step that had no
 _JOB, _END = struct.Struct("800s64sQQQQdddd"), struct.Struct("dd")
 _STOP = struct.Struct("Qd")  # From the dispatcher: whether it must stop, and if forced, since when.
 _WAITED = struct.Struct("dd")  # From the supervisor: the run's start, and its wait for the GIL.
-_SLOT = struct.Struct("800x64sQQQQddd8xQddd")
+_SOFT = struct.Struct("d")  # From a process slot: when its job's soft time-out comes.
+_SLOT = struct.Struct("800x64sQQQQddd8xQddd8x")
 _STOP_AT, _WAITED_AT = _JOB.size, _JOB.size + _STOP.size
+_SOFT_AT = _WAITED_AT + _WAITED.size
 _NOT_OWED_AT, _DEADLINE_AT = _JOB.size - 4 * 8, _JOB.size - 2 * 8
 _DRAINING_AT = _HEADER.size + _OWNER.size  # From the dispatcher: a byte, padded to a word.
 _FIRST_SLOT_AT = _DRAINING_AT + 8
@@ -118,6 +120,13 @@ class RunningJobs:
 
     def must_stop(self, slot: int) -> bool:
         return bool(_STOP.unpack_from(self._memory, _offset(slot) + _STOP_AT)[0])
+
+    def set_soft_deadline(self, slot: int, deadline: float) -> None:
+        """Before the job is `set`, and only for one in a process slot."""
+        _SOFT.pack_into(self._memory, _offset(slot) + _SOFT_AT, deadline)
+
+    def soft_deadline(self, slot: int) -> float:
+        return float(_SOFT.unpack_from(self._memory, _offset(slot) + _SOFT_AT)[0])
 
     def set_draining(self, is_draining: bool) -> None:
         self._memory[_DRAINING_AT] = is_draining

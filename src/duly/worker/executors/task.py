@@ -12,7 +12,7 @@ from duly.client.workflow import inputs_of
 from duly.features.limits.lanes import Lane, keyed_by
 from duly.model.codec import MAX_BYTES, SerializationError, tags
 from duly.model.definition import Definition, as_enqueued
-from duly.model.errors import Corrupt, InvalidJob, Timeout
+from duly.model.errors import Corrupt, InvalidJob, SoftTimeout, Timeout
 from duly.model.history import LogLine
 from duly.model.jobs import Metadata, Progress, StoredJob
 from duly.model.retry import RetryIn, Snooze
@@ -49,7 +49,8 @@ class Raised(Struct):
         summary, lines = describe(error, secrets_in(job.payload, meta.headers))
         if isinstance(error, RetryIn):
             return cls("error", delay, summary, lines, error.delay)
-        return cls("timeout" if isinstance(error, Timeout) else "error", delay, summary, lines)
+        is_timeout = isinstance(error, Timeout | SoftTimeout)
+        return cls("timeout" if is_timeout else "error", delay, summary, lines)
 
 
 class Task:

@@ -11,6 +11,11 @@ from duly.worker.other_processes import descendants_of, kill_each, kill_tree
 from duly.worker.running_jobs import RunningJob
 
 
+def signal_slot(pid: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, LOOK_AT_TABLE)
+
+
 class LateSlot:
     def __init__(self, job: RunningJob, name: str) -> None:
         self._job = job
@@ -38,8 +43,7 @@ class LateSlot:
         return math.inf
 
     def _signal(self) -> None:
-        with suppress(ProcessLookupError):
-            os.kill(self._pid, LOOK_AT_TABLE)
+        signal_slot(self._pid)
 
     def _kill_subprocesses(self) -> None:
         """Leaving a `with Popen(...)` or a process pool waits for them, as does `os.system`."""

@@ -12,7 +12,7 @@ from duly.runtime import logs, timing
 from duly.worker import stacks
 from duly.worker.running_jobs import Place, RunningJob, RunningJobs
 from duly.worker.supervisor.contention import Contention, Suspect
-from duly.worker.supervisor.late_slot import LateSlot
+from duly.worker.supervisor.late_slot import LateSlot, signal_slot
 from duly.worker.supervisor.thread_states import ThreadStates
 
 _LOOK_EVERY, _LOOK_SELDOM = 0.1, 1.0
@@ -58,6 +58,7 @@ class Watchdog:
         self._ask_for_stacks = ask_for_stacks
         self._cancelled_at: dict[str, float] = {}
         self._late: dict[tuple[int, float], LateSlot] = {}  # By the run's slot and start.
+        self._signalled: dict[int, float] = {}  # Each slot's last soft deadline that has passed.
         self._named_at: dict[tuple[str, str], float] = {}
         self._unnamed: list[Suspect] = []  # They wait for the stacks.
         self._asked_at = 0.0
@@ -92,7 +93,11 @@ class Watchdog:
             if job.place is not Place.PROCESS:
                 overdue += [job] * (now > deadline + timing.STOP_WINDOW)
             elif now < deadline:
-                self.look_at = min(self.look_at, deadline)
+                soft = self._table.soft_deadline(job.slot)
+                if now >= soft and self._signalled.get(job.slot) != soft:
+                    self._signalled[job.slot] = soft
+                    signal_slot(job.thread.native_id)
+                self.look_at = min(self.look_at, deadline, soft if now < soft else math.inf)
             else:
                 run = job.slot, job.started
                 late[run] = self._late.get(run) or LateSlot(job, self._table.name_at(job.slot))

@@ -187,7 +187,7 @@ class _Runner(threading.Thread):
             if isinstance(message, Ran):
                 task.pid = 0
                 outcomes.unpack(message, task)
-                if message.saw_stop and not task.control.stop:
+                if message.was_interrupted or (message.saw_stop and not task.control.stop):
                     # A time-out comes anywhere, perhaps with a lock held or a reply unread.
                     process.max_jobs = 1
                     process.end_subprocesses()

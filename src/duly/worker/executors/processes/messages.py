@@ -69,6 +69,7 @@ class Ran(_Message):
     started: float
     finished: float
     saw_stop: bool = False
+    was_interrupted: bool = False  # By either kind of time-out.
     decode_error: tuple[Literal["corrupt", "mismatch"], str] | None = None
     limit_lane: str = ""
     unrun_reason: str | None = None

@@ -9,18 +9,21 @@ import math
 import os
 import signal
 import sys
+import time
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+import psutil
 
 from duly.client.core import Core
 from duly.client.loading import load_app
 from duly.features.batches.lanes import is_batch
-from duly.model.errors import Error, Timeout
+from duly.model.errors import Error, SoftTimeout, Timeout
 from duly.model.jobs import meta_of
+from duly.model.units import spell
 from duly.runtime import logs, loops
 from duly.runtime.periodic import PeriodicTask
 from duly.runtime.run import Awaited, running
@@ -42,6 +45,7 @@ from duly.worker.executors.processes.messages import (
 from duly.worker.executors.start_up import StartUpContext, call_hook, run_start_hooks
 from duly.worker.executors.task import Task, new_task, timeout_of
 from duly.worker.messages import Channel
+from duly.worker.other_processes import descendants_of, kill_each
 from duly.worker.running_jobs import Place, RunningJobs
 
 if TYPE_CHECKING:
@@ -62,6 +66,9 @@ class Slot:
         self._caller = Caller(core.middleware, self._table, Place.PROCESS)
         self._task: Task | None = None
         self._was_interrupted = False  # Its last job was, by a time-out.
+        self._soft_deadline = math.inf
+        self._was_softly_interrupted = False
+        self._subprocesses: list[psutil.Process] = []  # Those that it had when it was interrupted.
         self._pid = os.getpid()
         store_rpc.job_source(
             core.store, settings.owner, settings.plan.has_brokers, settings.rpc_socket
@@ -95,7 +102,7 @@ class Slot:
         for hook in self._core.hooks["worker_stop"]:
             context.run(call_hook, "worker_stop", partial(self._call, hook), b"", {})
         problems.flush(self._core)  # A fork has no exit functions.
-        return not self._was_interrupted
+        return not (self._was_interrupted or self._was_softly_interrupted)
 
     def _run(self, request: RunJob, start_up: StartUpContext) -> Ran:
         job = request.job
@@ -109,20 +116,25 @@ class Slot:
             task.control.on_start = lambda jobs: self._channel.send(Began(jobs))
         if signal.getsignal(LOOK_AT_TABLE) != self._look_at_table:  # A job may have taken it.
             signal.signal(LOOK_AT_TABLE, self._look_at_table)
-        self._was_interrupted = False
+        self._was_interrupted = self._was_softly_interrupted = False
+        self._soft_deadline = time.monotonic() + (definition.soft_timeout or math.inf)
+        self._table.set_soft_deadline(task.slot, self._soft_deadline)
         try:
             self._task = task
             task.control.stop = self._table.must_stop(task.slot)
             self._call_job(task, start_up.copy())
             self._task = None
-        except (Timeout, Overdue) as error:  # It came just as the job ended.
+        except (Timeout, SoftTimeout, Overdue) as error:  # It came just as the job ended.
             task.error, self._task = error, None
             self._caller.report(task)
         self._task = None
         if os.getpid() != self._pid:  # The job forked, and this is its copy.
             os._exit(0)
         signal.setitimer(signal.ITIMER_REAL, 0)  # Or its alarm would go off in the next job.
-        return outcomes.pack(task, request.hooks)
+        kill_each(self._subprocesses)
+        ran = outcomes.pack(task, request.hooks)
+        ran.was_interrupted = self._was_interrupted or self._was_softly_interrupted
+        return ran
 
     def _call_job(self, task: Task, context: Context) -> None:
         if task.definition.is_async:
@@ -136,10 +148,14 @@ class Slot:
         control = task.control
         control.stop = self._table.must_stop(task.slot)
         has_timed_out = not control.stop and control.time_left() <= 0
+        if not has_timed_out:
+            self._check_soft_timeout(task)
         if not (control.stop or has_timed_out):
             return
         is_repeated = self._was_interrupted
-        self._was_interrupted |= has_timed_out and not task.finished
+        if has_timed_out and not (task.finished or is_repeated):
+            self._was_interrupted = True
+            self._note_subprocesses()
         if task.coroutine and not task.coroutine.done():
             import asyncio
 
@@ -150,6 +166,18 @@ class Slot:
         if has_timed_out and not task.finished:
             control.saw_stop = True
             raise Overdue if is_repeated else timeout_of(task.definition)
+
+    def _check_soft_timeout(self, task: Task) -> None:
+        if time.monotonic() < self._soft_deadline or task.finished or self._was_softly_interrupted:
+            return
+        self._was_softly_interrupted = True
+        self._note_subprocesses()
+        limit = spell(task.definition.soft_timeout or 0)
+        raise SoftTimeout(f"The job ran for over its soft_timeout of {limit}.")
+
+    def _note_subprocesses(self) -> None:
+        """As it unwinds, `subprocess.run` kills its program, whose own could then not be found."""
+        self._subprocesses += descendants_of(self._pid)
 
     def _note_waiting(self, awaited: Awaited | None) -> None:
         if task := self._task:
