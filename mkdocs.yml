@@ -11,7 +11,7 @@ validation:
 nav:
   - README.md
   - Starting: [tutorial.md, django.md, fastapi-and-flask.md]
-  - Moving over: [from-celery.md, from-sidekiq.md, celery.md, sidekiq.md]
+  - Moving over: [from-celery.md, celery-queues.md, from-sidekiq.md, celery.md, sidekiq.md]
   - Writing jobs: [jobs.md, retries.md, arguments.md, process-slots.md, steps.md, batches.md, async.md, safe-jobs.md, testing.md, transactions.md, hooks.md, middleware.md]
   - When they run: [cron.md, unique.md, debounce.md, limits.md, workflows.md, routing.md]
   - Targets: [planning.md, queues.md, scaling.md, job-logs.md]

@@ -333,7 +333,7 @@ def test_a_rabbitmq_that_hangs_is_reported_and_holds_up_nothing_else(site, local
 @slow
 @pytest.mark.parametrize("site", ["redis"], indirect=True)
 def test_the_guides_example_works(site, local):
-    guide = Path(__file__).parents[2] / "docs" / "from-celery.md"
+    guide = Path(__file__).parents[2] / "docs" / "celery-queues.md"
     (local.folder / "example.py").write_text("\n".join(blocks(guide, "python")))
     site.app.python(
         "from chores import app; app.send_task('shop.tasks.welcome', [7], queue='mail')"
