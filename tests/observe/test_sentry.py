@@ -2,6 +2,8 @@
 
 import json
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -340,3 +342,29 @@ def test_a_missing_package_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "sentry_sdk", None)
     with pytest.raises(duly.Error, match=r"duly\[sentry\]"):
         duly.Sentry()
+
+
+def test_the_sdks_own_transport_delivers_from_a_forked_slot(local):
+    bodies = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            bodies.append(self.rfile.read(int(self.headers["Content-Length"])))
+            self.send_response(200)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        init = f"""
+    if os.environ.get("DULY_APP") == "shop:app":
+        sentry_sdk.init("http://key@127.0.0.1:{server.server_port}/1", shutdown_timeout=20,
+                        auto_enabling_integrations=False, send_client_reports=False,
+                        _experiments={{"transport_compression_level": 0}})
+"""
+        shop = local.deploy(SDK + init + JOBS)
+        handles = [job.enqueue("fail", SECRET) for job in shop.every]
+        events_after(local, worker := local.worker(), handles)
+        server.shutdown()
+    assert not worker.lines("each process slot imports the app, since it can't be forked")
+    events = [json.loads(line) for body in bodies for line in body.splitlines()]
+    assert [len(of(events, it)) for it in handles] == [2] * 4

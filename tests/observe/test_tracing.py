@@ -51,6 +51,17 @@ def test_a_runs_span_links_to_the_request_that_enqueued_it(local):
     assert (run["parent"], run["error"]) == (None, "KeyError")
 
 
+def test_retry_in_is_an_error_only_on_the_last_attempt(local):
+    extra = """
+    @app.job(within="5s", retry=duly.Retry(attempts=2))
+    def later() -> None:
+        raise duly.RetryIn(0.01)
+    """
+    local.deploy(TRACED + extra).later.enqueue()
+    local.worker()
+    assert [it["error"] for it in local.wait_for("span", count=3)] == [None, None, "RetryIn"]
+
+
 BAGGAGE = """
     from opentelemetry import baggage
 
