@@ -6,8 +6,10 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import sentry_sdk
 
 import duly
+from duly.testing import Jobs
 from tests.interop.test_django import bare, migrated_file, site, site_on  # noqa: F401
 from tests.support.project import json_lines
 from tests.support.waiting import wait_until
@@ -262,6 +264,7 @@ def test_only_what_fails_an_attempt_is_a_jobs_error_and_other_error_lines_still_
                 pass
 
     app.use(Forgiving())
+    app.use(duly.Sentry())
 
     @app.on("dead")
     def broken(event):
@@ -336,6 +339,27 @@ def test_a_worker_says_so_if_the_sdk_was_never_set_up(local):
     assert (
         len(worker.lines("nothing is sent to Sentry: sentry_sdk.init() has not been called")) == 1
     )
+
+
+def test_a_drained_job_is_reported_as_in_a_worker(monkeypatch):
+    events = []
+    client = sentry_sdk.Client(
+        before_send=lambda it, _: events.append(it), default_integrations=False
+    )
+    monkeypatch.setattr(sentry_sdk.get_global_scope(), "client", client)
+    (app := duly.App()).use(duly.Sentry())
+
+    @app.job(within="5s")
+    async def fail(password: str) -> None:
+        sentry_sdk.set_tag("mark", "yes")
+        raise duly.Abort(password)
+
+    with Jobs() as jobs:
+        handle = fail.enqueue(SECRET)
+        with pytest.raises(duly.Abort):
+            jobs.drain()
+    assert verdicts(events, handle) == [("error", "1", "false")]
+    assert (raised(events[0])["value"], events[0]["tags"]["mark"]) == ("***", "yes")
 
 
 def test_a_missing_package_names_the_extra(monkeypatch):

@@ -11,6 +11,7 @@ from duly.brokers import routing
 from duly.client import batch, declare, pickling
 from duly.client.core import Core
 from duly.client.enqueue import Call, asend_many, check_call, send_many
+from duly.client.error_tracker import ErrorTracker, tracker_in
 from duly.client.extensions import Middleware, Moment
 from duly.client.handle import Handle
 from duly.client.job import Job, checked_key
@@ -299,7 +300,11 @@ class App:
     def use(self, middleware: Middleware) -> None:
         """Wrap every enqueue and run. The first added is the outermost."""
         check_middleware(middleware)
-        self._core.middleware.append(middleware)
+        stack = self._core.middleware
+        if isinstance(middleware, ErrorTracker):  # A second would report everything twice.
+            stack[: 1 if tracker_in(stack) else 0] = [middleware]
+        else:
+            stack.append(middleware)
 
     def enqueue_many(
         self, calls: Iterable[Call], *, connection: object = None

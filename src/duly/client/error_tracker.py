@@ -44,4 +44,4 @@ class ErrorTracker(Immediate, ABC):
 
 
 def tracker_in(middleware: list[Middleware]) -> ErrorTracker | None:
-    return next((it for it in middleware if isinstance(it, ErrorTracker)), None)
+    return first if middleware and isinstance(first := middleware[0], ErrorTracker) else None

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from duly.client.core import Core
+from duly.client.error_tracker import tracker_in
 from duly.client.events import started
 from duly.client.extensions import Event, Immediate
 from duly.client.notices import NoticeReader
@@ -41,6 +42,7 @@ from duly.testing.calling import Steps, WrongDriver
 from duly.testing.clock import StillClock
 from duly.testing.lifetimes import Lifetime, Lifetimes
 from duly.testing.store import ScratchStore
+from duly.worker import problems
 from duly.worker.dispatcher.cycle import Cycle
 from duly.worker.dispatcher.outcome import Outcome
 from duly.worker.executors.base import acall, around, decode, finish
@@ -174,6 +176,11 @@ class InlineWorker:
         if not (settled := cycle.exchange(_NO_JOBS).settled):  # It was cancelled as it ran.
             cycle.reconcile(self._clock())
             settled = cycle.exchange(_NO_JOBS).settled
+        if tracker := tracker_in(self.core.middleware):
+            for outcome in settled:
+                if outcome.task:
+                    problems.report_run(tracker, outcome.task)
+                problems.report_outcome(tracker, outcome)
         outcomes = [it for it in settled if not it.items]
         replaced: list[Outcome] = []
         if cycle.doubted:  # It is debounced, and a later call may have replaced it.
