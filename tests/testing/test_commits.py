@@ -47,6 +47,8 @@ def test_a_rollback_drops_a_job_and_a_commit_keeps_it(jobs, app, note, caller):
     assert (keys(jobs), kept.state()) == ([], "unknown")
     with pytest.raises(AssertionError, match="wait for a commit"):
         jobs.assert_enqueued(note, "a")
+    with pytest.raises(duly.Error, match="wait for a commit"):
+        kept.result()
     caller.commit()
     caller.enqueue(note, "never committed")
     caller.close()
@@ -134,3 +136,30 @@ def test_a_session_inside_a_tests_own_transaction_commits_and_a_job_may_use_it(j
         assert ran == [("kept", 1)]
         session.close()
     engine.dispose()
+
+
+@pytest.mark.duly(eager=True)
+def test_psycopgs_blocks_count_and_a_job_may_use_the_connection(job, ran, url_of):
+    @job
+    def query(key: str) -> None:
+        ran.append(connection.execute("SELECT %s::text", [key]).fetchone()[0])
+
+    with psycopg.connect(url_of("postgres"), autocommit=True) as connection:
+        with connection.transaction():
+            query.with_options(connection=connection).enqueue("kept")
+            with connection.transaction():
+                query.with_options(connection=connection).enqueue("dropped")
+                raise psycopg.Rollback
+            assert ran == []
+        assert ran == ["kept"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("store", "kind"), [("mysql", "pymysql autocommit")])
+def test_mysql_ends_a_transaction_by_a_statement_or_by_beginning_another(jobs, note, caller):
+    for key, end in ("a", "COMMIT"), ("dropped", "ROLLBACK"), ("b", "DO 0"):
+        caller.connection.begin()
+        caller.enqueue(note, key)
+        caller.execute(end)
+    caller.connection.begin()
+    assert keys(jobs) == ["a", "b"]

@@ -99,7 +99,7 @@ TESTS = """
 """
 
 
-@pytest.mark.parametrize("store", ["sqlite"])
+@pytest.mark.parametrize("store", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
 def test_an_eager_suite_passes_in_both_kinds_of_test_case(site_on, store):  # noqa: F811
     (shop := site_on(store)).append("shop/test_eager.py", TESTS)
     assert "Ran 12 tests" in shop.run("manage.py", "test", "shop.test_eager").stderr

@@ -103,8 +103,10 @@ def test_arguments_that_fail_to_decode_fail_the_test(jobs, app, job):
 
     app.codec(Money, encode=lambda _: "1", decode=parse)
     call = job(pay).prepare(Money())
-    with pytest.raises(Exception, match="no currency"):
-        jobs.run(call)
+    app.enqueue_many([call])
+    for attempt in jobs.drain, lambda: jobs.run(call):
+        with pytest.raises(ValueError, match="no currency"):
+            attempt()
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from duly.model.errors import Error, InvalidArguments, Timeout
 from duly.model.jobs import StoredJob
 from duly.model.routes import process_address
 from duly.model.units import Duration, seconds
+from duly.runtime.operations import Operation
 from duly.stores.protocol import Store
 from duly.testing import dashboard
 from duly.testing.calling import Driver, Steps
@@ -113,6 +114,7 @@ class Jobs:
             patch.object(recipients, "operation", _only_this_worker),
             patch("duly.client.job._moment", self._read_moment),
             patch("duly.features.entries.time", SimpleNamespace(time=self._clock)),
+            patch.object(Handle, "_gone", lambda it, gone=Handle._gone: self._why_gone(gone(it))),
             patch.object(Handle, "_pause", lambda it, job, *_: self._refuse_to_wait(it._core, job)),
         ):
             self._stack.enter_context(change)
@@ -295,6 +297,12 @@ class Jobs:
 
     def _refuse_to_wait(self, core: Core, job: StoredJob) -> float:
         raise Timeout(why_unfinished(self._workers.of(core), job, self.eager))
+
+    def _why_gone(self, usual: Operation[Error]) -> Operation[Error]:
+        error = yield from usual
+        if note := self._uncommitted.note():
+            error.add_note(note.strip())
+        return error
 
     def _read_moment(self, at: datetime, what: str) -> float:
         return max(_moment(at, what) + self._clock.lead_over(at), 0)

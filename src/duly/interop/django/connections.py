@@ -38,6 +38,10 @@ def _wait_for_hook(hook: Awaitable[None]) -> None:
 class CleanConnections(Immediate):
     @contextmanager
     def run(self, run: Run, /) -> Iterator[None]:
+        if under_test():  # The connections are the test's, which may be reading from a cursor.
+            with _own_thread():
+                yield
+            return
         _close_old()
         try:
             with _own_thread():
@@ -64,9 +68,6 @@ def _own_thread() -> Iterator[None]:
     same, but leaves the connections open, and waits for a cancelled job's query.
     """
     shared = [each for each in connections.all(initialized_only=True) if each.in_atomic_block]
-    if under_test() and not shared:  # An async test has a thread for the ORM already.
-        yield
-        return
     context = ThreadSensitiveContext()
     executors = SyncToAsync.context_to_thread_executor
     SyncToAsync.thread_sensitive_context.set(context)  # Each run has its own context variables.
