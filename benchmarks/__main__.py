@@ -24,6 +24,7 @@ from benchmarks import (
     search,
     slots,
     snapshot,
+    steady,
     step_limits,
     steps,
     waiting,
@@ -34,6 +35,7 @@ from benchmarks.rig import STORES, Rig
 PARTS = {
     part.__name__.rpartition(".")[2]: part
     for part in (
+        steady,
         drain,
         history,
         batches,

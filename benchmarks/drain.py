@@ -7,7 +7,8 @@ from benchmarks.rig import compare
 
 JOBS = 20_000
 ROUNDS = 5
-ON_REDIS = "duly", "sidekiq", "taskiq", "huey", "dramatiq", "celery, threads", "celery, prefork"
+ON_REDIS = "duly", "sidekiq", "taskiq", "huey, one thread", "dramatiq"
+ON_REDIS += "celery, threads", "celery, prefork"
 
 
 def jobs_for(system):
@@ -30,7 +31,7 @@ def measure(rig):
     wide = partial(rig.duly_worker, concurrency=200)
     contests = {
         "Redis, concurrency 16": each("Redis", *ON_REDIS),
-        "SQLite, concurrency 16": each("SQLite", "duly", "huey"),
+        "SQLite, concurrency 16": each("SQLite", "duly", "huey, one thread", "huey"),
         "PostgreSQL, concurrency 16": each("PostgreSQL", "duly")
         | {
             "procrastinate": on_postgres("procrastinate", "work()", 3000),

@@ -54,6 +54,7 @@ def measure(rig):
     for store, statement, jobs, peer in (
         ("Redis", "enqueue_singly()", 10_000, "dramatiq"),
         ("Redis", "enqueue_in_bulk()", 100_000, "sidekiq"),
+        ("SQLite", "enqueue_singly()", JOBS, "huey"),
         ("PostgreSQL", "enqueue_singly()", JOBS, "pgqueuer"),
     ):
         if store in rig.stores:

@@ -5,36 +5,35 @@ import time
 from functools import partial
 
 from benchmarks import systems
-from benchmarks.rig import compare, family, wait_until
+from benchmarks.rig import compare, cpu_seconds, family, wait_until
 
 PINGS = 150
 SPAN = 15
 
 
-def cpu_seconds(worker):
-    return sum(sum(member.cpu_times()[:2]) for member in family(worker))
-
-
 def pick_ups(rig, system, pings):
-    systems.call(rig, system, "send_pings(1)")
+    """The first ping is left out, since its sender has to connect."""
     wait_until(rig.ledger, "the worker to start")
-    systems.call(rig, system, f"send_pings({pings})")
-    wait_until(lambda: len(rig.ledger()) > pings, "every ping")
-    return [1000 * float(wait) for [wait] in rig.ledger()[1:]]
+    systems.call(rig, system, f"send_pings({pings + 1})")
+    wait_until(lambda: len(rig.ledger()) > pings + 1, "every ping")
+    return [1000 * float(wait) for [wait] in rig.ledger()[2:]]
 
 
-def median_on_redis(rig, system):
-    rig.fresh("Redis")
+def median_pick_up(rig, store, system):
+    rig.fresh(store, within="1s")
+    systems.call(rig, system, "warm_up()")
     with systems.worker(rig, system):
         return statistics.median(pick_ups(rig, system, PINGS // 2))
 
 
 def measure(rig):
-    if "Redis" in rig.stores:
-        runs = {name: partial(median_on_redis, rig, name) for name in ("duly", "taskiq")}
-        compare("Median pick-up on Redis", 3, runs, "ms")
+    for store, peer in ("Redis", "taskiq"), ("PostgreSQL", "pgqueuer"):
+        if store in rig.stores:
+            runs = {name: partial(median_pick_up, rig, store, name) for name in ("duly", peer)}
+            compare(f"Median pick-up on {store}", 3, runs, "ms")
     for store in rig.stores:
-        rig.fresh(store)
+        rig.fresh(store, within="1s")
+        systems.call(rig, "duly", "warm_up()")
         with rig.duly_worker() as worker:
             waits = pick_ups(rig, "duly", PINGS)
             before = cpu_seconds(worker)

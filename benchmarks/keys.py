@@ -5,8 +5,7 @@ import time
 from functools import partial
 
 from benchmarks.controls import APP, rate
-from benchmarks.idle import cpu_seconds
-from benchmarks.rig import compare
+from benchmarks.rig import compare, cpu_seconds
 from benchmarks.systems import rate_in_ledger
 
 CASES = {

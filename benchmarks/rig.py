@@ -39,6 +39,15 @@ def family(process):
     return [parent, *parent.children(recursive=True)]
 
 
+def cpu_seconds(process):
+    """With its descendants', those that have ended included."""
+    total = 0
+    for member in family(process):
+        with suppress(psutil.NoSuchProcess):
+            total += sum(member.cpu_times()[:4])
+    return total
+
+
 def _python(contender, statement):
     return [sys.executable, "-c", f"from benchmarks.contenders.{contender} import *; {statement}"]
 
@@ -73,7 +82,7 @@ class Rig(ExitStack):
         self.redis_url = f"redis://127.0.0.1:{port}/0"
         return self
 
-    def fresh(self, store, jobs=0, work="no-op"):
+    def fresh(self, store, jobs=0, work="no-op", within="5s"):
         """Empties the stores, and points the contenders at one."""
         self.jobs = jobs
         self.redis = redis.Redis.from_url(self.redis_url)
@@ -85,6 +94,7 @@ class Rig(ExitStack):
             "BENCH_URL": self._new_database(store) if store in _DATABASES else self.url,
             "BENCH_JOBS": str(jobs),
             "BENCH_WORK": work,
+            "BENCH_WITHIN": within,
             "BENCH_LEDGER": str(self.folder / "ledger"),
         }
 
@@ -114,11 +124,7 @@ class Rig(ExitStack):
         if store == "SQLite":
             return 0
         server = self._redis_server if store == "Redis" else self.databases[store]._process
-        total = 0
-        for member in family(server):
-            with suppress(psutil.NoSuchProcess):
-                total += sum(member.cpu_times()[:4])
-        return total
+        return cpu_seconds(server)
 
     def calling(self, contender, statement):
         return self.running(*_python(contender, statement))

@@ -12,6 +12,7 @@ _WORKERS = {
     "duly": "duly worker --app MODULE:app -c 16",
     "dramatiq": "dramatiq MODULE -p 1 -t 16",
     "huey": "huey.bin.huey_consumer MODULE.huey -w 16 -k thread -q -n",
+    "huey, one thread": "huey.bin.huey_consumer MODULE.huey -w 1 -k thread -q -n",
     "celery, threads": f"{_CELERY} --without-heartbeat -P threads",
     "celery, prefork": f"{_CELERY} --without-heartbeat -P prefork",
     "taskiq": "taskiq worker MODULE:broker --workers 1 --max-async-tasks 16 --max-prefetch 64"
@@ -26,6 +27,8 @@ def _contender(system):
 def worker(rig, system):
     if system == "sidekiq":
         return rig.running(shutil.which("sidekiq"), "-r", _RUBY, "-c", "16", "-e", "production")
+    if system.startswith("pgqueuer"):
+        return rig.calling("with_pgqueuer", f"work(16, {'pooled' in system})")
     command = _WORKERS[system].replace("MODULE", f"benchmarks.contenders.{_contender(system)}")
     return rig.running(sys.executable, "-m", *command.split())
 
@@ -35,6 +38,12 @@ def call(rig, system, statement):
         rig.run("ruby", "-r", _RUBY, "-e", statement)
     else:
         rig.call(_contender(system), statement)
+
+
+def calling(rig, system, statement):
+    if system == "sidekiq":
+        return rig.running("ruby", "-r", _RUBY, "-e", statement)
+    return rig.calling(_contender(system), statement)
 
 
 def rate_in_ledger(rig, system):

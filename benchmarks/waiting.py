@@ -9,8 +9,7 @@ from functools import partial
 
 import psycopg
 
-from benchmarks.idle import cpu_seconds
-from benchmarks.rig import compare, wait_until
+from benchmarks.rig import compare, cpu_seconds, wait_until
 from benchmarks.steps import worker
 from benchmarks.systems import rate_in_ledger
 from duly.stores import open_store

@@ -9,6 +9,7 @@ from pathlib import Path
 
 URL, JOBS = os.environ["BENCH_URL"], int(os.environ["BENCH_JOBS"])
 WORK = os.environ["BENCH_WORK"]  # "no-op", "text", "1 ms", "async", "batch", "compute" or "fresh".
+WITHIN = os.environ["BENCH_WITHIN"]
 PAUSE = 0.001 if WORK == "1 ms" else 0
 _calls = itertools.count(1)
 _seen = set()
@@ -42,6 +43,20 @@ def one_by_one(enqueue):
     with timed():
         for number in range(JOBS):
             enqueue(number)
+
+
+def steadily(rate):
+    """For each job, its number and the seconds to wait before sending it."""
+    note("sending", time.time())
+    started = time.monotonic()
+    for number in range(1, JOBS):
+        yield number, max(started + number / rate - time.monotonic(), 0)
+
+
+def send_at(rate, enqueue):
+    for number, pause in steadily(rate):
+        time.sleep(pause)
+        enqueue(number)
 
 
 def lull():

@@ -3,7 +3,7 @@ from dramatiq.brokers.rabbitmq import RabbitmqBroker
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.middleware import AsyncIO
 
-from benchmarks.contenders import JOBS, URL, WORK, count, one_by_one
+from benchmarks.contenders import JOBS, URL, WORK, count, one_by_one, send_at
 
 dramatiq.set_broker(RabbitmqBroker(url=URL) if URL.startswith("amqp") else RedisBroker(url=URL))
 
@@ -32,3 +32,11 @@ stream = fill
 
 def enqueue_singly():
     one_by_one(noop.send)
+
+
+def warm_up():
+    noop.send(0)
+
+
+def send_steadily(rate):
+    send_at(rate, noop.send)

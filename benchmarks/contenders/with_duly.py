@@ -3,40 +3,51 @@ import os
 import time
 
 import duly
-from benchmarks.contenders import JOBS, URL, WORK, count, lull, note, one_by_one, timed
+from benchmarks.contenders import (
+    JOBS,
+    URL,
+    WITHIN,
+    WORK,
+    count,
+    lull,
+    note,
+    one_by_one,
+    send_at,
+    timed,
+)
 
 app = duly.App(URL, history=os.environ.get("BENCH_HISTORY", "1d") or None)
 
 
 if WORK == "async":
 
-    @app.job(within="5s", name="Noop")
+    @app.job(within=WITHIN, name="Noop")
     async def noop(number: int) -> None:
         count(number)
 elif WORK == "batch":
 
-    @app.batch(within="5s", size=500, name="Noop")
+    @app.batch(within=WITHIN, size=500, name="Noop")
     def noop(numbers: list[int]) -> None:
         for number in numbers:
             count(number)
 elif WORK == "text":
 
-    @app.job(within="5s", name="Noop")
+    @app.job(within=WITHIN, name="Noop")
     def noop(number: int, to: str, link: str, template: str) -> None:
         count(number)
 else:
     # Named as Sidekiq's is, since each stored job holds its name.
-    @app.job(within="5s", name="Noop")
+    @app.job(within=WITHIN, name="Noop")
     def noop(number: int) -> None:
         count(number)
 
 
-@app.job(within="5s")
+@app.job(within=WITHIN)
 def ping(sent: float) -> None:
     note(time.time() - sent)
 
 
-@app.job(within="5s", timeout="3d")
+@app.job(within=WITHIN, timeout="3d")
 def hang() -> None:
     note(os.getpid(), time.time())
     time.sleep(3600)
@@ -88,3 +99,11 @@ def trickle(rate):
     for sent in itertools.count():
         time.sleep(max(started + sent / rate - time.monotonic(), 0))
         noop.enqueue(0)
+
+
+def warm_up():
+    noop.enqueue(0)
+
+
+def send_steadily(rate):
+    send_at(rate, noop.enqueue)

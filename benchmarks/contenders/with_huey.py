@@ -1,6 +1,6 @@
 from huey import RedisHuey, SqliteHuey
 
-from benchmarks.contenders import JOBS, URL, count
+from benchmarks.contenders import JOBS, URL, count, one_by_one
 
 if URL.startswith("redis"):
     huey = RedisHuey(url=URL, results=False)
@@ -19,3 +19,7 @@ def fill():
 
 
 stream = fill
+
+
+def enqueue_singly():
+    one_by_one(noop)

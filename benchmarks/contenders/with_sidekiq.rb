@@ -45,3 +45,16 @@ def enqueue_in_bulk
   fill
   note("all")
 end
+
+def warm_up
+  Noop.perform_async(0)
+end
+
+def send_steadily(rate)
+  note("sending")
+  started = Time.now
+  (1...JOBS).each do |number|
+    sleep([started + number.fdiv(rate) - Time.now, 0].max)
+    Noop.perform_async(number)
+  end
+end

@@ -6,7 +6,7 @@ import time
 import uvloop
 from taskiq_redis import ListQueueBroker
 
-from benchmarks.contenders import JOBS, PAUSE, URL, count, lull, note
+from benchmarks.contenders import JOBS, PAUSE, URL, count, lull, note, steadily
 
 broker = ListQueueBroker(URL, socket_timeout=None)
 
@@ -39,5 +39,18 @@ def send_pings(times):
         for _ in range(times):
             await asyncio.sleep(lull())
             await ping.kiq(time.time())
+
+    uvloop.run(main())
+
+
+def warm_up():
+    uvloop.run(noop.kiq(0))
+
+
+def send_steadily(rate):
+    async def main():
+        for number, pause in steadily(rate):
+            time.sleep(pause)
+            await noop.kiq(number)
 
     uvloop.run(main())
