@@ -16,19 +16,20 @@ from duly.features.isolation import CRASHES_TO_RUN_ALONE
 from duly.model.errors import Error, LeaseLost
 from duly.model.jobs import StoredJob
 from duly.runtime import periodic, timing
-from duly.runtime.periodic import PeriodicTask, store_outage
+from duly.runtime.periodic import store_outage
 from duly.runtime.run import running
 from duly.stores.job_source import JobSource
-from duly.stores.protocol import ClaimRequest
 from duly.worker import messages
 from duly.worker.dispatcher.claims import ClaimPlanner
 from duly.worker.dispatcher.cycle import Cycle
 from duly.worker.dispatcher.deadlocks import DeadlockDetector
 from duly.worker.dispatcher.hooks import Hooks
+from duly.worker.dispatcher.linger import Linger
 from duly.worker.dispatcher.reporting import Reporter
 from duly.worker.dispatcher.shutdown import Shutdown
 from duly.worker.dispatcher.statistics import StatisticsBuffer
 from duly.worker.dispatcher.take_overs import TakeOvers
+from duly.worker.dispatcher.waiter import Waiter
 from duly.worker.executors.slots import Slots
 from duly.worker.executors.task import Task
 from duly.worker.maintenance.scheduler import Scheduler
@@ -67,7 +68,8 @@ class Dispatcher:
         self._statistics = StatisticsBuffer(self._cycle, assignment.owner, journal)
         self._claims = ClaimPlanner(assignment)
         self._shutdown = Shutdown(lambda reason: channel.send(messages.Retiring(reason)))
-        self._waiter = _Waiter(source, inbox)
+        self._linger = Linger(assignment.plan)
+        self._waiter = Waiter(source, partial(inbox.put, Wake.WAIT_ENDED))
         self._take_overs = TakeOvers(core.store, assignment.owner)
         self._deadlocks = DeadlockDetector(assignment.plan, slots.may_wait_for_a_thread)
         hooks = Hooks(core, slots.start_up)
@@ -96,7 +98,7 @@ class Dispatcher:
             try:
                 self._take_over()
                 self._tell_loops()
-                if cycle.buffer.unsent or time.monotonic() >= self._claim_at:
+                if self._must_send() or time.monotonic() >= self._claim_at:
                     self._exchange()
                 if cycle.doubted and not cycle.buffer.unsettled:
                     cycle.doubted -= self._claims.elsewhere | take_overs.pending.keys()
@@ -126,9 +128,12 @@ class Dispatcher:
     def _now(self) -> float:
         return (time.monotonic() + self._skew) * 1000 // 1 / 1000
 
+    def _must_send(self) -> bool:
+        return bool(self._cycle.buffer.unsent) and not self._linger.queues
+
     def _listen(self) -> None:
         cycle, finished = self._cycle, False
-        has_work = cycle.buffer.unsent or (cycle.doubted and not cycle.buffer.unsettled)
+        has_work = self._must_send() or (cycle.doubted and not cycle.buffer.unsettled)
         until = 0 if has_work else min(self._claim_at, self._flush_at, self._shutdown.deadline)
         with suppress(Empty):
             item = self._next_item(until)
@@ -139,7 +144,7 @@ class Dispatcher:
                 else:
                     self._obey(item)
                 item = self._inbox.get_nowait()
-        if finished and self._claim_at < math.inf:
+        if finished and self._claim_at < math.inf and not self._linger.queues:
             self._claim_at = 0
         if finished and (limit := self._assignment.plan.max_memory):
             self._shutdown.check_memory(limit)
@@ -149,6 +154,8 @@ class Dispatcher:
             return False
         if task.error is not None and self._slots.move_to_main_thread(task, now):
             self._channel.send(messages.NeedsMainThread(task.run.job, task.raised.summary))
+        if self._linger.queues and not self._linger.can_hold(task):
+            self._linger.end()
         self._cycle.finish(task, now)
         return True
 
@@ -163,7 +170,8 @@ class Dispatcher:
     def _obey(self, order: object) -> None:
         match order:
             case Wake.WAIT_ENDED:
-                self._waiter.request, self._claim_at = None, 0
+                self._waiter.ended()
+                self._claim_at = 0
             case Wake.JOBS_RELEASED:
                 self._claim_at = 0
             case Wake.TERMINATED:
@@ -185,10 +193,13 @@ class Dispatcher:
                 self._shutdown.go_quiet(leave)
             case messages.Halt():
                 self._halt()
+        if self._shutdown.is_quiet:
+            self._linger.end()
         self._set_draining()
 
     def _halt(self) -> None:
         self._shutdown.halt()
+        self._linger.end()
         for task in self._cycle.tasks.values():
             self._slots.stop(task, task.stopped or "halted")
 
@@ -224,7 +235,8 @@ class Dispatcher:
             self._channel.send(health)
 
     def _exchange(self) -> None:
-        cycle, paused = self._cycle, self._scheduler.paused
+        cycle, paused, linger = self._cycle, self._scheduler.paused, self._linger
+        linger.end()
         is_open = not (self._shutdown.is_quiet or self.reporter.hooks.are_backed_up())
         request = self._claims.to_claim(cycle.tasks.values(), paused, is_open)
         self._statistics.before_exchange(self._now())
@@ -238,23 +250,30 @@ class Dispatcher:
             self._report_health(is_claiming=True)
         self.reporter.settled(settled, reply.now)
         self._claims.routed.note(reply.jobs)
-        self._start(reply.jobs, self._quarantine)
+        tasks = self._start(reply.jobs, self._quarantine)
+        if len(tasks) == len(reply.jobs) and not (cycle.buffer.unsettled or cycle.doubted):
+            linger.claimed(request, tasks, time.monotonic())
         pause = math.inf if reply.next_due is None else reply.next_due - reply.now + 0.001
         is_idle = len(reply.jobs) < request.slots
         # While the waiter waits, the end of its wait is the poll.
         poll = _RETRY if cycle.buffer.unsettled else 2 * _POLL if is_idle else _POLL
         if cycle.handover.is_pending:  # On a busy worker, it rides along with the next outcomes.
             pause = min(pause, _REPORT_DELAY)
-        self._claim_at = time.monotonic() + min(pause, poll)
         if is_idle and not self._waiter.request:
-            self._waiter.wait_for(self._claims.to_wait_for(cycle.tasks.values(), paused))
+            wanted = self._claims.to_wait_for(cycle.tasks.values(), paused)
+            self._waiter.wait_for(wanted, but_for=linger.queues)
+        polled = linger.queues | self._waiter.left_out if is_idle else {}
+        self._claim_at = time.monotonic() + min(pause, poll, *polled.values())
 
-    def _start(self, jobs: list[StoredJob], quarantine: Callable[[Task], None] | None) -> None:
+    def _start(
+        self, jobs: list[StoredJob], quarantine: Callable[[Task], None] | None
+    ) -> list[Task]:
         if tasks := self._cycle.prepare(jobs, self._now(), quarantine):
             self.reporter.hooks.watch(tasks)
             self._slots.start(tasks)
             self._statistics.started(tasks, self._now())
             self.reporter.started(tasks)
+        return tasks
 
     def _quarantine(self, task: Task) -> None:
         self._claims.elsewhere.add(task.job.id)
@@ -270,23 +289,3 @@ class Dispatcher:
             self._start(take_overs.take_next(), None)
         if ended := take_overs.ended(tasks):
             self._channel.send(messages.Freed(ended))
-
-
-class _Waiter:
-    """Waits for new work on another thread, so that the loop can go on hearing of its tasks."""
-
-    def __init__(self, source: JobSource, inbox: "SimpleQueue[object]") -> None:
-        self.request: ClaimRequest | None = None
-        self._source = source
-        self._inbox = inbox
-        self._task = PeriodicTask("wait for jobs", self._wait, _POLL).start(math.inf)
-
-    def wait_for(self, request: ClaimRequest) -> None:
-        self.request = request
-        self._task.hurry()
-
-    def _wait(self) -> float:
-        if self.request:
-            self._source.wait(self.request, _POLL)
-            self._inbox.put(Wake.WAIT_ENDED)
-        return math.inf
