@@ -6,12 +6,12 @@ from functools import cache
 from importlib.resources import files
 
 _PARTS = {
-    "apply": ("common", "changes", "receipts", "history", "apply"),
-    "exchange": ("common", "changes", "history", "exchange"),
-    "upkeep": ("common", "changes", "receipts", "upkeep"),
-    "reads": ("common", "ranks", "reads"),
-    "search": ("common", "ranks", "pace", "terms", "search"),
-    "history": ("common", "history", "pace", "terms", "history_commands"),
+    "apply": ("start", "enqueue", "common", "changes", "receipts", "history", "apply"),
+    "exchange": ("start", "common", "changes", "history", "exchange"),
+    "upkeep": ("start", "common", "changes", "receipts", "upkeep"),
+    "reads": ("start", "common", "ranks", "reads"),
+    "search": ("start", "common", "ranks", "pace", "terms", "search"),
+    "history": ("start", "common", "history", "pace", "terms", "history_commands"),
     "permissions": ("permissions",),
 }
 

@@ -75,7 +75,10 @@ class RedisStore(protocol.Store):
         try:
             with self._numbers.next() as (sender, number):
                 call: dict[str, Any] = {"sender": sender, "number": number, "check": check}
-                if len(groups) == 1 and (jobs := _uniform(groups[0])):
+                if job := _lone_job(groups):
+                    fields = job.id, job.queue, job.name, job.meta
+                    reply = self._run("apply", job.payload, job=fields, **call)
+                elif len(groups) == 1 and (jobs := _uniform(groups[0])):
                     ids, payloads = [job.id for job in jobs], [job.payload for job in jobs]
                     uniform = jobs[0].queue, jobs[0].name, ids, list(map(len, payloads))
                     reply = self._run("apply", b"".join(payloads), alike=uniform, **call)
@@ -307,6 +310,13 @@ def _is_awaited(change: Change) -> bool:
     if isinstance(change, Insert | Put):
         return change.awaited
     return type(change) is Move and change.contents is not None
+
+
+def _lone_job(groups: Groups) -> Insert | None:
+    """The only change, if it adds a job that is due now and has no more than metadata."""
+    if len(groups) != 1 or len(groups[0]) != 1 or type(job := groups[0][0]) is not Insert:
+        return None
+    return job if job == Insert(job.id, job.queue, job.name, job.payload, meta=job.meta) else None
 
 
 def _uniform(group: Group) -> Sequence[Insert]:

@@ -1,23 +1,7 @@
--- Starts every script: the clock, the format check, and reading jobs and records.
--- docs/storage.md lists the keys. All times are whole milliseconds.
+-- Reading jobs and records.
 
-local call = redis.call
-local FORMAT_KEY, ABSENT = KEYS[1], KEYS[2]
-local P = string.sub(FORMAT_KEY, 1, -#'format' - 1)
-local JOBS, RECORDS, LEASES = P .. 'jobs', P .. 'records', P .. 'leases'
+local RECORDS, LEASES = P .. 'records', P .. 'leases'
 local REVOKED = -1
-
-local request = cjson.decode(ARGV[1])
-local now = request.now
-if not now then
-  local time = call('TIME')
-  now = time[1] * 1000 + math.floor(time[2] / 1000)
-end
-
-local format = call('GET', FORMAT_KEY)
-if format and format ~= request.format then
-  return redis.error_reply('DULYFORMAT ' .. format)
-end
 
 local function milliseconds(seconds)
   return math.floor(seconds * 1000 + 0.5)

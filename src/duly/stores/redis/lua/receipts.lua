@@ -3,7 +3,6 @@
 -- No receipt has a TTL, since a volatile-* policy would evict it just when the server is busiest.
 
 local RECEIPTS, RECEIPT_EXPIRY = P .. 'receipts', P .. 'receipt-expiry'
-local RECEIPT_KEPT = 300000
 
 -- A sender is indexed at its first call only, so one that has called since is put back for later.
 local function purge_receipts(limit)
