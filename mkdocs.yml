@@ -14,9 +14,9 @@ nav:
   - Moving over: [from-celery.md, celery-queues.md, from-sidekiq.md, celery.md, sidekiq.md]
   - Writing jobs: [jobs.md, retries.md, arguments.md, process-slots.md, steps.md, batches.md, async.md, safe-jobs.md, testing.md, transactions.md, hooks.md, middleware.md]
   - When they run: [cron.md, unique.md, debounce.md, limits.md, workflows.md, routing.md]
-  - Targets: [planning.md, queues.md, scaling.md, job-logs.md]
+  - Targets: [queues.md, scaling.md, job-logs.md]
   - Back ends: [stores.md, postgres.md, mysql.md, mongodb.md, redis.md, brokers.md, sqs.md, rabbitmq.md]
   - Production:
-      [checklist.md, upgrading.md, workers.md, logging.md, deploying.md, kubernetes.md, keda.md, ecs.md, heroku.md, scalingo.md, other-platforms.md]
+      [checklist.md, upgrading.md, workers.md, logging.md, deploying.md, kubernetes.md, ecs.md, heroku.md, other-platforms.md]
   - On call: [operating.md, history.md, search.md, dead-letters.md, dashboard.md, alerts.md, monitoring.md, sentry.md, secrets.md]
   - Reference: [guarantees.md, api.md, commands.md, performance.md, architecture.md, storage.md]
