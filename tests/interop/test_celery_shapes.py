@@ -265,9 +265,11 @@ def test_a_chord_built_at_run_time_with_an_error_branch(check):
 
 def test_a_soft_time_limit_that_cleans_up(check):
     check("""
-        order = Order.objects.create()
-        assert ends(jobs.build_archive.enqueue(order.id)) == "done"
-        assert state_of(order) == "cleaned"
+        # Both are interrupted in a query, and one has its row locked in a transaction.
+        orders = [Order.objects.create(), Order.objects.create()]
+        handles = [jobs.build_archive.enqueue(order.id) for order in orders]
+        wait_until(lambda: all(it.state() == "done" for it in handles), "both to clean up", 20)
+        assert [state_of(order) for order in orders] == ["cleaned"] * 2
     """)
 
 

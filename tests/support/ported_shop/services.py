@@ -4,9 +4,11 @@ import json
 import os
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
+from django.db import connection, transaction
 from shop.models import Order
 
 import duly
@@ -113,7 +115,9 @@ def discard(upload_id, error):
 
 
 def write_archive(order_id):
-    time.sleep(600)
+    with transaction.atomic() if order_id % 2 else nullcontext(), connection.cursor() as cursor:
+        Order.objects.filter(id=order_id).update(state="archiving")
+        cursor.execute("SELECT pg_sleep(600)")
 
 
 def remove_partial_archive(order_id):

@@ -1,6 +1,7 @@
 """Closes Django's stale connections around a job, as Django does around a request."""
 
-from collections.abc import Awaitable, Iterator
+import threading
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,7 +14,8 @@ from duly.client.extensions import Immediate
 from duly.client.run import Run
 from duly.interop.django import manual_commits
 from duly.interop.django.sandbox import under_test
-from duly.runtime import loops, off_loop
+from duly.model.errors import SoftTimeout, Timeout
+from duly.runtime import logs, loops, off_loop
 
 
 def install(app: App) -> None:
@@ -43,6 +45,7 @@ class CleanConnections(Immediate):
                 yield
             return
         _close_old()
+        _watch_for_time_outs()
         try:
             with _own_thread():
                 yield
@@ -58,6 +61,34 @@ def _close_old() -> None:
             connection.close()  # Which logs it. The next job's rollback would drop them unseen.
         else:
             connection.close_if_unusable_or_obsolete()
+
+
+def _watch_for_time_outs() -> None:
+    """Only a process slot raises a time-out inside a job, and it does so on the main thread."""
+    if threading.current_thread() is threading.main_thread():
+        for connection in connections.all():
+            # SQLite's queries always end first. Django's `execute_wrapper` would remove the last
+            # wrapper, which may by then be one that the app added on connecting.
+            wrappers = connection.execute_wrappers
+            if connection.vendor != "sqlite" and _abandon_on_time_out not in wrappers:
+                wrappers.insert(0, _abandon_on_time_out)
+
+
+def _abandon_on_time_out(
+    execute: Callable[..., Any], sql: str, params: Any, many: bool, context: dict[str, Any]
+) -> Any:
+    """The clean-up would find its connection busy, and its rows locked by a query that runs on."""
+    try:
+        return execute(sql, params, many, context)
+    except (SoftTimeout, Timeout):
+        connection = context["connection"]
+        try:
+            if cancel := getattr(connection.connection, "cancel", None):  # MySQL's have none.
+                cancel()
+        except connection.Database.Error as error:
+            logs.warning("a timed-out query could not be cancelled", error=type(error).__name__)
+        connection.close()
+        raise
 
 
 @contextmanager
