@@ -74,3 +74,49 @@ def test_a_batch_that_is_told_to_wait_calls_none_of_its_parts_until_then(desk):
     desk.finish(task, error=duly.RetryIn("1m"))
     assert desk.claim(after=59) == []
     assert len(desk.claim(after=2)) == 2
+
+
+@pytest.mark.parametrize(
+    ("errors", "kind", "delay"),
+    [
+        (
+            [duly.RetryIn(30), ExceptionGroup("", [duly.RetryIn(90), duly.RetryIn(None)])],
+            "retry",
+            90,
+        ),
+        ([duly.Snooze(90), duly.Snooze(30)], "snoozed", 90),
+        ([OSError(), duly.RetryIn(90)], "retry", 90),
+        ([OSError(), OSError()], "retry", 5),
+        ([OSError(), duly.Snooze(90)], "retry", 5),
+        ([OSError(), duly.Abort("gone")], "dead", None),
+        ([KeyError(), duly.RetryIn(90)], "dead", None),
+    ],
+)
+def test_tasks_that_fail_together_count_as_each_would(desk, errors, kind, delay):
+    desk.job(retry=duly.Retry(on=OSError, backoff=[5])).enqueue()
+    [outcome] = desk.finish(*desk.claim(), error=ExceptionGroup("a task group's", errors))
+    assert (outcome.kind, outcome.delay) == (kind, delay)
+
+
+def test_an_abort_is_not_hidden_by_another_tasks_failure(desk):
+    handle = desk.job().enqueue()
+    desk.run(error=ExceptionGroup("a task group's", [duly.Abort("gone"), duly.Abort("too")]))
+    assert handle.state() == "dead"
+
+
+def test_retry_in_from_a_step_spends_attempts_and_repeats_no_earlier_step(local):
+    shop = local.deploy("""
+        def refuse() -> None:
+            begin("refused")
+            raise duly.RetryIn(0.01)
+
+        @app.job(within="5s", retry=duly.Retry(attempts=3, on=KeyError, backoff="1h"))
+        def order() -> None:
+            duly.current().step("charge", note, "charged")
+            duly.current().step("ship", refuse)
+    """)
+    handle = shop.order.enqueue()
+    local.worker()
+    local.wait_state(handle, "dead")
+    assert [it["attempt"] for it in local.events("start")] == [1, 2, 3]
+    assert len(local.events("charged")) == 1

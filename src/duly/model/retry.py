@@ -46,13 +46,12 @@ class Retry:
 
     def _delay(self, attempt: int, error: BaseException) -> float | None:
         """Seconds until the next attempt, or None if there is to be none."""
-        if attempt >= self.attempts or isinstance(error, Abort):
+        if attempt >= self.attempts or is_any(error, Abort):
             return None
-        if isinstance(error, RetryIn):
-            if error.delay is not None:
-                return error.delay
-        elif not isinstance(error, self.on):
+        if not is_only(error, *self.on, RetryIn, Snooze):
             return None
+        if (chosen := asked_delay(error, RetryIn)) is not None:
+            return chosen
         if isinstance(self.backoff, tuple):
             return self.backoff[min(attempt, len(self.backoff)) - 1]
         doubled = self.backoff * 2.0 ** min(attempt - 1, 40)
@@ -93,6 +92,27 @@ class RetryIn(Exception):
 
 class Abort(Exception):
     """Raise in a job to send it to the dead letters at once."""
+
+
+def is_any(error: BaseException, kind: type[BaseException]) -> bool:
+    return any(isinstance(it, kind) for it in _members(error))
+
+
+def is_only(error: BaseException, *kinds: type[BaseException]) -> bool:
+    """Whether it is of these kinds, or is a group in which every exception is."""
+    return isinstance(error, kinds) or all(isinstance(it, kinds) for it in _members(error))
+
+
+def asked_delay(error: BaseException, kind: type[RetryIn | Snooze]) -> float | None:
+    """The longest, if tasks that failed together asked for several."""
+    delays = [it.delay for it in _members(error) if isinstance(it, kind)]
+    return max((it for it in delays if it is not None), default=None)
+
+
+def _members(error: BaseException) -> list[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        return [it for each in error.exceptions for it in _members(each)]
+    return [error]
 
 
 def _read_backoff(backoff: Duration | Sequence[Duration]) -> float | tuple[float, ...]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from duly.client.extensions import Immediate, Outgoing
 from duly.client.run import Run
 from duly.model.errors import needs_extra
-from duly.model.retry import RetryIn, Snooze
+from duly.model.retry import RetryIn, Snooze, is_only
 from duly.model.steps import is_suspension
 
 if TYPE_CHECKING:
@@ -61,12 +61,10 @@ class Tracing(Immediate):
     def _finishing(self, span: "Span", may_retry: bool = False) -> Iterator[None]:
         try:
             yield
-        except Snooze:
-            raise
         except BaseException as error:  # Its message stays out, since it may quote a secret.
             if is_suspension(error):
                 span.set_attribute("duly.suspended", True)
-            elif not (may_retry and isinstance(error, RetryIn)):
+            elif not (is_only(error, Snooze) or (may_retry and is_only(error, RetryIn, Snooze))):
                 span.set_attribute("error.type", type(error).__qualname__)
                 span.set_status(self._trace.StatusCode.ERROR)
             raise

@@ -6,7 +6,7 @@ from typing import Any
 from duly.client.enqueue import Call
 from duly.model.errors import InvalidArguments, JobFailed
 from duly.model.ids import new_id
-from duly.model.retry import Snooze
+from duly.model.retry import Snooze, is_only
 from duly.testing.calling import Steps
 from duly.testing.failures import explained, failed_among
 from duly.testing.trial import Signals, Trial, check_call, read_signals
@@ -33,7 +33,7 @@ def run_once(
         trial.remove_if_unfinished()
     if failed := failed_among(outcomes):
         raise explained(failed, will_retry=False)
-    if task.has_failed and isinstance(task.exception, Snooze):
+    if task.has_failed and is_only(task.exception, Snooze):
         raise task.exception
     if not any(it.kind == "done" for it in outcomes):
         raise JobFailed(f"{task.definition.name} was cancelled before it could finish.")

@@ -12,7 +12,7 @@ from duly.client.core import Core
 from duly.client.error_tracker import Cause, ErrorTracker, Problem, tracker_in
 from duly.features.batches.lanes import is_batch
 from duly.model.jobs import StoredJob, meta_of
-from duly.model.retry import RetryIn
+from duly.model.retry import RetryIn, Snooze, is_only
 from duly.runtime import logs
 from duly.worker.executors.task import Task
 
@@ -43,7 +43,7 @@ def report_run(tracker: ErrorTracker, task: Task) -> None:
     if task.error is None:
         task.error = error  # So that its outcome is not reported too.
     will_retry = raised.delay is not None or is_batch(task.job)  # That is split, and tried again.
-    if raised.kind == "snooze" or (isinstance(error, RetryIn) and will_retry):
+    if raised.kind == "snooze" or (will_retry and is_only(error, RetryIn, Snooze)):
         return
     cause: Cause = "timeout" if task.control.saw_stop else "error"
     problem = _problem(task.job, task, task.run.attempt, cause, raised.summary, will_retry)

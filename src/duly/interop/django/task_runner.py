@@ -19,7 +19,7 @@ from duly.interop.django.tasks_api import base, normalize_json, signals
 from duly.model.callables import signature_of
 from duly.model.codec.tags import readable
 from duly.model.jobs import State
-from duly.model.retry import Retry, Snooze
+from duly.model.retry import Retry, Snooze, is_only
 from duly.stores.records import dump
 from duly.worker.executors.lazy_results import unrun
 
@@ -91,7 +91,7 @@ class Attempt:
         return value
 
     def failed(self, error: Exception) -> None:
-        if isinstance(error, Snooze) or self._retry._delay(self._run.attempt, error) is not None:
+        if is_only(error, Snooze) or self._retry._delay(self._run.attempt, error) is not None:
             return
         path = f"{type(error).__module__}.{type(error).__qualname__}"
         self._fail(path, "".join(traceback.format_exception(error)))

@@ -12,7 +12,7 @@ from sentry_sdk.utils import event_from_exception
 
 from duly.client.error_tracker import Problem
 from duly.client.run import Run
-from duly.model.retry import RetryIn, Snooze
+from duly.model.retry import RetryIn, Snooze, is_only
 from duly.model.secrets import secrets_in
 from duly.model.steps import is_suspension
 from duly.observe.sentry.masking import IS_VERSION_2, Event, mask, shown_arguments
@@ -121,9 +121,9 @@ def _verdict(cause: str, will_retry: bool) -> dict[str, str]:
 
 
 def _is_no_error(error: BaseException, will_retry: bool) -> bool:
-    if isinstance(error, Snooze) or is_suspension(error):
+    if is_only(error, Snooze) or is_suspension(error):
         return True
-    return isinstance(error, RetryIn) and will_retry
+    return is_only(error, RetryIn, Snooze) and will_retry
 
 
 def _exception_of(event: Event, hint: dict[str, Any]) -> BaseException | None:

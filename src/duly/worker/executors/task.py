@@ -15,7 +15,7 @@ from duly.model.definition import Definition, as_enqueued
 from duly.model.errors import Corrupt, InvalidJob, SoftTimeout, Timeout
 from duly.model.history import LogLine
 from duly.model.jobs import Metadata, Progress, StoredJob
-from duly.model.retry import RetryIn, Snooze
+from duly.model.retry import RetryIn, Snooze, asked_delay, is_only
 from duly.model.secrets import secrets_in
 from duly.model.steps import Records, Report, Suspended, is_suspension
 from duly.model.units import spell
@@ -43,14 +43,13 @@ class Raised(Struct):
     def of(
         cls, error: BaseException, definition: Definition, job: StoredJob, meta: Metadata
     ) -> "Raised":
-        if isinstance(error, Snooze):
-            return cls("snooze", error.delay)
+        if is_only(error, Snooze):
+            return cls("snooze", asked_delay(error, Snooze))
         delay = definition.retry._delay(meta.attempts + 1, error)
         summary, lines = describe(error, secrets_in(job.payload, meta.headers))
-        if isinstance(error, RetryIn):
-            return cls("error", delay, summary, lines, error.delay)
-        is_timeout = isinstance(error, Timeout | SoftTimeout)
-        return cls("timeout" if is_timeout else "error", delay, summary, lines)
+        if isinstance(error, Timeout | SoftTimeout):
+            return cls("timeout", delay, summary, lines)
+        return cls("error", delay, summary, lines, asked_delay(error, RetryIn))
 
 
 class Task:
