@@ -2,13 +2,18 @@
 
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import wraps
 
 import pytest
 
 import duly
+from duly.admin.job_details import details
+from duly.admin.moving.mover import move_jobs
 from duly.features.parking import Unparker
 from duly.model.changes import Insert, Move
 from duly.observe import compatibility
+from duly.stores.memory import MemoryStore
+from tests.support.desk import Desk
 
 ONCE = duly.Retry(attempts=1)
 
@@ -126,6 +131,67 @@ def test_a_handler_that_cannot_follow_is_refused_at_import():
     for message, handler in refused.items():
         with pytest.raises(duly.InvalidJob, match=message):
             declare("job", on_dead=handler)
+
+
+def test_a_handler_must_fit_a_call_that_leaves_the_star_arguments_empty(desk):
+    handler = desk.job(lambda other, *rest: None, name="handler")
+    with pytest.raises(duly.InvalidJob, match=r"parameters \(first, \*rest\)"):
+        desk.job(lambda first, *rest: None, on_dead=handler)
+
+
+def test_a_decorator_on_both_sees_the_arguments_as_they_were_passed(desk):
+    calls = []
+
+    def per_tenant(function):
+        @wraps(function)
+        def wrapper(*args, **kwargs):
+            calls.append((args, kwargs))
+
+        return wrapper
+
+    same = desk.job(per_tenant(lambda tenant, key, size: None), name="same")
+    swapped = desk.job(per_tenant(lambda tenant, size, key: None), name="swapped")
+    for handler in (same, swapped):
+        function = per_tenant(lambda tenant, key, size: None)
+        job = desk.job(function, name=f"before {handler.name}", retry=ONCE, on_dead=handler)
+        job.enqueue("t", "a", size=1)
+        desk.run(error=OSError())
+        desk.finish(*desk.claim())
+    assert calls == [(("t", "a"), {"size": 1}), (("t",), {"key": "a", "size": 1})]
+
+
+def test_its_events_have_the_defaults_that_it_is_called_with(desk):
+    events = []
+    desk.app.on("enqueued")(events.append)
+    handler = desk.job(lambda key, size=1, notify=True: None, name="handler")
+    desk.job(lambda key, size=2: None, retry=ONCE, on_dead=handler).enqueue("a")
+    [death] = desk.finish(*desk.claim(), error=OSError())
+    expected = {"key": "a", "size": 2, "notify": True}
+    assert death.events(desk.core)[0].arguments == the_handler(desk).run.arguments == expected
+
+
+def test_a_parked_handler_is_not_blamed_on_arguments_that_fit(desk):
+    handler = desk.job(lambda **kwargs: None, name="handler")
+    desk.job(retry=ONCE, on_dead=handler).enqueue("a")
+    [death] = desk.finish(*desk.claim(), error=OSError())
+    older = desk.another()
+    older.job()
+    assert older.claim() == []
+    shown = details(desk.core, desk.store.job(death.changes[1].id))
+    assert shown.waiting_for == "a worker whose code has this job"
+
+
+def test_it_survives_a_move_to_another_store_and_the_renaming_of_both(desk, clock):
+    handler = desk.job(lambda **kwargs: None, name="handler")
+    handle = desk.job(retry=ONCE, on_dead=handler).enqueue("a")
+    desk.run(error=OSError("why"))
+    other = Desk(MemoryStore(clock=clock), clock)
+    move_jobs(desk.store, other.store, lambda count: None)
+    renamed = other.job(lambda **kwargs: kwargs, name="clean up", aliases=["handler"])
+    other.job(name="import", aliases=["job"], on_dead=renamed)
+    [task] = other.claim()
+    assert task.arguments == ((), {"key": "a", "other": 0})
+    assert task.run.dead_job == duly.DeadJob(handle.id, "job", "OSError: why")
 
 
 DYING = """

@@ -42,15 +42,10 @@ class StoredArguments:
         except (Corrupt, ValueError, LookupError, TypeError, RecursionError):
             logs.warning("a hook gets no arguments: the stored ones are damaged")
             return {}
-        values: dict[str, Any] = {}
-        for name, it in self._job.signature.parameters.items() if self._job else ():
-            if name in found:
-                values[name] = found[name]
-            elif it.default is not it.empty:
-                values[name] = it.default
-            elif it.kind in (it.VAR_POSITIONAL, it.VAR_KEYWORD):
-                values[name] = () if it.kind is it.VAR_POSITIONAL else {}
-        return values | found
+        if not self._job:
+            return found
+        values = self._job.signature.defaults() | found
+        return {it: values[it] for it in self._job.signature.parameters if it in values} | values
 
     def _decode(self, name: str, data: msgspec.Raw, is_tagged: bool) -> Any:
         if (job := self._job) and name in job.signature.parameters:

@@ -1,6 +1,8 @@
 """The job that is enqueued when another dies, in the same write as the death."""
 
 from collections.abc import Mapping
+from inspect import Parameter
+from itertools import takewhile
 from typing import Any
 
 from msgspec import Struct
@@ -11,7 +13,7 @@ from duly.model.definition import Definition
 from duly.model.errors import InvalidJob
 from duly.model.ids import new_id
 from duly.model.jobs import Metadata, Origin, StoredJob, meta_of, storable
-from duly.model.signature import Signature
+from duly.model.signature import Signature, passed_by_position
 
 
 class DeadJob(Struct, frozen=True):
@@ -28,26 +30,33 @@ class _Forwarded(Signature):
     def __init__(self, dead: Signature, handler: Signature) -> None:
         vars(self).update(vars(dead))
         self._handler = handler
+        pairs = zip(dead._names, handler._names[: handler._most_positional], strict=False)
+        self._same_places = len([*takewhile(lambda pair: pair[0] == pair[1], pairs)])
 
     @property
     def result(self) -> Any:
         return self._handler.result
 
     def unpack(self, payload: bytes) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return self.call_with(super().arguments(payload))
+        """A decorator may read `args[0]`, so positions are kept as far as the two agree."""
+        positional = min(passed_by_position(payload), self._same_places)
+        return self._as_passed(dict(super().arguments(payload)), positional)
 
     def arguments(self, payload: bytes) -> Mapping[str, Any]:
-        return self._as_handler_names(super().arguments(payload))
+        return self.for_handler(super().arguments(payload))
 
     def values(self, payload: bytes, *, may_lack: bool = False) -> Mapping[str, Any]:
-        return self._as_handler_names(super().values(payload, may_lack=may_lack))
+        return self.for_handler(super().values(payload, may_lack=may_lack))
 
-    def call_with(self, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """By name wherever the dead job's parameters allow it."""
-        return self._as_passed(dict(arguments), 0)
+    def defaults(self) -> dict[str, Any]:
+        own = self._handler.parameters.values()
+        return {
+            it.name: it.default for it in own if it.default is not it.empty
+        } | super().defaults()
 
-    def _as_handler_names(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-        bound = self._handler.bind(*self.call_with(arguments))
+    def for_handler(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """By the handler's parameters. Raises TypeError if it can't take them."""
+        bound = self._handler.bind(*self._as_passed(dict(arguments), 0))
         bound.apply_defaults()
         return bound.arguments
 
@@ -61,19 +70,25 @@ def handler_for(job: Definition, handler: Definition) -> Definition:
             f"{handler.name} can't be the on_dead= of {job.name}, since it is {what}. "
             "Name an ordinary job, and have that enqueue it."
         )
-    signature = _Forwarded(job.signature, handler.signature)
-    example: dict[str, Any] = {}
-    for name, it in job.signature.parameters.items():
-        more = {it.VAR_POSITIONAL: (None,), it.VAR_KEYWORD: {f"**{name}": None}}
-        example[name] = more.get(it.kind)  # type: ignore[call-overload]
+    signature, parameters = _Forwarded(job.signature, handler.signature), job.signature.parameters
     try:
-        handler.signature.bind(*signature.call_with(example))
+        for rest in ((), (None,)):  # With any `*args`, those before them go by position.
+            signature.for_handler({name: _example(it, rest) for name, it in parameters.items()})
     except TypeError as error:
+        names = (
+            str(it.replace(default=it.empty, annotation=it.empty)) for it in parameters.values()
+        )
         raise InvalidJob(
             f"{handler.name} can't be the on_dead= of {job.name}, whose arguments it would be "
-            f"given: {error}. Give it the parameters ({', '.join(example)}), or (*args, **kwargs)."
+            f"given: {error}. Give it the parameters ({', '.join(names)}), or (*args, **kwargs)."
         ) from None
     return replace(handler, signature=signature)
+
+
+def _example(parameter: Parameter, rest: tuple[None, ...]) -> object:
+    if parameter.kind is parameter.VAR_KEYWORD:
+        return {f"**{parameter.name}": None}
+    return rest if parameter.kind is parameter.VAR_POSITIONAL else None
 
 
 def follow_up(definition: Definition, dead: StoredJob, error: str) -> Insert | None:

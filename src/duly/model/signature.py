@@ -33,6 +33,11 @@ def members_of(payload: bytes) -> dict[str, msgspec.Raw]:
         raise Corrupt(f"its arguments are not a JSON object: {error}") from None
 
 
+def passed_by_position(payload: bytes) -> int:
+    """Only the payload of a decorated function says how many arguments were."""
+    return len(payload) - len(payload[2:].lstrip(b" ")) - 2 if payload.startswith(b"{ ") else 0
+
+
 def digest(values: Mapping[str, Any], names: Sequence[str] | None) -> str:
     """The same for equal values of these arguments, or of all of them."""
     import hashlib
@@ -148,7 +153,7 @@ class Signature:
         """
         arguments = self._decode(self._members(payload))
         if self._is_decorated and payload.startswith(b"{ "):
-            return self._as_passed(arguments, len(payload) - len(payload[2:].lstrip(b" ")) - 2)
+            return self._as_passed(arguments, passed_by_position(payload))
         if self._by_keyword:
             return (), arguments
         bound = self._with_defaults(arguments)
@@ -182,6 +187,10 @@ class Signature:
             if name not in opaque:
                 values[name] = self._as_data(name, values[name])
         return values
+
+    def defaults(self) -> dict[str, Any]:
+        """What each parameter that a call may leave out is then given."""
+        return dict(self._with_defaults({}).arguments)
 
     def without_defaults(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
         """Those of a call's `values` that would differ if it passed only what it must."""

@@ -13,6 +13,7 @@ from duly.features.workflows.held import Holder, held_steps
 from duly.model import keys
 from duly.model.codec import SerializationError
 from duly.model.controls import Limit
+from duly.model.definition import as_enqueued
 from duly.model.errors import Corrupt, InvalidJob
 from duly.model.jobs import CHILDREN, State, StoredJob, meta_of, storable
 from duly.model.secrets import scrub, secrets_in
@@ -115,7 +116,7 @@ class Explainer:
         if not definition:
             return _unknown(job, "parked")
         try:
-            definition.signature.verify(job.payload)
+            as_enqueued(self._core.definitions, definition, meta).signature.verify(job.payload)
         except (SerializationError, InvalidJob, Corrupt) as error:
             fix = "Deploy code that takes those arguments, or it will become a dead letter."
             return Reason("parked", f"code that its arguments fit ({safe(str(error))})", fix)
