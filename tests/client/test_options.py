@@ -95,6 +95,7 @@ def test_a_lanes_name_gives_back_its_parts():
         ({"within": "soon"}, "not a duration"),
         ({"timeout": 0}, "too short"),
         ({"headers": {"user": 7}}, "strings to strings"),
+        ({"headers": {"file": "\udcff"}}, "strings to strings"),
         ({"headers": ["a"]}, "strings to strings"),
         ({"headers": {"a": "x" * 20_000}}, "16,384"),
     ],
@@ -185,3 +186,21 @@ def test_a_call_goes_by_the_broker_of_the_queue_that_it_chooses(brokered):
     assert [job.id for job in brokered.store.read([moved.id, sent.id])] == [moved.id]
     brokered.worker()
     brokered.wait_for("end", count=2)
+
+
+def test_a_time_out_that_would_come_before_the_soft_one_is_refused():
+    job = duly.App("sqlite:///unused.db").job(within="5s", name="job", soft_timeout="1m")(lambda: 1)
+    job.with_options(timeout="2m")
+    with pytest.raises(duly.InvalidArguments, match="no time to clean up"):
+        job.with_options(timeout="1m")
+
+
+def test_the_command_line_takes_them_and_shows_them(local):
+    options = "--queue", "within_5_minutes", "--timeout", "7m", "--header", "tenant=a=b"
+    made = local.json("enqueue", "shop.quick", *options)
+    shown = local.json("jobs", "show", made["id"])
+    assert made["queue"] == shown["queue"] == "within_5_minutes"
+    assert (shown["timeout"], shown["headers"]) == (420, {"tenant": "a=b"})
+    said = local.refusal("enqueue", "shop.quick", "--header", "hunter2")
+    assert "NAME=VALUE" in said
+    assert "hunter2" not in said

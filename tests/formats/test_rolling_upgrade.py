@@ -197,3 +197,13 @@ def test_a_killed_run_counts_once_though_a_released_process_sums_the_statistics(
     for environment in (old, {}):
         [row] = project.json("stats", "--job", "shop.gated", **environment)["jobs"]
         assert (row["started"], row["done"], row["retried"]) == (2, 1, 1)
+
+
+@slow
+def test_a_released_worker_runs_a_limited_call_on_the_queue_that_it_chose(project, old):
+    project.cli("migrate")
+    call = project.shop.ruled.with_options(within="5m", timeout="1m", headers={"a": "b"})
+    handles = [call.enqueue(f"chosen-{number}") for number in range(3)]
+    project.start("worker", **old)
+    assert [it.result(60) for it in handles] == ["chosen-0", "chosen-1", "chosen-2"]
+    assert {project.store.job(it.id).queue for it in handles} == {"within_5_minutes"}

@@ -195,3 +195,11 @@ def test_bad_input_gets_an_answer(local, visit, path, status):
 def test_bad_bounds_are_refused(local, visit, bounds):
     visit(duly.dashboard(local.app)).act(f"/queues/{QUEUE}/bounds", 400, **bounds)
     assert not local.store.records("autoscaler/")
+
+
+def test_an_on_dead_jobs_page_links_to_the_job_that_died(desk, visitor):
+    handler = desk.job(name="handler")
+    died = desk.job(on_dead=handler).with_options(timeout="7m").enqueue()
+    [death] = desk.finish(*desk.claim(), error=duly.Abort("gone"))
+    assert f'href="/jobs/{died.id}"' in visitor.get(f"/jobs/{death.changes[1].id}").text
+    assert "<dt>Time-out</dt><dd>7 min</dd>" in visitor.get(f"/jobs/{died.id}").text

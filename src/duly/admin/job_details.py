@@ -42,6 +42,7 @@ class JobPreview(JobSummary):
 
 class JobDetails(JobSummary, kw_only=True):
     priority: int
+    timeout: float | None  # If its call chose one.
     worker: str | None
     blocked_in: str | None
     fix: str | None  # What a person must do, for it to run.
@@ -119,6 +120,7 @@ def details(
     return JobDetails(
         **asdict(summary(job, reason, redactor, limit)),
         priority=job.priority,
+        timeout=meta.timeout,
         worker=job.owner or (record.worker if record else None) or None,
         blocked_in=redactor.value(job.lane) or None,
         fix=reason.fix or None if reason else None,

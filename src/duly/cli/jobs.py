@@ -37,6 +37,11 @@ def enqueue(
     ] = None,
     at: Annotated[str | None, typer.Option(help="When it is due, like 2027-01-31T09:00Z.")] = None,
     priority: Annotated[int | None, typer.Option(help="From -10 to 10, higher first.")] = None,
+    queue: Annotated[str | None, typer.Option(help="Another of the app's queues.")] = None,
+    timeout: Annotated[str | None, typer.Option(help="In place of the job's, like 2h.")] = None,
+    header: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="For middleware and hooks.")
+    ] = None,
     app: AppFlag = None,
     json: JsonFlag = False,
 ) -> None:
@@ -52,10 +57,24 @@ def enqueue(
     read = partial(read_item, definition) if definition.batch else definition.signature.read_typed
     args, kwargs = read(tuple(positional), named)
     job: Job[..., object, object] = Job(core, definition)
-    options = job.with_options(delay=delay, at=_read_time(at) if at else None, priority=priority)
+    options = job.with_options(
+        delay=delay,
+        at=_read_time(at) if at else None,
+        priority=priority,
+        queue=queue,
+        timeout=timeout,
+        headers=dict(map(_read_header, header or ())),
+    )
     with nobody_commits(), enqueued_by(Origin("command")):
         handle = options.enqueue(*args, **kwargs)
-    report({"id": handle.id, "job": job.name, "queue": job.queue}, handle.id, json)
+    report({"id": handle.id, "job": job.name, "queue": queue or job.queue}, handle.id, json)
+
+
+def _read_header(text: str) -> tuple[str, str]:
+    name, sign, value = text.partition("=")
+    if not (name and sign):  # It is not quoted, as it may be a secret.
+        raise InvalidArguments("--header takes NAME=VALUE, like --header tenant=acme.")
+    return name, value
 
 
 def _read_time(text: str) -> datetime:

@@ -7,7 +7,7 @@ from duly.model.definition import Definition, Options
 from duly.model.errors import InvalidArguments, suggestion
 from duly.model.jobs import MAX_HEADER_BYTES, are_headers
 from duly.model.queues import Catalog, name_for
-from duly.model.units import Duration, positive_seconds
+from duly.model.units import Duration, positive_seconds, spell
 
 # What other job libraries call them.
 _OUR_NAMES = {
@@ -64,15 +64,23 @@ def merged_headers(earlier: Mapping[str, str], given: object) -> dict[str, str]:
     if not isinstance(given, Mapping) or not are_headers(headers := {**earlier, **given}):
         raise InvalidArguments(
             "headers= must map strings to strings, like {'source': 'api'}, "
-            f"with at most {MAX_HEADER_BYTES:,} characters in all."
+            f"in valid Unicode and with at most {MAX_HEADER_BYTES:,} characters in all."
         )
     return headers
 
 
 def check_against(job: Definition, options: Options) -> None:
+    if options.timeout and job.soft_timeout and options.timeout <= job.soft_timeout:
+        raise InvalidArguments(
+            f"{job.name} has a soft_timeout of {spell(job.soft_timeout)}, so a timeout of "
+            f"{spell(options.timeout)} leaves it no time to clean up. Give a longer timeout=."
+        )
+    if job.batch or job.debounce:
+        _check_shared_run(job, options)
+
+
+def _check_shared_run(job: Definition, options: Options) -> None:
     """Calls that share a run can't each choose how it goes."""
-    if not (job.batch or job.debounce):
-        return
     own_run = {"within= or queue": options.queue, "timeout": options.timeout}
     if job.batch:
         for name, value in (own_run | {"group": options.group, "to": options.to}).items():

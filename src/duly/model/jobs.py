@@ -249,7 +249,12 @@ class Progress(Struct, frozen=True):
 
 def are_headers(headers: Mapping[Any, Any]) -> bool:
     texts = [*headers, *headers.values()]
-    return all(isinstance(it, str) for it in texts) and sum(map(len, texts)) <= MAX_HEADER_BYTES
+    try:
+        joined = "".join(texts)
+        joined.encode()  # A file's name, say, may hold a lone surrogate, which JSON can't.
+    except (TypeError, UnicodeEncodeError):
+        return False
+    return len(joined) <= MAX_HEADER_BYTES
 
 
 def storable(text: str, limit: int) -> str:
