@@ -2,16 +2,21 @@
 
 import asyncio
 import sqlite3
+import subprocess
+import sys
 import threading
 from contextlib import closing
 from datetime import date
 from itertools import permutations
 
 import pytest
+from msgspec.structs import replace
 
 import duly
 from duly.admin.moving.mover import move_jobs
+from duly.features.broadcasts import cancel_stranded
 from duly.model.changes import Remove
+from duly.model.routes import process_address
 from duly.stores.memory import MemoryStore
 from tests.support.desk import Desk
 from tests.support.manual import DOCS, blocks
@@ -185,3 +190,37 @@ def test_the_manuals_table_survives_events_in_any_order(tmp_path, monkeypatch):
             with closing(sqlite3.connect("tasks.db")) as db:
                 row = db.execute("SELECT state, attempt FROM tasks WHERE id = ?", [str(number)])
                 assert row.fetchall() == [max(order[:count], key=life.index)]
+
+
+def test_a_cancels_reason_is_masked_even_if_its_job_has_been_deleted(desk):
+    handle = desk.job(lambda password: None).enqueue("hunter2-hunter2")
+    handle.cancel("hunter2-hunter2 was revoked")
+    desk.store.apply([Remove(handle.id, desk.store.job(handle.id).version)])
+    events = record(desk.app, "cancelled")
+    desk.scheduler.notices.step()
+    assert [it.error for it in events] == ["*** was revoked"]
+
+
+def test_a_broadcast_to_a_process_that_has_stopped_is_told_as_cancelled(desk):
+    job, events = desk.job(), record(desk.app, "cancelled")
+    call = job.prepare("a")
+    call = replace(call, _options=replace(call._options, to=process_address("gone")))
+    [handle] = desk.app.enqueue_many([call])
+    cancel_stranded(desk.store, desk.store.stats())
+    desk.scheduler.notices.step()
+    assert [(it.id, it.queue, it.arguments["key"]) for it in events] == [
+        (handle.id, job.queue, "a")
+    ]
+
+
+def test_a_failed_hooks_traceback_is_printed_once_outside_a_worker(tmp_path):
+    script = f"""if True:
+        import duly
+        app = duly.App("sqlite:///{tmp_path}/duly.db")
+        app.on("enqueued")(lambda event: 1 / 0)
+        app.job(within="5s", name="job")(lambda: None).enqueue()
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert done.stderr.count("Traceback (most recent call last)") == 1

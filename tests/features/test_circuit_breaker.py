@@ -119,6 +119,17 @@ def test_expired_retries_use_up_no_probes(desk):
     assert (desk.run(after=5), desk.leftovers(after=61)) == (["live"], [])
 
 
+def test_the_cancelled_hook_hears_once_of_each_held_retry_that_expires(desk):
+    _, handles = fail_many(desk, expires="3s")
+    desk.run(after=2)
+    assert {it.state() for it in handles} == {"blocked"}
+    desk.run(after=5)
+    watcher, events = desk.another(), []
+    watcher.app.on("cancelled")(events.append)
+    watcher.scheduler.notices.step()
+    assert sorted((it.id, it.expired) for it in events) == sorted((it.id, True) for it in handles)
+
+
 def test_a_breaker_closes_when_another_process_turns_out_to_be_succeeding(desk):
     other = desk.another()
     other.app.enqueue_many(map(other.job().prepare, range(100)))

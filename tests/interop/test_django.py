@@ -549,3 +549,26 @@ def test_enqueued_hooks_run_at_the_commit_and_may_use_the_orm(site_on, store):
         names = {f"{hook} {it}" for hook in ("plain", "async") for it in ids}
         assert {it.name for it in Group.objects.all()} == names
     """)
+
+
+@pytest.mark.parametrize("store", ["sqlite", "redis", *STORES[2:]])
+def test_with_autocommit_off_the_enqueued_hook_hears_only_of_what_is_committed(site_on, store):
+    site_on(store).script("""
+        from duly.client.notices import NoticeReader
+
+        heard = []
+        app.on("enqueued")(lambda event: heard.append(event.id))
+        transaction.set_autocommit(False)
+        Group.objects.create(name="a")
+        jobs.find.enqueue("rolled back")
+        transaction.rollback()
+        Group.objects.create(name="b")
+        kept = [jobs.find.enqueue("a")]
+        with transaction.atomic():
+            kept.append(jobs.find.enqueue("b"))
+        assert not heard
+        transaction.commit()
+        transaction.set_autocommit(True)
+        NoticeReader(app._core).step()
+        assert sorted(heard) == sorted(it.id for it in kept), heard
+    """)

@@ -22,6 +22,7 @@ from duly.model.keys import (
     WORKFLOW_CHANGED,
     WORKFLOW_CHECK,
 )
+from duly.model.secrets import scrub, secrets_in
 from duly.model.wake_ups import wake_ups
 
 CANCELLED_KEPT = 86400
@@ -136,7 +137,10 @@ def cancel_and_record(job: StoredJob, meta: Metadata, now: float) -> list[Change
 
 def _notice(job: StoredJob, meta: Metadata) -> Put:
     """For the app's `cancelled` hook. Whoever cancels may not know whether it has one."""
-    reason = meta.cancel.reason if meta.cancel else None
+    # Masked now, since the arguments that show what is secret may be gone when it is read.
+    reason = (
+        scrub(meta.cancel.reason, secrets_in(job.payload, meta.headers)) if meta.cancel else None
+    )
     notice = CancelNotice(job.name, job.queue, meta.attempts + 1, reason)
     return Put(CANCELLED_NOTICE + job.id, msgspec.json.encode(notice).decode(), CANCELLED_KEPT)
 
