@@ -121,6 +121,9 @@ class RunningJobs:
     def must_stop(self, slot: int) -> bool:
         return bool(_STOP.unpack_from(self._memory, _offset(slot) + _STOP_AT)[0])
 
+    def is_forced(self, slot: int) -> bool:
+        return bool(_STOP.unpack_from(self._memory, _offset(slot) + _STOP_AT)[1])
+
     def set_soft_deadline(self, slot: int, deadline: float) -> None:
         """Before the job is `set`, and only for one in a process slot."""
         _SOFT.pack_into(self._memory, _offset(slot) + _SOFT_AT, deadline)

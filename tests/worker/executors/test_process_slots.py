@@ -235,6 +235,39 @@ def test_a_job_in_a_slot_can_be_cancelled_gently_or_by_force(slots):
     assert shop.add.enqueue(1, 1).result("30s") == 2
 
 
+@pytest.mark.parametrize("wait", ["time.sleep(600)", "subprocess.run(['sleep', '600'])"])
+@pytest.mark.parametrize("is_asked_first", [False, True])
+def test_a_forced_cancel_unwinds_a_job_so_that_it_cleans_up(local, wait, is_asked_first):
+    shop = local.deploy(f"""
+        @app.job(within="5s", isolation="process")
+        def build():
+            try:
+                note("start", helper=subprocess.Popen(["sleep", "600"]).pid)
+                while {is_asked_first} and not duly.current().stopping:
+                    time.sleep(0.01)
+                note("waiting")
+                {wait}
+                note("end", "went on")
+            except Exception:
+                note("end", "swallowed")
+            finally:
+                time.sleep(0.3)  # The supervisor signals it too, meanwhile.
+                note("end", "cleaned up")
+    """)
+    job = shop.build.enqueue()
+    worker = local.worker()
+    local.wait_for("start")
+    if is_asked_first:
+        job.cancel()
+    local.wait_for("waiting")
+    job.cancel(force=True)
+    local.wait_state(job, "cancelled")
+    assert local.keys("end") == ["cleaned up"]
+    assert not worker.lines("process slot killed: its job would not stop")
+    [it] = local.events("start")
+    wait_until(lambda: is_gone(it["pid"]) and is_gone(it["helper"]), "its processes to go")
+
+
 def test_the_last_progress_of_a_job_in_a_slot_is_seen(local):
     shop = local.deploy("""
         @app.job(within="5s", isolation="process")

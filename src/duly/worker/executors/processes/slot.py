@@ -58,6 +58,10 @@ class Overdue(BaseException):
     """Raised in a job that is still running after its `Timeout`, which `except OSError` catches."""
 
 
+class Cancelled(BaseException):
+    """Raised in a plain job at a forced cancel, so that it unwinds before its process is killed."""
+
+
 class Slot:
     def __init__(self, core: Core, settings: SlotSettings, channel: Channel) -> None:
         self._core = core
@@ -65,7 +69,7 @@ class Slot:
         self._table = RunningJobs(settings.table_file, settings.plan.concurrency)
         self._caller = Caller(core.middleware, self._table, Place.PROCESS)
         self._task: Task | None = None
-        self._was_interrupted = False  # Its last job was, by a time-out.
+        self._was_interrupted = False  # Its last job was, by a time-out or a forced cancel.
         self._soft_deadline = math.inf
         self._was_softly_interrupted = False
         self._subprocesses: list[psutil.Process] = []  # Those that it had when it was interrupted.
@@ -117,14 +121,14 @@ class Slot:
         if signal.getsignal(LOOK_AT_TABLE) != self._look_at_table:  # A job may have taken it.
             signal.signal(LOOK_AT_TABLE, self._look_at_table)
         self._was_interrupted = self._was_softly_interrupted = False
-        self._soft_deadline = time.monotonic() + (definition.soft_timeout or math.inf)
+        self._soft_deadline = time.monotonic() + (task.definition.soft_timeout or math.inf)
         self._table.set_soft_deadline(task.slot, self._soft_deadline)
         try:
             self._task = task
             task.control.stop = self._table.must_stop(task.slot)
             self._call_job(task, start_up.copy())
             self._task = None
-        except (Timeout, SoftTimeout, Overdue) as error:  # It came just as the job ended.
+        except (Timeout, SoftTimeout, Overdue, Cancelled) as error:  # Just as the job ended.
             task.error, self._task = error, None
             self._caller.report(task)
         self._task = None
@@ -148,7 +152,8 @@ class Slot:
         control = task.control
         control.stop = self._table.must_stop(task.slot)
         has_timed_out = not control.stop and control.time_left() <= 0
-        if not has_timed_out:
+        is_forced = control.stop and self._table.is_forced(task.slot)
+        if not (has_timed_out or is_forced):
             self._check_soft_timeout(task)
         if not (control.stop or has_timed_out):
             return
@@ -166,6 +171,11 @@ class Slot:
         if has_timed_out and not task.finished:
             control.saw_stop = True
             raise Overdue if is_repeated else timeout_of(task.definition)
+        # Only once, since both its child and the supervisor signal it.
+        if is_forced and not (task.finished or is_repeated):
+            self._was_interrupted = control.saw_stop = True
+            self._note_subprocesses()
+            raise Cancelled("The job was cancelled by force.")
 
     def _check_soft_timeout(self, task: Task) -> None:
         if time.monotonic() < self._soft_deadline or task.finished or self._was_softly_interrupted:
