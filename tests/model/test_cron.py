@@ -118,6 +118,8 @@ def test_a_step_may_be_as_long_as_its_field(line):
         ("30 0 9 * * wed,FRI-MON", "30 0 9 * * 3,5,6,0,1"),
         ("0 9 * * THU-TUE/2", "0 9 * * 4,6,1"),
         ("0 9 1 nov-FEB *", "0 9 1 11,12,1,2 *"),
+        ("0 9 * * saturday", "0 9 * * 6"),
+        ("0 9 * January,june Wednesday,friday-monday", "0 9 * 1,6 3,5,6,0,1"),
         ("@midnight", "0 0 * * *"),
         (" @Annually ", "0 0 1 1 *"),
     ],

@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any, Generic, Never, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Never, ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
 from duly.brokers import routing
+from duly.client import celery_names, pickling
 from duly.client import options as checks
-from duly.client import pickling
 from duly.client.core import Core
 from duly.client.enqueue import Call, asend, send
 from duly.client.handle import Handle
@@ -18,7 +18,7 @@ from duly.model.definition import Definition, Options
 from duly.model.errors import InvalidArguments
 from duly.model.jobs import storable
 from duly.model.routes import read_address
-from duly.model.units import Duration, moment, positive_seconds, seconds
+from duly.model.units import Duration, moment, positive_seconds, seconds, spell
 from duly.runtime.batching import Deadline
 from duly.runtime.operations import Operation
 
@@ -105,7 +105,7 @@ class Enqueuer(Generic[P, R]):
         if headers is not None:
             changes.update(headers=checks.merged_headers(self._options.headers, headers))
         if timeout is not None:
-            changes.update(timeout=positive_seconds(timeout, "timeout"))
+            changes.update(timeout=_checked_timeout(job, timeout))
         if delay is not None and at is not None:
             raise InvalidArguments("Both delay= and at= say when the job is due. Give only one.")
         if delay is not None:
@@ -136,6 +136,11 @@ class Enqueuer(Generic[P, R]):
         checks.check_against(job, options)
         routing.check_options(self._core.catalog, job, options)
         return Enqueuer(self._core, job, options)
+
+    if not TYPE_CHECKING:  # Or a type checker would accept any name.
+
+        def __getattr__(self, name: str) -> Never:
+            raise celery_names.missing(self, name, celery_names.OF_A_JOB)
 
     def _copies(self, call: Call) -> Operation[list[Call]]:
         """One for each process that a broadcast is for."""
@@ -192,6 +197,17 @@ def _pack_item(job: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         raise InvalidArguments(
             f"{error} A batch job is enqueued with one item of its list."
         ) from None
+
+
+def _checked_timeout(job: Definition, timeout: Duration) -> float:
+    limit = positive_seconds(timeout, "timeout")
+    if (soft := job.with_timeout(limit).soft_timeout) and soft >= limit:
+        raise InvalidArguments(
+            f"{job.name} has a soft_timeout of {spell(soft)}, so a timeout of {spell(limit)} "
+            "leaves it no time to clean up. Give a longer one, or give the job a timeout= too, "
+            "so that the two move together."
+        )
+    return limit
 
 
 def checked_key(key: object, what: str) -> str:

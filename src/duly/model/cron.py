@@ -32,6 +32,10 @@ _SHORTHANDS = {
 }
 _WEEKDAYS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
 _MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
+_FULL_NAMES = (
+    r"(?i)\b(?:(?:sun|mon|tues|wednes|thurs|fri|satur)day|january|february|march|april|june|july"
+    r"|august|september|october|november|december)\b"
+)
 # From the last field to the first, since seconds may be left out.
 _FIELD_SIZES = {"weekdays": 7, "months": 12, "days": 31, "hours": 24, "minutes": 60, "seconds": 60}
 
@@ -61,6 +65,11 @@ class Cron:
         overlap: bool = False,
         catch_up: int = 1,
     ) -> None:
+        if isinstance(line, list | tuple):
+            raise InvalidJob(
+                "A job has one schedule in the code. For several, declare a job for each that "
+                "calls this one, or store them with app.schedule(name, call, cron)."
+            )
         if not isinstance(line, str) or len(line) > 500 or len(_plain(line)) > 500:
             raise InvalidJob(f"{line!r:.60} is not a cron line. {_EXAMPLE}")
         self._set(_plain(line), str(tz), args, spread, overlap, catch_up)
@@ -210,6 +219,7 @@ class Every(Cron):
 
 def _plain(line: str) -> str:
     """The line as it is stored and shown, in a form that every cron reader accepts."""
+    line = re.sub(_FULL_NAMES, lambda name: name[0][:3], line)
     fields = _SHORTHANDS.get(line.strip().lower(), line).split()
     if len(fields) >= 5:
         fields[-2:] = _unwrapped(fields[-2], _MONTHS, 1), _unwrapped(fields[-1], _WEEKDAYS, 0)

@@ -81,6 +81,32 @@ def test_it_never_reaches_the_next_job_in_the_slot(local):
     assert first.result("30s") == second.result("30s")
 
 
+def test_it_moves_with_the_time_out_of_a_call(local):
+    shop = local.deploy("""
+        @app.job(within="5s", soft_timeout="1m", timeout="10m", keep="1m", retry=once)
+        def export():
+            try:
+                time.sleep(600)
+            except duly.SoftTimeout as error:
+                return str(error)
+
+        @app.job(within="5s", soft_timeout=0.05, timeout=5, keep="1m", retry=once)
+        def brief():
+            time.sleep(0.3)
+            return "not interrupted"
+    """)
+    local.worker()
+    assert "of 200 ms" in shop.export.with_options(timeout=2).enqueue().result("30s")
+    assert shop.brief.with_options(timeout="2h").enqueue().result("30s") == "not interrupted"
+
+
+def test_a_call_may_not_end_before_one_that_has_no_time_out_to_move_with():
+    job = duly.App().job(within="5s", soft_timeout="1m", timeout=None)(plain)
+    job.with_options(timeout="2m")
+    with pytest.raises(duly.InvalidArguments, match="no time to clean up"):
+        job.with_options(timeout="1m")
+
+
 def plain(): ...
 
 
