@@ -318,3 +318,20 @@ def test_a_task_table_kept_by_signals(check):
             transaction.set_rollback(True)
         assert not TaskRecord.objects.filter(path="undone")
     """)
+
+
+def test_a_job_that_is_polled_cleans_up_however_it_ends(check):
+    check("""
+        fine, torn, endless = (
+            jobs.print_catalogue.enqueue(["cover", page]) for page in ("fine", "torn", "endless")
+        )
+        halfway = {"state": "running", "done": 1}
+        wait_until(lambda: jobs.describe(endless.id) == halfway, "its progress")
+        endless.cancel("withdrawn", force=True)
+        assert [ends(it) for it in (fine, torn, endless)] == ["done", "dead", "cancelled"]
+        assert [calls("removed", it.id) for it in (fine, torn, endless)] == [[[]]] * 3
+        assert jobs.describe(fine.id) == {"state": "done", "result": 2}
+        assert "ValueError: torn" in jobs.describe(torn.id)["error"]
+        assert "withdrawn" in jobs.describe(endless.id)["error"]
+        assert jobs.describe("lost") == {"state": "unknown", "done": 0}
+    """)

@@ -129,3 +129,18 @@ def recognise_text(path):
     _scans.append(path)
     with ProcessPoolExecutor(1) as pool:
         note("scan", os.getpid(), len(_scans), pool.submit(len, path).result())
+
+
+def make_folder():
+    return duly.current().id
+
+
+def print_page(folder, page):
+    if page == "torn":
+        raise ValueError(page)
+    if page == "endless":
+        time.sleep(600)
+
+
+def remove_folder(folder):
+    note("removed", folder)
