@@ -362,6 +362,29 @@ def test_a_drained_job_is_reported_as_in_a_worker(monkeypatch):
     assert (raised(events[0])["value"], events[0]["tags"]["mark"]) == ("***", "yes")
 
 
+def test_a_hook_inside_a_run_has_the_secrets_of_both_jobs_masked(monkeypatch):
+    events = []
+    client = sentry_sdk.Client(
+        before_send=lambda it, _: events.append(it), default_integrations=False
+    )
+    monkeypatch.setattr(sentry_sdk.get_global_scope(), "client", client)
+    (app := duly.App()).use(duly.Sentry())
+    child = app.job(within="5s", name="child")(lambda password: None)
+
+    @app.job(within="5s")
+    def parent(password: str) -> None:
+        child.enqueue(SECRET)
+
+    @app.on("enqueued")
+    def tell(event: duly.Event) -> None:
+        if event.job == "child":
+            sentry_sdk.capture_message(f"{event.arguments['password']} and the-parents-own")
+
+    with Jobs() as jobs:
+        jobs.run(parent.prepare("the-parents-own"))
+    assert [it["message"] for it in events] == ["*** and ***"]
+
+
 def test_a_missing_package_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "sentry_sdk", None)
     with pytest.raises(duly.Error, match=r"duly\[sentry\]"):

@@ -25,12 +25,15 @@ def about_job(payload: bytes, headers: Mapping[str, str]) -> Iterator[None]:
 
 def current_secrets() -> Sequence[str] | None:
     """None outside a job or a hook."""
-    of_hook = secrets_in(*job) if (job := _hook_job.get(None)) else None
-    if not (run := current_run.get(None)):
-        return of_hook
-    own = secrets_in(run._payload, run.headers)
-    # One job has enqueued another, whose hook is running.
-    return sorted({*own, *of_hook}, key=len, reverse=True) if of_hook else own
+    if run := current_run.get(None):
+        return secrets_with_hook(secrets_in(run._payload, run.headers))
+    return secrets_in(*job) if (job := _hook_job.get(None)) else None
+
+
+def secrets_with_hook(own: Sequence[str]) -> Sequence[str]:
+    """A hook in a run may be about another job, which the run has enqueued or cancelled."""
+    job = _hook_job.get(None)
+    return sorted({*own, *secrets_in(*job)}, key=len, reverse=True) if job else own
 
 
 def install() -> None:

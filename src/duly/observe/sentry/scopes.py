@@ -16,6 +16,7 @@ from duly.model.retry import RetryIn, Snooze, is_only
 from duly.model.secrets import secrets_in
 from duly.model.steps import is_suspension
 from duly.observe.sentry.masking import IS_VERSION_2, Event, mask, shown_arguments
+from duly.runtime.log_masking import secrets_with_hook
 
 Scopes = tuple[sentry_sdk.Scope, sentry_sdk.Scope]  # The isolation scope, and the current one.
 _MECHANISM = {"type": "duly", "handled": False}
@@ -105,7 +106,7 @@ class _JobEvents:
                     return None
                 tags |= _verdict("error", will_retry)
             self._sent.append(error)
-        secrets = secrets_in(self._payload, self._headers)
+        secrets = secrets_with_hook(secrets_in(self._payload, self._headers))
         event.setdefault("contexts", {})["job"] = {
             "arguments": shown_arguments(self._payload, secrets),
             "headers": dict(self._headers),
