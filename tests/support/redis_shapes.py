@@ -209,7 +209,7 @@ class Watched:
         follow = f"replicaof 127.0.0.1 {self.primary.port}"
         self.replicas = [rack.start(follow, tls=tls) for _ in range(replicas)]
         for server in (self.primary, *self.replicas):
-            server.add_user(namespace, "Sentinel", "A database other than 0")
+            server.add_user(namespace, "A database other than 0")
         wait_until(lambda: len(self.primary.do("ROLE")[2]) == replicas, "the replicas to sync")
         if replicas:
             self.primary.wait_for_confirmation()

@@ -71,7 +71,7 @@ def test_any_permission_missing_from_the_rule_is_named_before_anything_is_writte
     project, server, namespace
 ):
     commands = [word[1:] for word in documented_rule(namespace) if word.startswith("+")]
-    spared = {"info", "wait"}  # Duly can do without them.
+    spared = {"info", "role", "wait"}  # Duly can do without them.
     if server.do("INFO", "server")["redis_version"].startswith("6."):
         spared.add("bzpopmin")  # No script may try it there, and none uses it.
     for command in sorted({*commands} - spared):

@@ -175,7 +175,7 @@ def test_a_primary_that_still_has_its_replicas_is_left_when_the_sentinels_name_a
 ):
     monkeypatch.setattr("duly.stores.redis.sentinel._VERIFY_EVERY", 0)
     watched, successor = Watched(rack, namespace), rack.start()
-    successor.add_user(namespace, "Sentinel", "A database other than 0")
+    successor.add_user(namespace, "A database other than 0")
     quick = project_on(watched.url).shop.quick
     quick.enqueue()
     for sentinel in watched.sentinels:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import redis
 from redis.exceptions import NoPermissionError
+from redis.utils import HIREDIS_AVAILABLE
 
 from duly.runtime.greenlets import require_shared_sockets
 from duly.runtime.threads import run_in_thread
@@ -25,10 +26,13 @@ from duly.stores.redis.scripts import commands_in_scripts, script
 from duly.stores.tls import context_for
 from duly.stores.urls import Address
 
+if HIREDIS_AVAILABLE:
+    import hiredis
+
 TIMEOUT = 2.0
 STRAGGLER_WAIT = 0.25  # Once one server has answered a question, how long the others get.
 
-Command = Sequence[object]
+Command = tuple[Any, ...]
 T = TypeVar("T")
 _close = redis.Connection.disconnect
 
@@ -94,10 +98,7 @@ class Node:
         """
         replies: list[Any] = []
         try:
-            if len(commands) == 1:
-                connection.send_command(*commands[0])
-            else:
-                connection.send_packed_command(connection.pack_commands(commands))
+            connection.send_packed_command(_pack(connection, commands))
             if meanwhile:
                 meanwhile()
             if wait_until:
@@ -160,6 +161,13 @@ class Node:
             connection.disconnect()
             raise
         self.release(connection)
+
+
+def _pack(connection: Any, commands: Sequence[Command]) -> list[bytes]:
+    """The driver looks each argument over in Python first, which takes several times as long."""
+    if not HIREDIS_AVAILABLE:
+        return list(connection.pack_commands(commands))
+    return [b"".join(map(hiredis.pack_command, commands))]
 
 
 def _is_alive(connection: Any) -> bool:

@@ -1,7 +1,8 @@
 """Waiting for a replica to have a write, so that a failover can't lose it.
 
 One command follows the write in its round trip. It is WAIT if the last write found a replica, and
-otherwise INFO, which shows one that has attached since. Only a change costs another round trip.
+otherwise one that shows a replica that has attached since: ROLE, or INFO, which costs the server
+more. Only a change costs another round trip.
 """
 
 import math
@@ -20,6 +21,7 @@ from duly.stores.redis.session import Session
 # It is short and repeated, so that a replica that has left, or a failover, is noticed soon.
 _WAIT: Command = ("WAIT", 1, 250)
 _INFO: Command = ("INFO", "replication")
+_ROLE: Command = ("ROLE",)
 _POLL = 0.05
 _RECHECK_AFTER = 10.0
 _REPL_TIMEOUT = 60.0  # By default, a primary drops a replica that has been silent for this long.
@@ -42,6 +44,8 @@ class Replication:
 
     def __init__(self) -> None:
         self._expected = False
+        self._is_alone = False  # INFO has said that there is no replica.
+        self._has_role = True
         self._needed_until = 0.0
         self._unconfirmed_since = math.inf
         self._skip_until = 0.0
@@ -50,6 +54,7 @@ class Replication:
         """Takes the INFO of a durability check, which may have passed only thanks to a replica."""
         if found := has_replica(info):
             self._expected = True
+        self._is_alone = found is False
         if info.get("aof_enabled") != "0":
             self._needed_until = 0
         elif found:
@@ -58,14 +63,17 @@ class Replication:
     def command(self) -> Command:
         if time.monotonic() < self._skip_until:
             return ()
-        return _WAIT if self._expected else _INFO
+        if self._expected:
+            return _WAIT
+        return _ROLE if self._is_alone and self._has_role else _INFO
 
     def confirm(self, session: Session, command: Command, reply: object) -> None:
-        if command is _WAIT:
-            if self._is_confirmed(session, reply):
-                return
-            reply = session.ask(_INFO)
-        info = parse_info(reply)
+        if command is _ROLE and self._is_still_alone(session, reply):
+            return
+        if command is _WAIT and self._is_confirmed(session, reply):
+            return
+        info = parse_info(reply if command is _INFO else session.ask(_INFO))
+        self._is_alone = has_replica(info) is False
         written = int(info.get("master_repl_offset", 0))
         while reason := self._reason_to_wait(session, info):
             if session.is_late:
@@ -84,6 +92,15 @@ class Replication:
         # Where INFO is denied, the only sign of a replica is that it answers.
         if has_replica(info) is None and not self._is_confirmed(session, session.ask(_WAIT)):
             self._stop_checking()
+
+    def _is_still_alone(self, session: Session, role: object) -> bool:
+        """Whether a reply to ROLE leaves no reason to wait. If there may be one, INFO tells."""
+        match role:
+            case [b"master", _, []]:
+                return time.monotonic() >= self._needed_until and not session.standbys()
+            case ResponseError():
+                self._has_role = False
+        return False
 
     def _is_confirmed(self, session: Session, reply: object) -> bool:
         if lacks_wait(reply):

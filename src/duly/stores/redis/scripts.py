@@ -5,22 +5,32 @@ import re
 from functools import cache
 from importlib.resources import files
 
+_APPLY = "request", "common", "indexes", "changes", "receipts", "history", "apply"
 _PARTS = {
-    "apply": ("start", "enqueue", "common", "changes", "receipts", "history", "apply"),
-    "exchange": ("start", "common", "changes", "history", "exchange"),
-    "upkeep": ("start", "common", "changes", "receipts", "upkeep"),
-    "reads": ("start", "common", "ranks", "reads"),
-    "search": ("start", "common", "ranks", "pace", "terms", "search"),
-    "history": ("start", "common", "history", "pace", "terms", "history_commands"),
+    "apply": ("start", *_APPLY),
+    "enqueue": ("start", "enqueue", *_APPLY),
+    "exchange": ("start", "request", "common", "indexes", "outcomes", "history", "exchange"),
+    "upkeep": ("start", "request", "common", "indexes", "changes", "receipts", "upkeep"),
+    "reads": ("start", "request", "common", "ranks", "reads"),
+    "search": ("start", "request", "common", "ranks", "pace", "terms", "search"),
+    "history": ("start", "request", "common", "history", "pace", "terms", "history_commands"),
     "permissions": ("permissions",),
 }
+
+
+def _part(name: str) -> bytes:
+    source = (files("duly.stores.redis") / "lua" / f"{name}.lua").read_bytes()
+    if (
+        name == "outcomes"
+    ):  # A script makes its functions at each call, and most need none of these.
+        return b"local function outcomes(...)\n%b%bend\n" % (_part("changes"), source)
+    return source
 
 
 @cache
 def script(name: str) -> tuple[bytes, str]:
     """Its source, and the digest by which a server remembers it."""
-    folder = files("duly.stores.redis") / "lua"
-    source = b"".join((folder / f"{part}.lua").read_bytes() for part in _PARTS[name])
+    source = b"".join(map(_part, _PARTS[name]))
     return source, hashlib.sha1(source, usedforsecurity=False).hexdigest()
 
 

@@ -29,6 +29,7 @@ _SEND_WITHIN = 2.5
 _BACKOFF = Backoff((0.1,), reserve=STRAGGLER_WAIT, jitter=0)
 # With this many arguments a late reply is likelier than a lost one, so wait longer for it.
 _LONG_CALL = 5000
+_WRITES = "apply", "enqueue"
 
 
 class Server:
@@ -37,46 +38,43 @@ class Server:
         if parsed.tls:
             context_for(parsed.tls, "Redis")  # Reports a bad certificate file before any call.
         self.name = f"Redis at {parsed.shown}"
-        self._keys = (len(keys), *keys)
+        self._keys = (b"%d" % len(keys), *map(str.encode, keys))
         self._locator: Locator = (Sentinels if parsed.service else ServerOrCluster)(parsed, keys[1])
 
-    def run(
-        self, name: str, *arguments: bytes, meanwhile: OnWait = None, check: Check | None = None
-    ) -> Any:
-        source, digest = script(name)
-        return self._retry(("EVALSHA", digest, *self._keys, *arguments), source, meanwhile, check)
+    def run(self, name: str, arguments: Command, meanwhile: OnWait, check: Check | None) -> Any:
+        command = b"EVALSHA", script(name)[1], *self._keys, *arguments
+        return self._retry(command, name, meanwhile, check)
 
     def call(self, *command: object) -> Any:
-        return self._retry(command, b"", None, None)
+        return self._retry(command, "", None, None)
 
     def close(self) -> None:
         self._locator.close()
 
-    def _retry(
-        self, command: Command, source: bytes, meanwhile: OnWait, check: Check | None
-    ) -> Any:
+    def _retry(self, command: Command, name: str, meanwhile: OnWait, check: Check | None) -> Any:
         deadline = deadline_in(_SEND_WITHIN)
-        attempt = partial(self._attempt, command, source, meanwhile, check, deadline)
+        attempt = partial(self._attempt, command, name, meanwhile, check, deadline)
         try:
             return _BACKOFF.retry(attempt, deadline)
         except CallError as error:
             raise Unavailable(f"{self.name} {error}", uncertain=error.uncertain) from None
 
     def _attempt(
-        self, call: Command, source: bytes, meanwhile: OnWait, check: Check | None, deadline: float
+        self, call: Command, name: str, meanwhile: OnWait, check: Check | None, deadline: float
     ) -> Any:
         locator, wait_until = self._locator, deadline if len(call) >= _LONG_CALL else 0
         node, sent, acted = locator.primary(deadline), False, False
         try:
             connection = node.acquire(deadline)
             try:
-                if source == script("apply")[0]:
+                if name in _WRITES:
                     about_to_send()
                 sent, follow_up = True, check.command() if check else ()
                 commands = [call, *([follow_up] if follow_up else ()), *locator.checks]
                 reply, *others = node.send(connection, commands, meanwhile, wait_until)
                 if isinstance(reply, NoScriptError) and time.monotonic() < deadline:
-                    commands[0] = "EVAL", source, *call[2:]  # It has restarted or failed over.
+                    # It has restarted or failed over.
+                    commands[0] = "EVAL", script(name)[0], *call[2:]
                     reply, *others = node.send(connection, commands, meanwhile, wait_until)
                 while has_made_room(reply) and time.monotonic() < deadline:
                     reply, *others = node.send(connection, commands, meanwhile, wait_until)

@@ -11,7 +11,7 @@ from typing import Any, AnyStr
 import msgspec
 from msgspec import Struct
 
-from duly.model.changes import Append, Change, Group, Insert, Move, Put
+from duly.model.changes import Append, Change, Group, Insert, Move, Put, Remove
 from duly.model.errors import LeaseLost, Unavailable
 from duly.model.jobs import State, StoredJob
 from duly.model.keys import PAUSED
@@ -32,6 +32,8 @@ _MAX_WAIT = 1.0  # Shorter than the socket's time-out.
 
 _END_OF_TIME = 10**11
 _MAX_UNIFORM = 1000  # Lua can pass only so many arguments to a command.
+
+_Entries = list[tuple[bytes, int]]  # For history, each with the position of its group.
 
 
 class _Header(Struct, array_like=True, gc=False):
@@ -54,6 +56,7 @@ class _Unusable(Exception):
     """A stored job is corrupt, or has expired."""
 
 
+_encode = msgspec.json.Encoder().encode
 _decode_header = msgspec.json.Decoder(_Header).decode
 
 
@@ -74,16 +77,16 @@ class RedisStore(protocol.Store):
         check = self._replication if self.must_be_durable and awaited else None
         try:
             with self._numbers.next() as (sender, number):
-                call: dict[str, Any] = {"sender": sender, "number": number, "check": check}
                 if job := _lone_job(groups):
-                    fields = job.id, job.queue, job.name, job.meta
-                    reply = self._run("apply", job.payload, job=fields, **call)
-                elif len(groups) == 1 and (jobs := _uniform(groups[0])):
+                    fields = sender, number, job.id, job.queue, *_around_the_time(job)
+                    return [not self._call("enqueue", *fields, check=check)]
+                call: dict[str, Any] = {"sender": sender, "number": number, "check": check}
+                if len(groups) == 1 and (jobs := _uniform(groups[0])):
                     ids, payloads = [job.id for job in jobs], [job.payload for job in jobs]
                     uniform = jobs[0].queue, jobs[0].name, ids, list(map(len, payloads))
                     reply = self._run("apply", b"".join(payloads), alike=uniform, **call)
                 else:
-                    reply = self._change("apply", groups, **call)
+                    reply = self._change("apply", groups, [], **call)
         except Unavailable:
             self._durable_until.clear()  # It may come back with other settings, or no replica.
             raise
@@ -93,9 +96,12 @@ class RedisStore(protocol.Store):
     def exchange(
         self, owner: str, turn: int, writes: Groups, wanted: ClaimRequest, meanwhile: OnWait = None
     ) -> ExchangeResult:
+        done, entries = _first_runs_done(writes)
         reply = self._change(
             "exchange",
-            writes,
+            writes[len(done) :],
+            entries,
+            done=done,
             owner=owner,
             turn=turn,
             wanted=wanted,
@@ -263,18 +269,15 @@ class RedisStore(protocol.Store):
                 raise Unavailable(str(error)) from None  # No job was sent, so none is in doubt.
         return check
 
-    def _change(self, script: str, groups: Groups, **request: Any) -> Any:
+    def _change(self, script: str, groups: Groups, entries: _Entries, **request: Any) -> Any:
         """Payloads and history entries go as separate arguments, since JSON can't carry bytes."""
         payloads: list[bytes] = []
-        entries: list[bytes] = []
-        entry_groups: list[int] = []
         sent: list[Group] = []
-        for position, group in enumerate(groups):
+        for position, group in enumerate(groups, len(request.get("done", ()))):
             changes: list[Change] = []
             for change in group:
                 if type(change) is Append:
-                    entries.append(change.entry)
-                    entry_groups.append(position)
+                    entries.append((change.entry, position))
                 elif type(change) is Insert:
                     payloads.append(change.payload)
                     changes.append(msgspec.structs.replace(change, payload=b""))
@@ -286,7 +289,8 @@ class RedisStore(protocol.Store):
                     changes.append(change)
             sent.append(changes)
         if entries:
-            payloads += b"\n".join([*entries, b""]), msgspec.json.encode(entry_groups)
+            lines, positions = zip(*entries, strict=True)
+            payloads += b"\n".join([*lines, b""]), _encode(positions)
             request |= {"has_entries": True, "history_limit": self.history.limit}
         return self._run(script, *payloads, groups=sent, **request)
 
@@ -298,12 +302,13 @@ class RedisStore(protocol.Store):
         check: Check | None = None,
         **request: object,
     ) -> Any:
-        request["format"] = str(FORMAT_VERSION)
-        if self._clock:
-            request["now"] = to_milliseconds(self._clock())
-        return self._server.run(
-            script, msgspec.json.encode(request), *payloads, meanwhile=meanwhile, check=check
-        )
+        return self._call(script, _encode(request), *payloads, meanwhile=meanwhile, check=check)
+
+    def _call(
+        self, script: str, *arguments: object, meanwhile: OnWait = None, check: Check | None = None
+    ) -> Any:
+        now = to_milliseconds(self._clock()) if self._clock else b""
+        return self._server.run(script, (*arguments, FORMAT_VERSION, now), meanwhile, check)
 
 
 def _is_awaited(change: Change) -> bool:
@@ -312,11 +317,37 @@ def _is_awaited(change: Change) -> bool:
     return type(change) is Move and change.contents is not None
 
 
+def _first_runs_done(groups: Groups) -> tuple[list[str], _Entries]:
+    """The ids of the leading groups that only remove a job after its first run, as most do."""
+    ids: dict[str, None] = {}
+    entries: _Entries = []
+    for position, group in enumerate(groups[:_MAX_UNIFORM]):
+        if not 0 < len(group) <= 2:
+            break
+        first, last = group[0], group[-1]
+        if type(first) is not Remove or first.version != 2 or first.id in ids:
+            break
+        if type(last) is Append:
+            entries.append((last.entry, position))
+        elif last is not first:
+            break
+        ids[first.id] = None
+    return [*ids], entries
+
+
 def _lone_job(groups: Groups) -> Insert | None:
     """The only change, if it adds a job that is due now and has no more than metadata."""
     if len(groups) != 1 or len(groups[0]) != 1 or type(job := groups[0][0]) is not Insert:
         return None
     return job if job == Insert(job.id, job.queue, job.name, job.payload, meta=job.meta) else None
+
+
+def _around_the_time(job: Insert) -> tuple[bytes, bytes]:
+    """A lone job as it is stored, before and after the time of its enqueue."""
+    head = b'[1,"ready",%b,%b,' % (_encode(job.queue), _encode(job.name))
+    if job.meta:
+        return head, b',0,0,"",0,"","",%b,0]\n%b' % (_encode(job.meta), job.payload)
+    return head, b",0]\n" + job.payload
 
 
 def _uniform(group: Group) -> Sequence[Insert]:

@@ -21,7 +21,7 @@ local function start_writing()
     call('DEL', ABSENT)
   end
   if not format then
-    call('SET', FORMAT_KEY, request.format)
+    call('SET', FORMAT_KEY, known_format)
   end
   return refusal and string.find(refusal.err, 'OOM') ~= nil
 end

@@ -195,8 +195,8 @@ local function write_history(refused, is_full)
     offset, oldest = nil, nil
     seal(1)
   end
-  local size, at = (offset or 0) + #lines, digits(now)
-  call('HSET', OPEN, offset or '0', lines, 'size', digits(size), 'oldest', oldest or at, 'newest', at)
+  local size = (offset or 0) + #lines
+  call('HSET', OPEN, offset or '0', lines, 'size', digits(size), 'oldest', oldest or now_text, 'newest', now_text)
   if size >= SEGMENT then
     seal(SEGMENT)
   end

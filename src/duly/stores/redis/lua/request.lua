@@ -1,0 +1,2 @@
+local request, now = cjson.decode(ARGV[1]), tonumber(now_text)
+
