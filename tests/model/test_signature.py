@@ -181,3 +181,27 @@ def test_a_refused_argument_shows_no_secret(arguments):
     with pytest.raises(duly.InvalidArguments, match="can't travel") as caught:
         Signature(lambda password=None, options=None: None, "job").pack((), arguments)
     assert "987654321" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (str, "a"),
+        ("int", 7),
+        (UUID, uuid4()),
+        (list[date], [date(2027, 1, 31)]),
+        (Point, Point(1, 2.5)),
+        (Colour, Colour.RED),
+        (Literal["a"], "a"),
+        (int | None, 7),
+    ],
+)
+def test_a_parameter_whose_default_is_none_may_be_given_none(annotation, value):
+    def lax(item: annotation = None): ...
+
+    def strict(item: annotation): ...
+
+    signature = Signature(lax, "shop.job")
+    for it in (None, value):
+        assert signature.unpack(signature.pack((), {"item": it}))[1] == {"item": it}
+    assert signature.pack((value,), {}) == Signature(strict, "shop.job").pack((value,), {})

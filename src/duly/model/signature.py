@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, Optional
 
 import msgspec
 
@@ -358,6 +358,8 @@ class Signature:
                 hint = tuple[hint, ...]  # type: ignore[valid-type]
             elif kind is _Parameter.VAR_KEYWORD:
                 hint = dict[str, hint]  # type: ignore[valid-type]
+            elif not is_result and hint is not Any and signature.parameters[name].default is None:
+                hint = Optional[hint]  # noqa: UP045  `name: str = None` is common in older code.
             return Codec(hint, self._custom)
         except Exception as error:  # An annotation in a string is code, and may raise anything.
             raise self._unusable(name, error) from None
