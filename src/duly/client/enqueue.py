@@ -38,6 +38,7 @@ from duly.client.storing import (
     newly_stored,
     write,
     write_in_transaction,
+    write_now,
 )
 from duly.features.entries import Entry, make_entry
 from duly.model.batches import batches
@@ -56,6 +57,7 @@ from duly.stores.caller_connection import (
 
 BATCH = 1000
 MAX_BATCH_BYTES = 256 * 2**20
+_NO_MIDDLEWARE = nullcontext()
 
 
 class Call(Struct, frozen=True):
@@ -120,7 +122,7 @@ def deliver(core: Core, batch: EnqueueBatch) -> None:
 def store_batch(core: Core, batch: EnqueueBatch, connection: object) -> None:
     joined = connection is not None and in_transaction(connection, partial(_script, core, batch))
     if not joined:
-        core.run(write(core, batch.entries, batch.records))
+        write_now(core, batch.entries, batch.records)
     if batch.on_stored:
         batch.on_stored()
     if core.hooks.get("enqueued"):
@@ -231,7 +233,8 @@ def _noting_progress(core: Core) -> Iterator[Handles]:
 
 
 def through_middleware(core: Core, batch: EnqueueBatch) -> AbstractContextManager[None]:
-    return around_outgoing(core, _outgoing(core, batch), batch.entries)
+    jobs = _outgoing(core, batch)
+    return around_outgoing(core, jobs, batch.entries) if jobs else _NO_MIDDLEWARE
 
 
 @contextmanager
@@ -257,7 +260,7 @@ def around_outgoing(core: Core, jobs: list[Outgoing], entries: Sequence[Entry]) 
 
 def athrough_middleware(core: Core, batch: EnqueueBatch) -> AbstractAsyncContextManager[None]:
     # An event loop keeps track of each async generator, which an enqueue would notice.
-    return _athrough(core, batch, jobs) if (jobs := _outgoing(core, batch)) else nullcontext()
+    return _athrough(core, batch, jobs) if (jobs := _outgoing(core, batch)) else _NO_MIDDLEWARE
 
 
 @asynccontextmanager
@@ -279,14 +282,11 @@ async def _athrough(core: Core, batch: EnqueueBatch, jobs: list[Outgoing]) -> As
 
 def _outgoing(core: Core, batch: EnqueueBatch) -> list[Outgoing]:
     """Empty if there are no headers to add, and no middleware."""
-    inserts = [entry.insert for entry in batch.entries]
-    if (size := sum([len(insert.payload) for insert in inserts])) > MAX_BATCH_BYTES:
-        raise InvalidArguments(
-            f"These {len(inserts):,} jobs were not enqueued: they take {size:,} bytes, and one "
-            f"batch may take {MAX_BATCH_BYTES:,}. Enqueue fewer at a time."
-        )
+    if len(batch.entries) > 1:
+        _check_size(batch.entries)
     if not (headers := bound_headers()) and not core.middleware:
         return []
+    inserts = [entry.insert for entry in batch.entries]
     return [
         Outgoing(
             insert.id,
@@ -298,6 +298,14 @@ def _outgoing(core: Core, batch: EnqueueBatch) -> list[Outgoing]:
         )
         for call, insert in zip(batch.calls, inserts, strict=True)
     ]
+
+
+def _check_size(entries: Sequence[Entry]) -> None:
+    if (size := sum([len(entry.insert.payload) for entry in entries])) > MAX_BATCH_BYTES:
+        raise InvalidArguments(
+            f"These {len(entries):,} jobs were not enqueued: they take {size:,} bytes, and one "
+            f"batch may take {MAX_BATCH_BYTES:,}. Enqueue fewer at a time."
+        )
 
 
 def _with_headers(meta: str, outgoing: Outgoing) -> str:

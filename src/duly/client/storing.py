@@ -26,7 +26,7 @@ from duly.stores.caller_connection import (
     Script,
     wrap_connection,
 )
-from duly.stores.requests import apply
+from duly.stores.requests import Write, apply
 
 
 def in_transaction(connection: object, script: Callable[[str], Script[bool]]) -> bool:
@@ -101,6 +101,17 @@ def write(core: Core, entries: Sequence[Entry], records: Sequence[Put]) -> Opera
             jobs = core.definitions
             stored = with_full_batches(entries, jobs) if len(entries) > 1 else entries
             yield from store_entries.operation(stored, records, jobs, must_be_durable())
+    except Unavailable as error:
+        raise explained(error, entries) from None
+
+
+def write_now(core: Core, entries: Sequence[Entry], records: Sequence[Put]) -> None:
+    """Runs `write`. A lone job with no keys is one request, so it needs no operation."""
+    if len(entries) != 1 or records or entries[0].for_broker or has_keys(entries):
+        core.run(write(core, entries, records))
+        return
+    try:
+        Write.perform(core.store, [Write([[entries[0].insert]], must_be_durable())])
     except Unavailable as error:
         raise explained(error, entries) from None
 

@@ -7,7 +7,7 @@ import zlib
 
 _ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"
 _PAIRS = [first + second for first in _ALPHABET for second in _ALPHABET]
-_SHIFTS = range(100, 0, -10)
+_SHIFTS = range(100, -10, -10)
 ID_LENGTH = 22
 _TIME_LENGTH = 9
 _BROKER_FLAG = "u"  # It follows the time in a broker job's id, and is not in the alphabet.
@@ -32,23 +32,34 @@ def new_id() -> str:
 
     Stores order jobs that are due together by id, so one process's ids never go backwards.
     """
-    return new_ids(1)[0]
+    return _spell(_reserve(1))
 
 
 def new_ids(count: int) -> list[str]:
+    first = _reserve(count)
+    if count == 1:
+        return [_spell(first)]
+    ids: list[str] = []
+    while len(ids) < count:
+        number = first + len(ids)
+        stem, start = _spell(number)[:-2], number & 1023
+        ids += [stem + pair for pair in _PAIRS[start : start + count - len(ids)]]
+    return ids
+
+
+def _reserve(count: int) -> int:
+    """The first of so many consecutive numbers."""
     millisecond = time.time_ns() // 1_000_000
     with _sequence.lock:
         if millisecond > _sequence.last >> 65:
             _sequence.last = millisecond << 65 | int.from_bytes(os.urandom(8))
         first = _sequence.last + 1
         _sequence.last += count
-    ids: list[str] = []
-    while len(ids) < count:
-        number = first + len(ids)
-        stem = "".join([_PAIRS[number >> shift & 1023] for shift in _SHIFTS])
-        start = number & 1023
-        ids += [stem + pair for pair in _PAIRS[start : start + count - len(ids)]]
-    return ids
+    return first
+
+
+def _spell(number: int) -> str:
+    return "".join([_PAIRS[number >> shift & 1023] for shift in _SHIFTS])
 
 
 def made_at(job_id: str) -> float:

@@ -28,9 +28,13 @@ class Backend(ABC):
 
         A pass is cached under `key`. `read` replaces `durability`, as on a connection in use.
         """
-        if time.monotonic() >= self._durable_until.get(key, 0):
+        if not self.is_known_durable(key):
             (read or self.durability)().require()
             self._durable_until[key] = time.monotonic() + self.durability_ttl
+
+    def is_known_durable(self, key: str = "") -> bool:
+        """Whether `require_durable` has passed so lately that it would not ask the server."""
+        return time.monotonic() < self._durable_until.get(key, 0)
 
     def warnings(self) -> list[str]:
         """Whatever about the server could now hold jobs up. Each ends in its fix."""

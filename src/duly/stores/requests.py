@@ -146,7 +146,7 @@ class Write(Request):
 
     @classmethod
     def perform(cls, store: Store, requests: Sequence[Self]) -> list[list[bool]]:
-        if not requests[0].durable:
+        if not requests[0].durable or store.is_known_durable():
             return _write(store, requests)
         with after(store.require_durable):
             return _write(store, requests)
