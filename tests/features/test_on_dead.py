@@ -170,6 +170,21 @@ def test_its_events_have_the_defaults_that_it_is_called_with(desk):
     assert death.events(desk.core)[0].arguments == the_handler(desk).run.arguments == expected
 
 
+def test_it_follows_an_item_that_dies_of_its_batchs_result(desk):
+    handler = desk.job(lambda keys: None, name="handler")
+
+    @desk.app.batch(within="5s", size=2, on_dead=handler)
+    def items(keys: list[str]) -> int:
+        return object()
+
+    flow = desk.app.workflow()
+    steps = [flow.add(items.prepare(key)) for key in "ab"]
+    flow.start()
+    desk.finish(*desk.claim(after=5))
+    assert [it.state() for it in steps] == ["dead", "dead"]
+    assert sorted(it.run.arguments["keys"] for it in desk.claim()) == [["a"], ["b"]]
+
+
 def test_a_parked_handler_is_not_blamed_on_arguments_that_fit(desk):
     handler = desk.job(lambda **kwargs: None, name="handler")
     desk.job(retry=ONCE, on_dead=handler).enqueue("a")

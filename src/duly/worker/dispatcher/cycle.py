@@ -160,6 +160,8 @@ class Cycle:
     def _finish_batch(self, task: BatchTask, now: float) -> None:
         *items, own = self._batches.outcomes(task, now)
         for outcome in items:
+            if outcome.kind == "dead":
+                self._follow_death(outcome)
             self._with_history(outcome, now)
             self.buffer.add(outcome.changes, outcome)
         if task.progress_written_at is not None:
