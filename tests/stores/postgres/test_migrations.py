@@ -23,7 +23,12 @@ from tests.support.waiting import wait_until
 RELEASED = (Path(__file__).parents[2] / "formats/version-1/postgres.sql").read_text()
 LATEST = schema.LATEST_REVISION
 # Of all the statements, as of each revision. Add a line for a new one, and never change a line.
-DIGESTS = {2: "72c8a545c30286d4", 3: "834772f3f74070ef", 4: "b4bce07f54d4e702"}
+DIGESTS = {
+    2: "72c8a545c30286d4",
+    3: "834772f3f74070ef",
+    4: "b4bce07f54d4e702",
+    5: "fde9c27e7efe3425",
+}
 
 
 @pytest.fixture

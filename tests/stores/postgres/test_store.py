@@ -263,3 +263,12 @@ def test_a_database_whose_encoding_would_refuse_text_is_refused(server, namespac
     server.sql(f"CREATE DATABASE {namespace} ENCODING 'LATIN1' TEMPLATE template0")
     with pytest.raises(duly.Error, match="UTF8"):
         open_store(f"{server.url.rpartition('/')[0]}/{namespace}", namespace).migrate()
+
+
+def test_a_claim_gives_a_job_as_it_is_stored_whatever_its_text(store):
+    odd = '["\\,\n\té]'
+    job = Insert(odd, "q", odd, bytes(range(256)), priority=-3, tenant=odd, meta=odd)
+    store.apply([job])
+    store.heartbeat([Lease("owner", 60, new=True)])
+    claimed = store.exchange("owner", 1, [], ClaimRequest(1, [("q", 1)])).jobs
+    assert (len(claimed), claimed) == (1, store.read([odd]))

@@ -51,7 +51,7 @@ class Listener:
         def wait(seconds: float) -> bool:
             deadline = time.monotonic() + seconds
             while self._connection and self._connection.ready(select.POLLIN, time_until(deadline)):
-                if not self._read_notifications().isdisjoint(queues):
+                if not self._read_once().isdisjoint(queues):
                     return True
             time.sleep(time_until(deadline))
             return False
@@ -60,7 +60,7 @@ class Listener:
             yield time.sleep
             return
         try:
-            self._read_notifications()
+            self._discard_notifications()
             if not self._connection and time.monotonic() >= self._connect_at:
                 self._connect_at = time.monotonic() + _RECONNECT
                 with suppress(Unavailable):
@@ -74,7 +74,7 @@ class Listener:
         is_due = self._connection and time.monotonic() >= self._drain_at
         if is_due and self._lock.acquire(blocking=False):
             self._drain_at = time.monotonic() + 1
-            self._read_notifications()
+            self._discard_notifications()
             self._lock.release()
 
     def close(self) -> None:
@@ -92,12 +92,15 @@ class Listener:
             self._connect_at = float("inf")
             connection.reusable = False
 
-    def _read_notifications(self) -> set[str]:
-        queues: set[str] = set()
+    def _discard_notifications(self) -> None:
+        while self._connection and self._connection.ready(select.POLLIN, 0):
+            self._read_once()
+
+    def _read_once(self) -> set[str]:
+        assert self._connection
         try:
-            while self._connection and self._connection.ready(select.POLLIN, 0):
-                queues |= self._connection.notifications()
+            return self._connection.notifications()
         except psycopg.OperationalError:
             self._server.close()
             self._connection = None
-        return queues
+            return set()

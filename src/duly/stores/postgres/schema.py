@@ -8,7 +8,7 @@ from duly.model.keys import PAUSED
 from duly.stores.migrations import FORMAT_VERSION
 
 # Each revision's file, if it has one, in order. It is never edited once released, and only adds.
-_REVISIONS = ("tables", "replication", "history_tables", "")
+_REVISIONS = ("tables", "replication", "history_tables", "", "")
 LATEST_REVISION = len(_REVISIONS)
 # Every upgrade replaces all of these, so a change to one needs a new revision. Workers of the last
 # release call them too: a function keeps its arguments, and what it does for them.
