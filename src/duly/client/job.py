@@ -18,7 +18,7 @@ from duly.model.definition import Definition, Options
 from duly.model.errors import InvalidArguments
 from duly.model.jobs import storable
 from duly.model.routes import read_address
-from duly.model.units import Duration, moment, positive_seconds, seconds, spell
+from duly.model.units import Duration, moment, positive_seconds, seconds
 from duly.runtime.batching import Deadline
 from duly.runtime.operations import Operation
 
@@ -70,6 +70,7 @@ class Enqueuer(Generic[P, R]):
         queue: str | None = None,
         headers: Mapping[str, str] | None = None,
         timeout: Duration | None = None,
+        soft_timeout: Duration | None = None,
         delay: Duration | None = None,
         at: datetime | None = None,
         priority: int | None = None,
@@ -105,7 +106,9 @@ class Enqueuer(Generic[P, R]):
         if headers is not None:
             changes.update(headers=checks.merged_headers(self._options.headers, headers))
         if timeout is not None:
-            changes.update(timeout=_checked_timeout(job, timeout))
+            changes.update(timeout=positive_seconds(timeout, "timeout"))
+        if soft_timeout is not None:
+            changes.update(soft_timeout=positive_seconds(soft_timeout, "soft_timeout"))
         if delay is not None and at is not None:
             raise InvalidArguments("Both delay= and at= say when the job is due. Give only one.")
         if delay is not None:
@@ -197,17 +200,6 @@ def _pack_item(job: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         raise InvalidArguments(
             f"{error} A batch job is enqueued with one item of its list."
         ) from None
-
-
-def _checked_timeout(job: Definition, timeout: Duration) -> float:
-    limit = positive_seconds(timeout, "timeout")
-    if (soft := job.with_timeout(limit).soft_timeout) and soft >= limit:
-        raise InvalidArguments(
-            f"{job.name} has a soft_timeout of {spell(soft)}, so a timeout of {spell(limit)} "
-            "leaves it no time to clean up. Give a longer one, or give the job a timeout= too, "
-            "so that the two move together."
-        )
-    return limit
 
 
 def checked_key(key: object, what: str) -> str:

@@ -70,18 +70,30 @@ def merged_headers(earlier: Mapping[str, str], given: object) -> dict[str, str]:
 
 
 def check_against(job: Definition, options: Options) -> None:
-    if options.timeout and job.soft_timeout and options.timeout <= job.soft_timeout:
-        raise InvalidArguments(
-            f"{job.name} has a soft_timeout of {spell(job.soft_timeout)}, so a timeout of "
-            f"{spell(options.timeout)} leaves it no time to clean up. Give a longer timeout=."
-        )
+    if options.timeout or options.soft_timeout:
+        _check_soft_timeout(job, options)
     if job.batch or job.debounce:
         _check_shared_run(job, options)
+
+
+def _check_soft_timeout(job: Definition, options: Options) -> None:
+    if options.soft_timeout and not job.soft_timeout:
+        raise InvalidArguments(
+            f"{job.name} has no soft_timeout= for a call to change. Give the job one, "
+            "so that it runs in a process slot."
+        )
+    soft, timeout = options.soft_timeout or job.soft_timeout, options.timeout or job.timeout
+    if soft and timeout and timeout <= soft:
+        raise InvalidArguments(
+            f"{job.name} has a soft_timeout of {spell(soft)}, so a timeout of {spell(timeout)} "
+            "leaves it no time to clean up. Give a longer timeout=, or a shorter soft_timeout=."
+        )
 
 
 def _check_shared_run(job: Definition, options: Options) -> None:
     """Calls that share a run can't each choose how it goes."""
     own_run = {"within= or queue": options.queue, "timeout": options.timeout}
+    own_run["soft_timeout"] = options.soft_timeout
     if job.batch:
         for name, value in (own_run | {"group": options.group, "to": options.to}).items():
             if value:

@@ -37,9 +37,10 @@ def make_entry(
 ) -> Entry:
     if options.queue:
         job = job.on_queue(options.queue)
-    if options.headers or options.timeout:
+    if options.headers or options.timeout or options.soft_timeout:
         meta = meta or Metadata()
         meta.headers, meta.timeout = {**meta.headers, **options.headers}, options.timeout
+        meta.soft_timeout = options.soft_timeout
     queue = routed(job.queue, options.to)
     insert = Insert(job_id, queue, job.name, payload, options.delay, options.at, options.priority)
     entry = Entry(job_id, insert)

@@ -43,19 +43,14 @@ class Definition(Struct, frozen=True):
     def on_queue(self, queue: str) -> "Definition":
         return self if queue == self.queue else replace(self, queue=queue)
 
-    def with_timeout(self, timeout: float) -> "Definition":
-        """The soft time-out keeps its share, so that it still comes first and not too soon."""
-        soft = self.soft_timeout
-        if soft and self.timeout:
-            soft *= timeout / self.timeout
-        return replace(self, timeout=timeout, soft_timeout=soft)
-
 
 def as_enqueued(jobs: Mapping[str, Definition], job: Definition, meta: Metadata) -> Definition:
     """The definition that one stored job is read and run by."""
     if (origin := meta.origin) and origin.kind == "death" and (dead := jobs.get(origin.name)):
         job = dead.on_dead if dead.on_dead and dead.on_dead.name == job.name else job
-    return job.with_timeout(meta.timeout) if meta.timeout else job
+    if meta.soft_timeout and job.soft_timeout:
+        job = replace(job, soft_timeout=meta.soft_timeout)
+    return replace(job, timeout=meta.timeout) if meta.timeout else job
 
 
 class Options(Struct, frozen=True):
@@ -72,3 +67,4 @@ class Options(Struct, frozen=True):
     queue: str = ""  # If it is not the job's own.
     headers: Mapping[str, str] = {}
     timeout: float | None = None
+    soft_timeout: float | None = None

@@ -152,6 +152,7 @@ class Metadata(_Extensible, rename={"permit_token": "ticket", "breaker_wait": "h
     origin: Origin | None = None
     has_steps: bool = False  # An earlier run used them, so the next resumes its work.
     timeout: float | None = None  # Given at its enqueue, in place of the job's own.
+    soft_timeout: float | None = None  # Likewise.
     cause: str = ""  # If it is an `on_dead` job, the error that its origin died of.
 
     @property

@@ -81,7 +81,7 @@ def test_it_never_reaches_the_next_job_in_the_slot(local):
     assert first.result("30s") == second.result("30s")
 
 
-def test_it_moves_with_the_time_out_of_a_call(local):
+def test_a_call_may_have_its_own(local):
     shop = local.deploy("""
         @app.job(within="5s", soft_timeout="1m", timeout="10m", keep="1m", retry=once)
         def export():
@@ -96,15 +96,23 @@ def test_it_moves_with_the_time_out_of_a_call(local):
             return "not interrupted"
     """)
     local.worker()
-    assert "of 200 ms" in shop.export.with_options(timeout=2).enqueue().result("30s")
-    assert shop.brief.with_options(timeout="2h").enqueue().result("30s") == "not interrupted"
+    sooner = shop.export.with_options(soft_timeout=0.2, timeout="20s")
+    assert "of 200 ms" in sooner.enqueue().result("30s")
+    assert shop.brief.with_options(soft_timeout=4).enqueue().result("30s") == "not interrupted"
 
 
-def test_a_call_may_not_end_before_one_that_has_no_time_out_to_move_with():
-    job = duly.App().job(within="5s", soft_timeout="1m", timeout=None)(plain)
-    job.with_options(timeout="2m")
-    with pytest.raises(duly.InvalidArguments, match="no time to clean up"):
-        job.with_options(timeout="1m")
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "Give the job one"),
+        ({"soft_timeout": "1m", "timeout": "2m"}, "no time to clean up"),
+        ({"soft_timeout": "1m", "debounce": duly.Debounce("1s")}, "debounced"),
+    ],
+)
+def test_one_for_a_call_that_could_not_work_is_refused(options, message):
+    job = duly.App().job(within="1m", **options)(plain)
+    with pytest.raises(duly.InvalidArguments, match=message):
+        job.with_options(soft_timeout="5m")
 
 
 def plain(): ...

@@ -153,6 +153,7 @@ def _afresh(job: StoredJob) -> Metadata:
         origin=old.origin,
         has_steps=old.has_steps,
         timeout=old.timeout,
+        soft_timeout=old.soft_timeout,
         cause=old.cause,
         unknown=old.unknown,
     )
