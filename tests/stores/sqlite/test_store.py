@@ -10,6 +10,7 @@ from unittest.mock import patch
 import pytest
 
 import duly
+from duly.model.changes import Insert
 from duly.stores.sqlite.store import SqliteStore
 from tests.support.waiting import wait_until
 
@@ -78,6 +79,24 @@ def test_a_writer_backs_off_and_then_raises_when_the_file_stays_locked(
     outsider.execute("COMMIT")
     assert 1 < tries.call_count < 60  # Without backing off, it would be over 200.
     assert (caught.value.job_id, local.queue().ready) == (None, 0)
+
+
+def test_a_lone_enqueue_is_one_statement_and_is_synced_even_after_a_write_that_was_not(local):
+    store, statements = local.store, []
+    store.purge()
+    store._connection.set_trace_callback(statements.append)
+    local.shop.quick.enqueue()
+    assert statements[0] == "PRAGMA synchronous = FULL"
+    assert {sql.split()[0] for sql in statements[1:]} <= {"INSERT", "--"}  # Those are triggers.
+    assert (store._connection.in_transaction, local.queue().ready) == (False, 1)
+
+
+def test_a_lone_insert_is_refused_if_its_id_is_taken_and_leaves_the_counts_alone(tmp_path):
+    with contextlib.closing(SqliteStore(str(tmp_path / "duly.db"), "shop")) as store:
+        store.migrate()
+        assert [store.apply([Insert("a", "q", name)]) for name in ("old", "new")] == [True, False]
+        assert [job.name for job in store.read(["a"])] == ["old"]
+        assert store._read(lambda db: db.value("SELECT sum(jobs) FROM $counts")) == 1
 
 
 def test_a_job_that_seizes_the_gil_in_a_busy_child_never_holds_the_files_lock(local):

@@ -10,8 +10,9 @@ from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import TypeVar
 
+from duly.model.changes import Insert
 from duly.model.errors import Error, Unavailable
-from duly.runtime.sending import about_to_send
+from duly.runtime.sending import about_to_send, senders
 from duly.stores.backoff import Backoff
 from duly.stores.caller_connection import wrap_sqlite
 from duly.stores.clock import Clock, Sleep, to_milliseconds
@@ -19,6 +20,7 @@ from duly.stores.deadlines import deadline_in, time_until
 from duly.stores.migrations import check_format
 from duly.stores.protocol import Groups, ServerMetrics
 from duly.stores.sql.store import InterpretedSqlStore
+from duly.stores.sql.transaction import marks
 from duly.stores.sql.writer import Mode
 from duly.stores.sqlite import PREFIX, schema
 from duly.stores.sqlite.checkpoints import Checkpoints
@@ -27,6 +29,7 @@ from duly.stores.sqlite.notifier import Notifier
 from duly.stores.sqlite.transaction import SqliteTransaction
 from duly.stores.sqlite.transactional import SqliteEnqueue
 from duly.stores.tables import interpreter
+from duly.stores.tables.transaction import NEW_COLUMNS
 
 T = TypeVar("T")
 
@@ -36,6 +39,7 @@ _TIMEOUT = 4.5
 _BUSY_TIMEOUT = 0.003
 # Waiters back off, or they would take the CPU from the one process that has the lock.
 _BACKOFF = Backoff((0.001, 0.002, 0.004, 0.008, 0.016, 0.032), jitter=0)
+_INSERT = f"INSERT INTO $jobs ({NEW_COLUMNS}) VALUES ({marks(NEW_COLUMNS.split())})"
 _ADVICE = {
     sqlite3.SQLITE_BUSY: f"Another writer held it for over {_TIMEOUT} s.",
     sqlite3.SQLITE_FULL: "Free some disk space.",
@@ -59,6 +63,7 @@ class SqliteStore(InterpretedSqlStore):
         self._path = location.removeprefix(PREFIX)
         self._notifier = Notifier(self._path, namespace)
         self._namespace = namespace
+        self._insert = schema.for_namespace(_INSERT, namespace)
         self._clock: Clock = clock
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
@@ -69,7 +74,31 @@ class SqliteStore(InterpretedSqlStore):
                 _stores.add(self)
 
     def _apply_each(self, groups: Groups) -> list[bool]:
+        is_lone = len(groups) == 1 and len(groups[0]) == 1
+        if is_lone and type(new := groups[0][0]) is Insert and self._insert_at_once(new):
+            self._notifier.notify([new.queue])
+            return [True]
         return self._run("durable write", lambda db: [interpreter.apply(db, g) for g in groups])
+
+    def _insert_at_once(self, new: Insert) -> bool:
+        """The usual enqueue, as one statement. False if it must wait, or if its id is taken."""
+        # Async callers may withdraw until the file is locked, which takes a statement of its own.
+        if senders.get() or not self._lock.acquire(blocking=False):
+            return False
+        try:
+            if not (connection := self._connection):
+                return False
+            self._set_synced(connection, True)
+            now = to_milliseconds(self._clock())
+            connection.execute(self._insert, interpreter.new_row(new, now))
+        except sqlite3.IntegrityError:
+            return False
+        except sqlite3.DatabaseError as error:
+            self._raise_unless_busy(error)
+            return False
+        finally:
+            self._lock.release()
+        return True
 
     def purge(self, limit: int = 1000) -> int:
         return self._run("write", lambda db: interpreter.purge(db, limit))
@@ -115,9 +144,7 @@ class SqliteStore(InterpretedSqlStore):
             try:
                 result, queues = self._attempt(mode, work)
             except sqlite3.DatabaseError as error:
-                if (code := getattr(error, "sqlite_errorcode", 0)) & 0xFF != sqlite3.SQLITE_BUSY:
-                    self._disconnect()
-                    raise self._unavailable(str(error), code) from None
+                self._raise_unless_busy(error)
             else:
                 break
             finally:
@@ -136,9 +163,8 @@ class SqliteStore(InterpretedSqlStore):
         """Also returns the queues whose workers should wake."""
         connection = self._connection or self._connect()
         # Losing a claim or an outcome to a power cut only repeats a run, so those skip the sync.
-        if mode != "read" and self._synced != (synced := mode == "durable write"):
-            connection.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
-            self._synced = synced
+        if mode != "read":
+            self._set_synced(connection, mode == "durable write")
         started = time.monotonic()
         with connection:
             # A read that later turned into a write would fail instead of waiting.
@@ -152,6 +178,16 @@ class SqliteStore(InterpretedSqlStore):
         if mode == "read":
             self._checkpoints.after_read(connection, time.monotonic() - started)
         return result, db.queues_to_notify
+
+    def _set_synced(self, connection: sqlite3.Connection, synced: bool) -> None:
+        if synced != self._synced:
+            connection.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
+            self._synced = synced
+
+    def _raise_unless_busy(self, error: sqlite3.DatabaseError) -> None:
+        if (code := getattr(error, "sqlite_errorcode", 0)) & 0xFF != sqlite3.SQLITE_BUSY:
+            self._disconnect()
+            raise self._unavailable(str(error), code) from None
 
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(
