@@ -25,6 +25,7 @@ from duly.stores.sql.writer import Mode
 from duly.stores.sqlite import PREFIX, schema
 from duly.stores.sqlite.checkpoints import Checkpoints
 from duly.stores.sqlite.history import SqliteHistoryTable
+from duly.stores.sqlite.log_sync import LogSync
 from duly.stores.sqlite.notifier import Notifier
 from duly.stores.sqlite.transaction import SqliteTransaction
 from duly.stores.sqlite.transactional import SqliteEnqueue
@@ -69,6 +70,7 @@ class SqliteStore(InterpretedSqlStore):
         self._connection: sqlite3.Connection | None = None
         self._synced: bool | None = None
         self._checkpoints = Checkpoints()
+        self._log_sync = LogSync(self._path)
         if self._path != IN_MEMORY:  # That has no file to corrupt, and closing it would empty it.
             with _registry_lock:
                 _stores.add(self)
@@ -155,6 +157,8 @@ class SqliteStore(InterpretedSqlStore):
             raise self._unavailable("it stayed busy", sqlite3.SQLITE_BUSY)
         # Outside the lock: under gevent or eventlet this may switch to a greenlet that wants it.
         self._notifier.notify(queues)
+        if mode == "write" and self._path != IN_MEMORY:
+            self._log_sync.after_unsynced_commit()
         return result
 
     def _attempt(
