@@ -64,8 +64,9 @@ def queue_overviews(core: Core, stats: Stats) -> list[QueueOverview]:
     stranded = {job.queue for owner in dead_owners[:20] for job in core.store.jobs_of(owner)}
     for queue in status(core, stats):
         # No pool grows for jobs that are addressed to particular workers.
-        fallback = None if split(queue.name)[1] else catalog.heir(queue.within)
-        served_as = catalog.queues.get(queue.name) or fallback
+        served_as = catalog.queues.get(queue.name) or (
+            None if split(queue.name)[1] else catalog.heir(queue.within)
+        )
         pool = pool_of.get(served_as.name) if served_as else None
         found.append(QueueOverview(queue, pool, latest.get(pool or ""), queue.name in stranded))
     return found

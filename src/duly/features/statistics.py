@@ -4,7 +4,7 @@ Workers append small entries, which never contend. Anyone may fold them in, and 
 conditional, so that an entry counts once however many try. A record that can't be read is skipped.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, TypeVar
 
 from msgspec.structs import asdict
@@ -51,8 +51,9 @@ def fold_page(store: RecordStore) -> bool:
             place = minute.queue, start_of(grain, minute.start)
             sums.setdefault((grain, *place), _Stored(*place, all_listed=True)).add(minute)
     changes: list[Change] = [Drop(key, expect=text) for key, text in entries.items()]
+    records = store.read_records([_key(*place) for place in sums]) if sums else {}
     for (grain, queue, start), total in sorted(sums.items()):
-        stored = store.record(key := _key(grain, queue, start))
+        stored = records.get(key := _key(grain, queue, start))
         if before := parse(key, stored, _Stored):
             total.add(before)
         kept = KEPT if LENGTHS[grain] < 86400 else DAYS_KEPT
@@ -63,6 +64,18 @@ def fold_page(store: RecordStore) -> bool:
 def read(store: RecordStore, queue: str, since: float, grain: Grain = "minute") -> list[Minute]:
     """Oldest first, from the span that holds `since`. Entries not yet folded are left out."""
     return _parse_all(_records(store, queue, since, grain), Minute)
+
+
+def read_minutes(
+    store: RecordStore, queues: Iterable[str], starts: Sequence[int]
+) -> dict[str, list[Minute]]:
+    """These minutes of each queue, all in one read."""
+    keys = {queue: [_key("minute", queue, start) for start in starts] for queue in queues}
+    found = store.read_records([key for some in keys.values() for key in some])
+    return {
+        queue: _parse_all({key: found[key] for key in some if key in found}, Minute)
+        for queue, some in keys.items()
+    }
 
 
 def stream(store: RecordStore, queue: str, since: float) -> Iterator[Minute]:

@@ -3,9 +3,10 @@
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import compress
 
 from msgspec.structs import replace
 
@@ -19,7 +20,7 @@ from duly.autoscale.platforms.protocol import Platform
 from duly.autoscale.policies.decision import decide
 from duly.autoscale.policies.estimates import history_wanted
 from duly.autoscale.policies.observation import observe
-from duly.autoscale.policies.rules import Rules, read_override, rules_for
+from duly.autoscale.policies.rules import Rules, override_in, rules_for
 from duly.client.core import Core
 from duly.features import statistics
 from duly.features.batches.status import unserved
@@ -29,7 +30,7 @@ from duly.features.removed_queues import remember_targets
 from duly.model.changes import Drop, Put
 from duly.model.errors import Error, Unavailable
 from duly.model.ids import new_id
-from duly.model.keys import POOL_LEASE
+from duly.model.keys import POOL_LEASE, POOL_OVERRIDE
 from duly.model.queues import Pool
 from duly.runtime import logs, timing
 from duly.runtime.periodic import PeriodicTask
@@ -152,7 +153,7 @@ class Autoscaler:
             self._scheduler.run_once()
         stats = self._core.metrics.stats()  # First, since it finds another system's pools.
         workers = live_workers(stats)
-        pools = [leased for pool in self._pools() if (leased := self._lease(pool))]
+        pools = self._lease(self._pools())
         for it in pools:
             it.learn_concurrency(workers.values())
         unread = [it.reconciler for it in pools if self._dry_run or not it.reconciler.fleet]
@@ -198,8 +199,8 @@ class Autoscaler:
     def _warn_of_starving(self) -> None:
         if (budget := self._core.max_connections) is None:
             return
-        pools = self._pools()
-        floors = {pool.name: self._rules(pool).min_workers * pool.concurrency for pool in pools}
+        pools, overrides = self._pools(), self._store.all_records(POOL_OVERRIDE)
+        floors = {it.name: self._rules(it, overrides).min_workers * it.concurrency for it in pools}
         for pool in pools:
             needed = sum(floors.values()) + (0 if floors[pool.name] else pool.concurrency)
             if needed > budget:
@@ -209,11 +210,21 @@ class Autoscaler:
                     pool=pool.name,
                 )
 
-    def _lease(self, pool: Pool) -> _LeasedPool | None:
-        """Renews or takes the pool's lease. None if another autoscaler has it."""
+    def _lease(self, pools: list[Pool]) -> list[_LeasedPool]:
+        """Renews or takes their leases. It leaves out those that another autoscaler has."""
+        names = [pool.name for pool in pools]
+        renewed = set(names) if self._dry_run else self._put_leases(names, self._name)
+        taken = self._put_leases([name for name in names if name not in renewed], None)
+        found = (self._hold(pool, pool.name in renewed, pool.name in taken) for pool in pools)
+        return [it for it in found if it]
+
+    def _put_leases(self, pools: list[str], holder: str | None) -> set[str]:
+        """Returns the pools whose leases had that holder, and are now this process's."""
+        puts = [[Put(POOL_LEASE + name, self._name, timing.LEASE, holder)] for name in pools]
+        return set(compress(pools, self._store.apply_each(puts) if puts else ()))
+
+    def _hold(self, pool: Pool, renewed: bool, taken: bool) -> _LeasedPool | None:
         name = pool.name
-        puts = [[Put(POOL_LEASE + name, self._name, timing.LEASE, e)] for e in (self._name, None)]
-        renewed, taken = (True, False) if self._dry_run else self._store.apply_each(puts)
         if not renewed and (lost := self._leased.pop(name, None)):
             lost.reconciler.wait(timing.HEARTBEAT)  # Another may have scaled the pool meanwhile.
         if not (renewed or taken):
@@ -251,10 +262,10 @@ class Autoscaler:
                 owed.setdefault(queue, []).append(batch)
         collector = LoadCollector(self._store, self._core.catalog, stats, upcoming, owed)
         # Each pool's minimum is reserved, and what is left goes to the most urgent first.
-        spare = self._connections_left(workers)
+        spare, overrides = self._connections_left(workers), self._store.all_records(POOL_OVERRIDE)
         for it in pools:
             with self._isolated(f"the pool {it.pool.name}"):
-                rules = self._rules(it.pool)
+                rules = self._rules(it.pool, overrides)
                 floor = min(rules.min_workers, spare // rules.concurrency)
                 shares.append((it, rules, floor))
                 spare -= floor * rules.concurrency
@@ -332,8 +343,8 @@ class Autoscaler:
         if changes and not self._dry_run:
             self._store.apply(changes)
 
-    def _rules(self, pool: Pool) -> Rules:
-        override = read_override(self._store, pool.name)
+    def _rules(self, pool: Pool, overrides: Mapping[str, str]) -> Rules:
+        override = override_in(overrides, pool.name)
         rules = rules_for(self._core.catalog, pool, self._platform.default_max_workers, override)
         return replace(rules, cost_aware=self._platform.metered)
 

@@ -31,7 +31,7 @@ class CrashWatch:
             if not crash.from_platform
             if any(crash.affects(self._catalog, queue) for queue in self._pool.queues)
         )
-        self.error = next(errors, "") or safe_error(self._reconciler.crash)
+        self.error = next(errors, "") or self._platform_error()
         self.is_boot_spoiled = self._was_replaced(workers) or bool(self.error) or self._is_held_up()
 
     def report(self) -> list[Change]:
@@ -43,10 +43,13 @@ class CrashWatch:
             else:
                 logs.info("workers are no longer crashing", pool=self._pool.name)
         before, self._recorded = self._recorded, None
-        if error := safe_error(self._reconciler.crash):
+        if error := self._platform_error():
             self._recorded = Crash(error, self._pool.name, repeated=True, from_platform=True)
             return [self._recorded.put(timing.LEASE)]
         return [before.drop()] if before else []
+
+    def _platform_error(self) -> str:
+        return (error := self._reconciler.crash) and safe_error(error)
 
     def _forget_if_over(self, workers: Mapping[str, Worker]) -> None:
         """A platform lists a worker as crashed only until it restarts it."""

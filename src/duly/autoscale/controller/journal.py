@@ -122,9 +122,11 @@ def latest(store: RecordStore, pool: str, limit: int, *, changes_only: bool) -> 
 
 def current_decisions(core: Core, now: float) -> dict[str, Entry]:
     """The latest decision for each pool that has a running autoscaler."""
+    names = [pool.name for pool in core.catalog.pools()]
+    newest = core.store.records_under([f"{POOL_DECISION}{it}/" for it in names], 1) if names else []
     return {
-        pool.name: entry
-        for pool in core.catalog.pools()
-        for entry in latest(core.store, pool.name, 1, changes_only=False)
-        if now - entry.at < max(_STALE_AFTER, 3 * entry.tick)
+        name: entry
+        for name, found in zip(names, newest, strict=True)
+        for key, text in found.items()
+        if (entry := parse(key, text, Entry)) and now - entry.at < max(_STALE_AFTER, 3 * entry.tick)
     }

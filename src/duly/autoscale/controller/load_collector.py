@@ -45,6 +45,7 @@ class LoadCollector:
         self._catalog = catalog
         self.stats = stats
         self._time_for_history = _TIME_FOR_HISTORY
+        self._latest_minutes: dict[str, list[Minute]] = {}
         self._removed = removed_queues(store, catalog, stats)
         # A dead worker's jobs read as running, and only a new worker will recover them.
         self._orphaned: dict[str, Counter[float]] = defaultdict(Counter)
@@ -112,7 +113,7 @@ class LoadCollector:
     ) -> None:
         now, before = self.stats.now, _sum(counted)
         since = max(min(counted, default=0), now - _INITIAL_HISTORY)
-        for minute in statistics.read(self._store, load.name, since):
+        for minute in self._minutes(load.name, since):
             total = minute.total()
             # An interrupted job waits again, which must not pass for a new arrival.
             started, whole = total.waits.count - total.interrupted.count, total.whole_runs
@@ -126,6 +127,18 @@ class LoadCollector:
             del counted[start]
         for start in runs.keys() - counted.keys():
             del runs[start]
+
+    def _minutes(self, queue: str, since: float) -> list[Minute]:
+        """All queues share one read, unless a pool has fallen behind."""
+        now, first = minute_of(self.stats.now), minute_of(since)
+        starts = range(now - 120, now + 61, 60)  # The next may have begun since `stats` was read.
+        if first < starts[0] or queue not in self._catalog.queues:
+            return statistics.read(self._store, queue, since)
+        if not self._latest_minutes:
+            self._latest_minutes = statistics.read_minutes(
+                self._store, self._catalog.queues, starts
+            )
+        return [minute for minute in self._latest_minutes[queue] if minute.start >= first]
 
 
 def _add_runs(recent: dict[str, Runs], minute: Minute, counted: dict[str, Runs]) -> None:

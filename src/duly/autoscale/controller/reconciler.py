@@ -84,7 +84,9 @@ class PoolReconciler:
         if now < self._next_poll and goal == self._goal:
             return False
         self._goal = goal
-        self._next_poll = now + (timing.PLATFORM_POLL if self._platform.remote else 0)
+        # A pool that stays empty has no worker to watch, and a new goal starts a round at once.
+        stays_empty = wanted == 0 and self.fleet == Fleet([])
+        self._next_poll = now + timing.PLATFORM_POLL * (self._platform.remote or stays_empty)
         self._begin(partial(self._round, wanted, most))
         return True
 

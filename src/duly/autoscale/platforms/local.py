@@ -1,9 +1,11 @@
 """Workers as processes on this machine."""
 
 import hashlib
+import math
 import os
 import subprocess
 import sys
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -24,6 +26,7 @@ from duly.worker.other_processes import describe_exit
 DETACHED_LOG = "duly-workers.log"
 _MARK = "DULY_DETACHED_FROM"
 _RESTART_PAUSE = 2.0
+_SCAN_KEPT = 1.0
 
 
 @dataclass
@@ -60,6 +63,9 @@ class Local(Platform):
         self._environment = {CRASH_STORE: f"{core.namespace} {core.url}"}
         self._pools: dict[str, list[LocalWorker]] = defaultdict(list)
         self._leaving: dict[str, list[LocalWorker]] = defaultdict(list)
+        self._scanning = threading.Lock()
+        self._scanned: dict[str, list[LocalWorker]] = {}
+        self._scanned_at = -math.inf
 
     def look(self, pool: str) -> Fleet:
         if pool not in self._pools:
@@ -129,13 +135,20 @@ class Local(Platform):
         self._leaving[pool].append(worker)
 
     def _left_running(self, pool: str) -> list[LocalWorker]:
-        found = []
+        with self._scanning:  # Pools begin together, and can share one look at every process.
+            if time.monotonic() > self._scanned_at + _SCAN_KEPT:
+                self._scanned, self._scanned_at = self._scan(), time.monotonic()
+            return self._scanned[pool]
+
+    def _scan(self) -> dict[str, list[LocalWorker]]:
+        found = defaultdict(list)
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 words = process.cmdline()
                 if (
-                    words[-4:-1] == ["--pool", pool, "--name"]
+                    len(words) > 4
+                    and words[-4::2] == ["--pool", "--name"]
                     and process.environ().get(_MARK) == self._mark
                 ):
-                    found.append(LocalWorker(words[-1], process))
+                    found[words[-3]].append(LocalWorker(words[-1], process))
         return found

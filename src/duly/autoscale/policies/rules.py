@@ -1,6 +1,6 @@
 """A pool's policy and bounds: the defaults, then the code, then what an operator has set."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -60,8 +60,12 @@ def _first(*values: float | None) -> float | None:
 
 
 def read_override(store: RecordStore, pool: str) -> Override:
+    return override_in(store.read_records([POOL_OVERRIDE + pool]), pool)
+
+
+def override_in(records: Mapping[str, str], pool: str) -> Override:
     key = POOL_OVERRIDE + pool
-    return parse(key, store.record(key), Override) or Override()
+    return parse(key, records.get(key), Override) or Override()
 
 
 def write_override(
