@@ -29,16 +29,26 @@ def wide(rig, store, workers, jobs=50_000):
     pause(home, QUEUE)
     with ExitStack() as stack:
         stack.callback(home.close)
-        # One by one: a crowd imports so slowly that each would load a spare child as it drained.
-        for count in range(1, workers + 1):
-            stack.enter_context(rig.duly_worker())
-            wait_until(lambda count=count: _serving(home) == count, "a worker to start")
-        cpu = rig.server_cpu(store)
-        resume(home, QUEUE)
-        wait_until(rig.ledger, "the first job")
-        wait_until(lambda: not _unfinished(home), "every job to be done")
-        took = time.time() - float(rig.ledger()[0][1])
-        return jobs / took, (rig.server_cpu(store) - cpu) / jobs * 1e6
+        start_workers(rig, stack, home, workers)
+        return drain_paused(rig, store, home, jobs)
+
+
+def start_workers(rig, stack, home, count):
+    """One by one: a crowd imports so slowly that each would load a spare child as it drained."""
+    workers = []
+    while len(workers) < count:
+        workers.append(stack.enter_context(rig.duly_worker()))
+        wait_until(lambda: _serving(home) == len(workers), "a worker to start")
+    return workers
+
+
+def drain_paused(rig, store, home, jobs):
+    cpu = rig.server_cpu(store)
+    resume(home, QUEUE)
+    wait_until(rig.ledger, "the first job")
+    wait_until(lambda: not _unfinished(home), "every job to be done")
+    took = time.time() - float(rig.ledger()[0][1])
+    return jobs / took, (rig.server_cpu(store) - cpu) / jobs * 1e6
 
 
 def _serving(home):
@@ -73,8 +83,7 @@ def measure(rig):
     for store in rig.stores:
         runs = {f"{n:,} waiting": partial(deep, rig, store, n) for n in (100_000, 1_000_000)}
         compare(f"{store}, by backlog", 1, runs)
-        # Workers poll MySQL, and fifty of them fill two cores before the first job.
-        for workers in 1, 15 if store == "MySQL" else 50:
+        for workers in 1, 50:
             rate, cpu = wide(rig, store, workers)
             cost = f", {cpu:.0f} µs of the server's CPU a job" if cpu else ""
             print(f"    {f'{workers} workers':28}{rate:8,.0f} jobs/s{cost}", flush=True)

@@ -82,6 +82,11 @@ class CircuitBreaker:
         self._count(name, now, 0, 1)
         return _is_failing(*_totals(self._ours(name, since))) and not self._open(name)
 
+    @property
+    def is_active(self) -> bool:
+        """Whether it has failures to count, or knows of a breaker."""
+        return bool(self._queues or self._breakers)
+
     def step(self) -> float:
         records, lanes = self._store.all_records(BREAKER), self._store.lanes(BREAKER_LANE)
         self._breakers, self.released = _breakers_in(records), False

@@ -129,9 +129,9 @@ def _watch() -> None:
     # Counts its own turns instead of reading the clock. While a job holds the GIL, or the machine
     # is suspended, no task can run, and none is to blame.
     while True:
-        time.sleep(timing.HEARTBEAT)
+        time.sleep(seconds := min(timing.STALLED, timing.UNHEALTHY) / 5)
         for task in _watched.copy():
-            task._age(timing.HEARTBEAT)
+            task._age(seconds)
 
 
 def _forget_threads() -> None:

@@ -27,6 +27,7 @@ from duly.stores.transactional import TransactionalEnqueue
 
 PAGE = 100
 ALL = 2**31 - 1
+LOOK_EVERY = 0.1  # Seconds between the polls of a worker that waits alone.
 STEP_BYTES = 2**20  # A step of a search stops once it has found about this much.
 
 Groups = Sequence[Group]
@@ -46,6 +47,7 @@ class ClaimRequest(Struct, array_like=True):
     slots: int
     steps: Sequence[tuple[str, int]]
     unless: str = ""  # Claim nothing while the record with this key exists.
+    look_every: float = LOOK_EVERY  # The longest pause of a `wait` that polls.
 
     @property
     def queues(self) -> list[str]:
@@ -219,6 +221,12 @@ class JobStore(RecordStore):
     def lanes(self, prefix: str, after: str = "", limit: int = ALL) -> dict[str, float]:
         """When the first job is due in each blocked lane that has this prefix, in order of name."""
 
+    def peek(self, records: Sequence[str], lanes: Sequence[str]) -> dict[str, str]:
+        """Each of these prefixes that has anything, with its first record's value if it has one."""
+        firsts = zip(records, self.records_under(records, 1), strict=True)
+        found = {prefix: value for prefix, first in firsts for value in first.values()}
+        return found | {prefix: "" for prefix in lanes if self.lanes(prefix, limit=1)}
+
     def first_in_lanes(self, lanes: Sequence[str], limit: int) -> list[list[Cursor]]:
         """The due times and ids of each one's first jobs. A server reads them in one call."""
         return [[(job.at, job.id) for job in self.scan(lane, limit=limit)] for lane in lanes]
@@ -249,6 +257,8 @@ class Store(JobStore, Backend):
     # If set, such a store has this apply its groups instead, in a process that can't stall.
     remote_writer: Callable[[Groups], list[bool]] | None = None
     spans_machines = True
+    # True if `wait` only polls, so that it misses no job and leaves no trace of a queue.
+    wait_sees_all = False
     latest_revision = FIRST_REVISION  # The one that this code needs, and `migrate` brings.
     history: History
     keeps_history = True  # If not, `apply_each` leaves out each `Append`.

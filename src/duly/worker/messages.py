@@ -114,6 +114,12 @@ class Inherit(_Message):
     queues: list[Queue]
 
 
+class Pace(_Message):
+    """How often to look for jobs while idle, given the other workers that do."""
+
+    look_every: float
+
+
 class Quiet(_Message):
     """Take no more jobs, and with `leave`, exit once the running ones are finished."""
 
@@ -127,7 +133,9 @@ class Halt(_Message):
 Report = (
     Loaded | Failed | Started | Health | Quarantine | NeedsMainThread | Freed | Retiring | Finished
 )
-Order = Assignment | OwnedJobs | TakeOver | Isolate | DumpStacks | Freed | Inherit | Quiet | Halt
+Order = (
+    Assignment | OwnedJobs | TakeOver | Isolate | DumpStacks | Freed | Inherit | Pace | Quiet | Halt
+)
 
 _decode = msgspec.msgpack.Decoder(Report | Order).decode
 

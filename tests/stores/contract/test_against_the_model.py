@@ -246,6 +246,7 @@ class SameAnswers(RuleBasedStateMachine):
         self.both(lambda store: list(store.lanes("lane/", after, limit).items()))
         self.both(lambda store: store.first_in_lanes([*LANES, "empty"], limit))
         self.both(lambda store: store.records_under(["count/", "none", "waiter/"], limit))
+        self.both(lambda store: store.peek(["count/", "none", "waiter/"], ["lane/", "empty/"]))
 
     @invariant()
     def everything_reads_the_same(self):

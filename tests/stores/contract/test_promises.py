@@ -309,6 +309,13 @@ def test_a_waiter_is_woken_by_a_job_on_its_queue_only(store):
     assert any(store.wait(wanted, 1) for _ in range(30))
 
 
+def test_a_peek_gives_each_prefix_that_has_a_live_record_or_a_lane(store, clock):
+    store.apply([Put("a/1", "lapsed", 1), Put("a/2", "first"), Put("a/3", ""), Put("b/1", "", 1)])
+    store.apply([Put("c", ""), Insert("job", "q", "job", lane="x/1")])
+    clock.advance(2)
+    assert store.peek(["a/", "b/", "c", "d"], ["x/", "y/"]) == {"a/": "first", "c": "", "x/": ""}
+
+
 def test_erasing_leaves_an_empty_store(store, owner):
     store.apply([insert("a"), Put("key", "")])
     store.erase()

@@ -1,6 +1,8 @@
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -9,11 +11,15 @@ import duly
 from duly.model.changes import Append, Insert, Put, Remove
 from duly.runtime import timing
 from duly.stores import open_store
+from duly.stores.mysql import crowding
+from duly.stores.mysql.crowding import Crowding
 from duly.stores.protocol import ClaimRequest, Lease
+from duly.stores.workers import live_workers
 from tests.support.databases import MysqlServer
 from tests.support.load import refusal_in_time
 from tests.support.manual import statements_in
 from tests.support.servers import PASSWORD
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -155,3 +161,53 @@ def test_counts_that_cannot_be_compacted_are_still_right_and_it_is_logged(
     shared_mysql.sql(f"INSERT INTO {table} (queue, state, jobs) VALUES {rows}")
     assert (project.queue().dead, project.queue().dead) == (300, 300)
     assert caplog.text.count("can't be compacted") == 1
+
+
+def test_claims_take_turns_only_while_they_are_much_slower_than_they_have_been():
+    near, far = Crowding("shop"), Crowding("shop")
+    for took, is_crowded in (0.002, False), (0.02, False), (0.3, True), (0.01, False):
+        near.note(took)
+        far.note(took + 0.2)
+        assert (near.is_crowded, far.is_crowded) == (is_crowded, False)
+
+
+def test_a_crowded_claim_holds_a_turn_and_goes_ahead_if_none_comes(server, project_on, monkeypatch):
+    monkeypatch.setattr(crowding, "AT_ONCE", 1)
+    project = project_on(server.url)
+    store, other = project.store, Crowding(project.namespace)
+    store.heartbeat([Lease("owner", 60, new=True)])
+    store.apply([Insert(name, "q", "job") for name in "ab"])
+
+    def claim(turn):
+        store._crowding.is_crowded = True
+        return [
+            job.id for job in store.exchange("owner", turn, [], ClaimRequest(1, [("q", 1)])).jobs
+        ]
+
+    def take():
+        return other._take(connection, "q")
+
+    with closing(store._server._connect()) as connection:
+        assert claim(1) == ["a"]
+        connection.deadline = time.monotonic() + 30
+        assert take(), "The first claim kept its turn."
+        with ThreadPoolExecutor(1) as pool:
+            second = pool.submit(claim, 2)
+            waiting = "SELECT 1 FROM information_schema.processlist WHERE state = 'User lock'"
+            wait_until(lambda: server.sql(waiting), "the claim to wait for its turn")
+            assert second.result() == ["b"]
+
+
+def test_an_idle_worker_does_not_claim_and_still_finds_a_job_for_its_own_host(server, project_on):
+    project = project_on(server.url)
+    project.worker("--name", "only")
+    wait_until(lambda: any(it.slots for it in live_workers(project.store.stats()).values()), "it")
+
+    def owner():
+        return server.sql(f"SELECT turn, expires FROM duly_{project.namespace}_owners")[0]
+
+    turn, expires = owner()
+    wait_until(lambda: owner()[1] > expires + 4500, "five heartbeats")
+    assert owner()[0] <= turn + 2
+    project.store.apply([Insert("a", "within_5_minutes@host:only", "unknown")])
+    wait_until(lambda: project.store.job("a").state != "ready", "the job to be claimed")

@@ -43,6 +43,9 @@ class Agenda:
                         self._replace(name, found)
             self._version, self._is_loaded = version, True
 
+    def is_at(self, version: str | None) -> bool:
+        return self._is_loaded and version == self._version
+
     def next_check(self) -> tuple[float, Schedule | None]:
         with self._lock:
             at, name = self._checks.first()

@@ -28,6 +28,7 @@ from duly.stores.records import dump, parse
 
 MISSED_AFTER = 5.0
 _POLL = 1.0
+_LONGEST_REST = 30.0  # The store's clock may be set forward.
 # After its next tick. A schedule that has left the code is then forgotten.
 _REMEMBERED = 30 * 86400
 _LONGEST_PASS = 0.1
@@ -75,18 +76,26 @@ class CronScheduler:
         self._jobs = jobs
         self._enqueuing = enqueuing or Enqueuing()
         self._agenda = Agenda(store, jobs)
+        self._idle_until = 0.0  # By the wall clock, which goes on while a machine is suspended.
 
     def step(self) -> float:
-        self.released = False
+        self.released, self._idle_until = False, 0
         self._agenda.refresh()
         at, schedule = self._agenda.next_check()
         if schedule is None:
+            self._idle_until = math.inf
             return _POLL
         now, started = self._store.now(), time.monotonic()
         while schedule and at <= now and time.monotonic() <= started + _LONGEST_PASS:
             self._agenda.checked(schedule, max(self._tick(schedule, now), now + 0.001))
             at, schedule = self._agenda.next_check()
-        return min(at - now - (time.monotonic() - started) + 0.002, _POLL)
+        left = at - now - (time.monotonic() - started)
+        self._idle_until = time.time() + min(left - 3 * _POLL, _LONGEST_REST)
+        return min(left + 0.002, _POLL)
+
+    def needs_step(self, version: str | None) -> bool:
+        """Whether a tick is near, or the schedules are no longer those that it has read."""
+        return time.time() >= self._idle_until or not self._agenda.is_at(version)
 
     def upcoming(self, now: float) -> list[tuple[str, Slice]]:
         """The schedules' next jobs, by queue and due time."""

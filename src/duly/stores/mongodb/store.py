@@ -47,6 +47,8 @@ _HEADER = {"version": 1, "revision": 1, "now": {"$toLong": "$$NOW"}}
 
 
 class MongoStore(InterpretedStore):
+    wait_sees_all = True
+
     def __init__(self, url: str, namespace: str, clock: Clock | None = None) -> None:
         super().__init__()
         self._server = Server(url, namespace)

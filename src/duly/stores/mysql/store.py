@@ -1,9 +1,10 @@
 """The store protocol on MySQL and MariaDB."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -13,18 +14,19 @@ from duly.stores.backoff import WriteNumbers
 from duly.stores.clock import Clock, to_milliseconds
 from duly.stores.durability import Durability
 from duly.stores.migrations import MIGRATION_TIMEOUT, check_format, check_revision
-from duly.stores.mysql import health, schema
+from duly.stores.mysql import health, polls, schema
 from duly.stores.mysql.connection import MysqlConnection
+from duly.stores.mysql.crowding import Crowding
 from duly.stores.mysql.history import MysqlHistoryTable
 from duly.stores.mysql.migrations import Migrations
 from duly.stores.mysql.options import read_url
-from duly.stores.mysql.transaction import MysqlTransaction
+from duly.stores.mysql.transaction import MysqlTransaction, any_due, bind
 from duly.stores.mysql.transactional import IDENTITY, MysqlEnqueue
-from duly.stores.protocol import Groups, ServerMetrics
+from duly.stores.protocol import ClaimRequest, Groups, HeartbeatResult, Lease, ServerMetrics
 from duly.stores.server import MissingTables, Server, unmigrated
 from duly.stores.sql.store import InterpretedSqlStore, OwnDatabase
 from duly.stores.sql.transaction import Transaction
-from duly.stores.sql.writer import Mode
+from duly.stores.sql.writer import Mode, SqlWriter
 from duly.stores.tables import interpreter
 from duly.stores.urls import redact
 
@@ -36,6 +38,7 @@ _FOLDED_AT_ONCE = 20_000
 
 class MysqlStore(InterpretedSqlStore):
     DATABASE = "MySQL"
+    wait_sees_all = True
 
     def __init__(self, url: str, namespace: str, clock: Clock | None = None) -> None:
         super().__init__(MysqlHistoryTable)
@@ -45,6 +48,7 @@ class MysqlStore(InterpretedSqlStore):
         self._namespace = namespace
         self._clock = clock
         self._numbers = WriteNumbers()
+        self._crowding = Crowding(namespace)
         self._migrations = Migrations(self._server.name, namespace)
         self.latest_revision = self._migrations.latest
         self._own = OwnDatabase(self._server.name, lambda: self._read(lambda db: db.row(IDENTITY)))
@@ -67,6 +71,14 @@ class MysqlStore(InterpretedSqlStore):
 
         with self._numbers.next() as (sender, number):
             return self._run("durable write", work)
+
+    def heartbeat(self, leases: Sequence[Lease]) -> HeartbeatResult:
+        if not leases:
+            return super().heartbeat(leases)
+        return self._run("quick write", lambda db: polls.heartbeat(db, leases))
+
+    def peek(self, records: Sequence[str], lanes: Sequence[str]) -> dict[str, str]:
+        return dict(self._poll(*polls.first_under(records, lanes, self._now_in_sql())))
 
     def purge(self, limit: int = 1000) -> int:
         def work(db: MysqlTransaction) -> int:
@@ -116,6 +128,20 @@ class MysqlStore(InterpretedSqlStore):
             if time.monotonic() > stop:
                 break
 
+    def _any_claimable(self, request: ClaimRequest) -> bool:
+        is_any_due = (queues := request.queues) and self._poll(*any_due(queues, self._now_in_sql()))
+        return bool(is_any_due) and super()._any_claimable(request)
+
+    def _poll(self, sql: str, values: Sequence[object]) -> Sequence[Any]:
+        """One round trip. It skips the check of the format, which each heartbeat makes."""
+        try:
+            return self._server.run(lambda it: it.ask(bind(it, self._namespace, sql, values)))
+        except MissingTables:
+            raise unmigrated(self._server.name, self._namespace) from None
+
+    def _now_in_sql(self) -> str:
+        return str(self._now() or schema.CLOCK)
+
     def _quick_read(self, work: Callable[[Transaction], T]) -> T:
         return self._run("quick read", work)
 
@@ -125,8 +151,16 @@ class MysqlStore(InterpretedSqlStore):
     def _now(self) -> int | None:
         return to_milliseconds(self._clock()) if self._clock else None
 
-    def _run(self, mode: Mode, work: Callable[[MysqlTransaction], T]) -> T:
+    def _run_exchange(self, request: ClaimRequest, work: Callable[[SqlWriter], T]) -> T:
+        queue = request.steps[-1][0] if request.slots and request.steps else ""
+        return self._run("write", work, claims_from=queue)
+
+    def _run(self, mode: Mode, work: Callable[[MysqlTransaction], T], claims_from: str = "") -> T:
         def attempt(connection: MysqlConnection) -> T:
+            with self._crowding.turn(connection, claims_from) if claims_from else nullcontext():
+                return transact(connection)
+
+        def transact(connection: MysqlConnection) -> T:
             if mode.endswith("write"):
                 about_to_send()
             db = MysqlTransaction(connection, self._namespace, mode)

@@ -20,17 +20,29 @@ from duly.stores.tables.terms import for_server
 from duly.stores.tables.transaction import END_OF_TIME, JobRow, NewRow
 
 _BUFFER_BYTES = 2**20
+_MOST_UNIONS = 50
 # The server ends the transaction of a process that stalls this long, and so frees its locks.
-_STALL_TIMEOUT = 5
+STALL_TIMEOUT = 5
 _READ = """SET TRANSACTION ISOLATION LEVEL REPEATABLE READ;
     START TRANSACTION READ ONLY"""
 _HEADER = f"SELECT {CLOCK}, max(version), {REVISION}, @@read_only FROM $format"
+
+
+def any_due(queues: Sequence[str], now: str) -> Statement:
+    due = f"state = 'ready' OR state = 'scheduled' AND at <= {now}"
+    sql = f"SELECT 1 FROM $jobs/by_state WHERE queue IN ({marks(queues)}) AND ({due}) LIMIT 1"
+    return sql, [*queues]
 
 
 def insert_counts(counts: Mapping[tuple[str, str], int]) -> Statement:
     values = [value for place, jobs in counts.items() for value in (*place, jobs)]
     rows = ",".join(["(?, ?, ?)"] * len(counts))
     return f"INSERT INTO $counts (queue, state, jobs) VALUES {rows}", values
+
+
+def bind(connection: MysqlConnection, namespace: str, sql: str, values: Sequence[object]) -> str:
+    template = for_namespace(sql, namespace).replace("?", "%s")
+    return template % tuple(map(connection.literal, values))
 
 
 class MysqlTransaction(SqlWriter):
@@ -41,8 +53,8 @@ class MysqlTransaction(SqlWriter):
         self._connection = connection
         self._namespace = namespace
         self._writes = mode.endswith("write")
-        self._buffer = [f"SET wait_timeout = {_STALL_TIMEOUT}", "BEGIN" if self._writes else _READ]
-        self._is_quick = mode == "quick read"
+        self._buffer = [f"SET wait_timeout = {STALL_TIMEOUT}", "BEGIN" if self._writes else _READ]
+        self._is_quick = mode.startswith("quick")  # Each statement is its own transaction.
         if self._is_quick:
             self._buffer = []
         self._buffer_size = 0
@@ -149,6 +161,23 @@ class MysqlTransaction(SqlWriter):
         sql = "SELECT lane, min(at) FROM $jobs/by_lane WHERE lane >= ? AND lane < ? GROUP BY lane"
         return self.rows(f"{sql} ORDER BY lane LIMIT ?", start, stop, limit)
 
+    def first_records(self, spans: Sequence[tuple[str, str]], limit: int) -> list[dict[str, str]]:
+        first = f"""(SELECT ?, name, value FROM $records/by_id WHERE name >= ? AND name < ?
+            AND {UNEXPIRED} ORDER BY name LIMIT ?)"""
+        found: list[dict[str, str]] = [{} for _ in spans]
+        for some in batches(list(enumerate(spans)), _MOST_UNIONS):
+            values = [it for place, span in some for it in (place, *span, self.now, limit)]
+            rows = self.rows(" UNION ALL ".join([first] * len(some)), *values)
+            for place, name, value in sorted(rows):
+                found[place][name] = value
+        return found
+
+    def has_due_jobs(self, queues: Sequence[str]) -> bool:
+        if not queues:
+            return False
+        sql, values = any_due(queues, str(self.now))
+        return bool(self.rows(sql, *values))
+
     def containing(self, columns: Sequence[str], terms: Sequence[Term]) -> tuple[str, list[object]]:
         # Any bytes are valid Latin-1, and its collation ignores case.
         like = "CONVERT(CAST({} AS BINARY) USING latin1) LIKE CONVERT(? USING latin1) ESCAPE '!'"
@@ -214,8 +243,7 @@ class MysqlTransaction(SqlWriter):
         self.track(queue, old, state, len(ids))
 
     def _append(self, sql: str, values: Sequence[object]) -> None:
-        template = for_namespace(sql, self._namespace).replace("?", "%s")
-        self._buffer.append(template % tuple(map(self._connection.literal, values)))
+        self._buffer.append(bind(self._connection, self._namespace, sql, values))
         self._buffer_size += len(self._buffer[-1])
 
     def _flush(self, commits: bool = False) -> Sequence[Any]:

@@ -63,23 +63,27 @@ class InterpretedSqlStore(SqlStore, InterpretedStore):
             db.write("UPDATE $owners SET turn = ?, answer = ? WHERE id = ?", turn, answer, owner)
             return ExchangeResult(db.now / 1000, refused, jobs, next_due)
 
+        return self._run_exchange(request, work)
+
+    def _run_exchange(self, request: ClaimRequest, work: Callable[[SqlWriter], T]) -> T:
         return self._run("write", work)
 
     def _read(self, work: Callable[[Transaction], T]) -> T:
         return self._run("read", work)
 
     def _renew(self, leases: Sequence[Lease]) -> None:
-        def work(db: SqlWriter) -> None:
-            for lease in leases:
-                values = db.after(lease.ttl), lease.info, lease.owner
-                if lease.new and not db.row("SELECT 1 FROM $owners WHERE id = ?", lease.owner):
-                    sql = "INSERT INTO $owners (expires, info, id, answer) VALUES (?, ?, ?, ?)"
-                    db.write(sql, *values, "[[],[]]")
-                else:
-                    sql = "UPDATE $owners SET expires = ?, info = ? WHERE id = ? AND NOT revoked"
-                    db.write(sql, *values)
+        self._run("write", lambda db: renew(db, leases))
 
-        self._run("write", work)
+
+def renew(db: SqlWriter, leases: Sequence[Lease]) -> None:
+    for lease in leases:
+        values = db.after(lease.ttl), lease.info, lease.owner
+        if lease.new and not db.row("SELECT 1 FROM $owners WHERE id = ?", lease.owner):
+            sql = "INSERT INTO $owners (expires, info, id, answer) VALUES (?, ?, ?, ?)"
+            db.write(sql, *values, "[[],[]]")
+        else:
+            sql = "UPDATE $owners SET expires = ?, info = ? WHERE id = ? AND NOT revoked"
+            db.write(sql, *values)
 
 
 class OwnDatabase(msgspec.Struct):

@@ -17,7 +17,7 @@ from duly.stores.tables import interpreter
 from duly.stores.tables.transaction import NEW_COLUMNS, JobRow, NewRow, Writer
 
 T = TypeVar("T")
-Mode = Literal["quick read", "read", "write", "durable write"]
+Mode = Literal["quick read", "read", "quick write", "write", "durable write"]
 
 _STATEMENT_BYTES = 2**21  # Well inside what a MySQL server accepts, even written in hex.
 _JOB_ROW = "SELECT id, version + 0, state, queue, owner, due + 0, at + 0, expires, ending FROM"

@@ -24,7 +24,6 @@ T = TypeVar("T")
 _MOST_SURPLUS_COUNTS = 200
 _FOLD_RETRY = 60  # Seconds before a compaction that failed is tried again.
 _SHORTEST_PAUSE = 0.005
-_LONGEST_PAUSE = 0.1
 
 
 class TableStore(protocol.Store):
@@ -173,9 +172,12 @@ class TableStore(protocol.Store):
                 if (now := time.monotonic()) >= deadline:
                     return False
                 # Jobs come in bursts, so poll more often just after one, unless the server is slow.
-                pause = min(max((now - self._last_found) / 2, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-                if sleep(min(max(pause, 5 * (now - asked)), deadline - now)):
+                pause = min(max((now - self._last_found) / 2, _SHORTEST_PAUSE), request.look_every)
+                pause = max(pause, 5 * (now - asked))
+                if sleep(min(pause, deadline - now)):
                     break
+                if now + pause >= deadline:  # The next claim, or wait, begins with a look.
+                    return False
             self._last_found = time.monotonic()
             return True
 

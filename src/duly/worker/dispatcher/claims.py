@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from duly.model.keys import QUIET
-from duly.stores.protocol import ClaimRequest
+from duly.stores.protocol import LOOK_EVERY, ClaimRequest
 from duly.worker.dispatcher.routed_queues import RoutedQueues
 from duly.worker.executors.task import Task
 from duly.worker.messages import Assignment
@@ -13,7 +13,10 @@ from duly.worker.plan import Shares
 
 
 class ClaimPlanner:
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: Assignment, wait_sees_all: bool) -> None:
+        # A broker's wait ends without saying whether the store has a job.
+        self.wait_sees_all = wait_sees_all and not assignment.plan.has_brokers
+        self.look_every = LOOK_EVERY
         self.elsewhere = set(assignment.elsewhere)  # Jobs in other processes that fill its slots.
         self.inherited: list[str] = []  # Queues that have left the code.
         self.routed = RoutedQueues(assignment.addresses, assignment.plan.caps)
@@ -28,7 +31,9 @@ class ClaimPlanner:
 
     def to_wait_for(self, tasks: Collection[Task], paused: set[str]) -> ClaimRequest:
         request = self._request(tasks, is_open=True)
-        request.steps = self.routed.for_wait([it for it in request.steps if it[1] > 0], paused)
+        steps = [it for it in request.steps if it[1] > 0]
+        request.steps = self.routed.for_wait(steps, paused, self.wait_sees_all)
+        request.look_every = self.look_every
         return request
 
     def _request(self, tasks: Collection[Task], is_open: bool) -> ClaimRequest:

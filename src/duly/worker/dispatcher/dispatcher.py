@@ -36,6 +36,7 @@ from duly.worker.maintenance.scheduler import Scheduler
 from duly.worker.run_counts import Journal
 
 _POLL = 1.0
+_LONGEST_REST = 120.0  # Between exchanges, while waits show that there is nothing to claim.
 _RETRY = 0.25
 _REPORT_DELAY = 0.002
 _MEGABYTE = 2**20
@@ -43,6 +44,7 @@ _MEGABYTE = 2**20
 
 class Wake(Enum):
     WAIT_ENDED = auto()
+    NOTHING_FOUND = auto()
     JOBS_RELEASED = auto()
     TERMINATED = auto()
 
@@ -66,10 +68,12 @@ class Dispatcher:
         self._scheduler = scheduler = Scheduler(core)
         self._cycle = Cycle(core, source, assignment.owner, scheduler.breaker, self._slots.stop)
         self._statistics = StatisticsBuffer(self._cycle, assignment.owner, journal)
-        self._claims = ClaimPlanner(assignment)
+        self._claims = ClaimPlanner(assignment, core.store.wait_sees_all)
         self._shutdown = Shutdown(lambda reason: channel.send(messages.Retiring(reason)))
         self._linger = Linger(assignment.plan)
-        self._waiter = Waiter(source, partial(inbox.put, Wake.WAIT_ENDED))
+        self._waiter = Waiter(
+            source, lambda found: inbox.put(Wake.WAIT_ENDED if found else Wake.NOTHING_FOUND)
+        )
         self._take_overs = TakeOvers(core.store, assignment.owner)
         self._deadlocks = DeadlockDetector(assignment.plan, slots.may_wait_for_a_thread)
         hooks = Hooks(core, slots.start_up)
@@ -79,7 +83,7 @@ class Dispatcher:
         )
         self._health = messages.Health(is_claiming=False)
         self._skew = 0.0  # From the monotonic clock to the store's.
-        self._claim_at = self._flush_at = 0.0
+        self._claim_at = self._flush_at = self._rest_until = 0.0
         self._has_loops = self._is_asked_to_drain = False
         running.runs = lambda: [task.run for task in list(self._cycle.tasks.values())]
 
@@ -169,7 +173,9 @@ class Dispatcher:
 
     def _obey(self, order: object) -> None:
         match order:
-            case Wake.WAIT_ENDED:
+            case Wake.NOTHING_FOUND if time.monotonic() < min(self._rest_until, self._claim_at):
+                self._wait_again()
+            case Wake.WAIT_ENDED | Wake.NOTHING_FOUND:
                 self._waiter.ended()
                 self._claim_at = 0
             case Wake.JOBS_RELEASED:
@@ -189,6 +195,8 @@ class Dispatcher:
             case messages.Inherit(queues):
                 self.reporter.serve([*self._assignment.plan.queues, *queues])
                 self._claims.inherited, self._claim_at = [queue.name for queue in queues], 0
+            case messages.Pace(look_every):
+                self._claims.look_every = look_every
             case messages.Quiet(leave):
                 self._shutdown.go_quiet(leave)
             case messages.Halt():
@@ -264,6 +272,14 @@ class Dispatcher:
             self._waiter.wait_for(wanted, but_for=linger.queues)
         polled = linger.queues | self._waiter.left_out if is_idle else {}
         self._claim_at = time.monotonic() + min(pause, poll, *polled.values())
+        may_rest = is_idle and self._claims.wait_sees_all and not (polled or cycle.buffer.unsettled)
+        self._rest_until = time.monotonic() + min(pause, _LONGEST_REST) if may_rest else 0
+
+    def _wait_again(self) -> None:
+        """In place of a claim, which is a write, and would find nothing."""
+        wanted = self._claims.to_wait_for(self._cycle.tasks.values(), self._scheduler.paused)
+        self._waiter.wait_for(wanted, but_for={})
+        self._claim_at = min(self._rest_until, time.monotonic() + 2 * _POLL)
 
     def _start(
         self, jobs: list[StoredJob], quarantine: Callable[[Task], None] | None

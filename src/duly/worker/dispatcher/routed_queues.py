@@ -31,9 +31,14 @@ class RoutedQueues:
             return self._with(self._addresses, steps, paused)
         return self._with([*{*self._tags, *self._active}], steps, paused)
 
-    def for_wait(self, steps: Steps, paused: Collection[str]) -> Steps:
-        """Some stores leave a trace of each queue that is waited on, and processes are many."""
+    def for_wait(self, steps: Steps, paused: Collection[str], sees_all: bool) -> Steps:
+        """Some stores leave a trace of each queue that is waited on, and processes are many.
+
+        A wait that `sees_all` leaves none, and stands in for the poll whenever that is due.
+        """
         lasting = [it for it in {*self._tags, *self._active} if not it.startswith(PROCESS)]
+        if sees_all and time.monotonic() >= self._poll_at:
+            lasting = self._addresses
         queues = [(routed(q, it), n) for q, n in steps if q not in paused for it in sorted(lasting)]
         return [*queues, *steps]
 

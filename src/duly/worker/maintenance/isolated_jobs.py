@@ -5,13 +5,14 @@ from collections.abc import Callable
 
 from duly.features.isolation import Blocker, Isolated, isolated_jobs, record_of
 from duly.model.changes import Put
+from duly.model.keys import ISOLATED
 from duly.runtime import timing
 from duly.runtime.periodic import PeriodicTask
-from duly.stores.protocol import RecordStore
+from duly.stores.protocol import JobStore
 
 
 class IsolatedJobs:
-    def __init__(self, store: RecordStore, on_read: Callable[[set[str]], None]) -> None:
+    def __init__(self, store: JobStore, on_read: Callable[[set[str]], None]) -> None:
         self.task = PeriodicTask("isolated jobs", self._step, timing.MAINTENANCE)
         self._store = store
         self._on_read = on_read
@@ -32,4 +33,5 @@ class IsolatedJobs:
         while self._unwritten:
             self._store.apply([self._unwritten[0]])
             self._unwritten.popleft()
-        self._on_read(set(isolated_jobs(self._store)))
+        if self._store.peek([ISOLATED], []):
+            self._on_read(set(isolated_jobs(self._store)))

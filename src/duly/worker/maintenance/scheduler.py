@@ -24,13 +24,16 @@ from duly.features.parking import Unparker
 from duly.features.steps.closing import Closer
 from duly.features.steps.waking import Waker
 from duly.features.workflows.failure_steps import FailureSteps
-from duly.model.keys import PAUSED
+from duly.model import keys
 from duly.runtime import logs, timing
-from duly.runtime.periodic import PeriodicTask
+from duly.runtime.periodic import PeriodicTask, Step
 from duly.stores.protocol import Slice
+from duly.worker.maintenance import idle_checks
+from duly.worker.maintenance.idle_checks import IdleChecks, Watch
 
 _AFTER_FAILURES = 0.05  # The breaker looks at a burst of failures together.
 _FIRST_FEED = 2.0
+_PAUSES, _PARKED = Watch([keys.PAUSED]), Watch(lanes=[keys.PARKED_LANE])
 
 
 class _Releaser(Protocol):
@@ -60,31 +63,22 @@ class Scheduler:
         self._store = core.store
         self._on_ready: Callable[[], None] = lambda: None
         self._unstarted_feeds = list(core.feeds)
-        releasers: dict[str, _Releaser] = {
-            "cron": self.cron,
-            "circuit breaker": self.breaker,
-            "failure steps": self.failure_steps,
-            "limiter": self.limiter,
-            "limit sweep": self.sweep,
-            "batcher": self.batcher,
-            "batch sweep": self.batch_sweep,
-            "outbox": self.outbox,
-            "time-outs": self.waker,
-            "closing steps": self.closer,
-        }
+        releasers = self._releasers()
+        watches = [_PAUSES, _PARKED, *(watch for _, watch in releasers.values())]
+        self._checks = IdleChecks(core.store, watches)
         self._tasks = {
-            name: PeriodicTask(name, partial(self._release, it), timing.MAINTENANCE)
-            for name, it in releasers.items()
+            name: self._task(name, partial(self._release, it), watch)
+            for name, (it, watch) in releasers.items()
         }
         if self.notices.prefixes:
             self._tasks["notices"] = PeriodicTask("notices", self.notices.step, timing.MAINTENANCE)
 
     def start(self, queues: Callable[[], Collection[str]], on_ready: Callable[[], None]) -> None:
         self._on_ready = on_ready
-        pauses = PeriodicTask("pauses", self._read_pauses, timing.HEARTBEAT)
-        pauses.start(pauses.turn())  # The first claim needs them.
+        checks = PeriodicTask("idle checks", self._check, idle_checks.EVERY)
+        checks.start(checks.turn())  # The first claim needs the pauses.
         unpark = self.unparker.sweep
-        PeriodicTask("unparking", lambda: unpark(queues()), 2 * timing.HEARTBEAT).start()
+        self._task("unparking", lambda: unpark(queues()), _PARKED, 2 * timing.HEARTBEAT).start()
         for task in self._tasks.values():
             task.start()
         self._start_feeds()
@@ -129,6 +123,32 @@ class Scheduler:
     def saw_failures(self) -> None:
         self._tasks["circuit breaker"].hurry(_AFTER_FAILURES)
 
+    def _releasers(self) -> dict[str, tuple[_Releaser, Watch]]:
+        cron, breaker, version = self.cron, self.breaker, keys.SCHEDULES_VERSION
+        edits = Watch([version], test=lambda found: cron.needs_step(found.get(version)))
+        failures = Watch([keys.BREAKER], [keys.BREAKER_LANE], lambda it: it or breaker.is_active)
+        return {
+            "cron": (cron, edits),
+            "circuit breaker": (breaker, failures),
+            "failure steps": (self.failure_steps, Watch([keys.WORKFLOW_CHECK])),
+            "limiter": (self.limiter, Watch([keys.JOINED, keys.WAKE_UP, keys.TIMER])),
+            "limit sweep": (self.sweep, Watch([keys.WAITER], [keys.GROUP_LANE, keys.LIMIT_LANE])),
+            "batcher": (self.batcher, Watch(lanes=[keys.FILLING_LANE])),
+            "batch sweep": (self.batch_sweep, Watch(lanes=[keys.FILLING_LANE, keys.BATCH_LANE])),
+            "outbox": (self.outbox, Watch(lanes=[keys.OUTBOX_LANE])),
+            "time-outs": (self.waker, Watch([keys.WAIT_ENDS])),
+            "closing steps": (self.closer, Watch([keys.STEPS_ENDED, keys.HAS_STEPS])),
+        }
+
+    def _task(
+        self, name: str, step: Step, watch: Watch, every: float = timing.MAINTENANCE
+    ) -> PeriodicTask:
+        def turn() -> float:
+            return self._checks.pause(task, watch, every if (pause := step()) is None else pause)
+
+        task = PeriodicTask(name, turn, every)
+        return task
+
     def _release(self, releaser: _Releaser) -> float:
         try:
             return releaser.step()
@@ -136,8 +156,9 @@ class Scheduler:
             if releaser.released:
                 self._on_ready()
 
-    def _read_pauses(self) -> None:
-        self.paused = {key.removeprefix(PAUSED) for key in self._store.all_records(PAUSED)}
+    def _check(self) -> None:
+        pauses = self._store.all_records(keys.PAUSED) if keys.PAUSED in self._checks.check() else {}
+        self.paused = {key.removeprefix(keys.PAUSED) for key in pauses}
 
     def _start_feeds(self) -> list[threading.Event]:
         feeds, self._unstarted_feeds = self._unstarted_feeds, []

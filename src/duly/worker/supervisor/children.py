@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 
 from duly.model.queues import Queue
 from duly.runtime import logs
-from duly.worker.messages import Freed, Inherit, Isolate, Quiet
+from duly.stores.protocol import LOOK_EVERY
+from duly.worker.messages import Freed, Inherit, Isolate, Pace, Quiet
 from duly.worker.supervisor.child_process import Child, Phase
 from duly.worker.supervisor.quarantine import Quarantine
 
@@ -23,6 +24,7 @@ class Children:
         self.needs_spare = False
         self.inherited: list[Queue] = []
         self.isolated: set[str] = set()
+        self.pace = Pace(LOOK_EVERY)
         self.quiet: Quiet | None = None  # Once set, a child that starts later is sent it too.
         self._spawn = spawn
         self._spawn_at = 0.0
@@ -69,6 +71,12 @@ class Children:
                 child.send(Inherit(queues))
             if names := [queue.name for queue in queues]:
                 logs.info("draining queues that left the code", queues=names)
+
+    def set_pace(self, look_every: float) -> None:
+        if look_every != self.pace.look_every:
+            self.pace = Pace(look_every)
+            for child in self.all:
+                child.send(self.pace)
 
     def isolate(self, jobs: set[str]) -> None:
         if not jobs <= self.isolated:

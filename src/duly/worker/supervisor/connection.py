@@ -25,6 +25,7 @@ class Connection:
         worker: str,
         inherit: Callable[[list[Queue]], None],
         isolate: Callable[[set[str]], None],
+        set_pace: Callable[[float], None],
     ) -> None:
         self.url, catalog = app.url, app.catalog
         self.store = store = open_store(app.url, app.namespace)
@@ -40,7 +41,7 @@ class Connection:
         self._broker_upkeep = BrokerUpkeep(store, brokers, served)
         backends = AllBackends(store, brokers, served)
         self._maintenance = Maintenance(
-            store, metrics, backends, catalog, served, inherit, app.history
+            store, metrics, backends, catalog, served, inherit, set_pace, app.history
         )
         self.isolated_jobs = IsolatedJobs(store, isolate)
 

@@ -125,6 +125,7 @@ class Heartbeat:
         )
         child.assign(assignment, store_rpc.server(connection.store, owner, connection.messages))
         child.send(Inherit(children.inherited))
+        child.send(children.pace)
         if children.quiet:
             child.send(children.quiet)
 

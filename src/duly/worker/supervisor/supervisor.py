@@ -163,12 +163,12 @@ class Supervisor:
 
     def _connect(self, loaded: messages.Loaded) -> None:
         inherit, isolate = self._defer(self._children.inherit), self._defer(self._children.isolate)
-        stop = self._shutdown.stop
+        stop, set_pace = self._shutdown.stop, self._defer(self._children.set_pace)
         release.watch(loaded.folders, self._defer(stop))
         self._crashes.address = loaded.url, loaded.namespace
         try:
             self._connection = Connection(
-                loaded, self._request, self._worker.name, inherit, isolate
+                loaded, self._request, self._worker.name, inherit, isolate, set_pace
             )
         except Error as error:
             self._crashes.failed(safe_error(str(error)))
