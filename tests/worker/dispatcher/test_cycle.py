@@ -130,3 +130,13 @@ def test_an_outcome_that_would_miss_a_cancel_is_replaced(desk):
     desk.cycle.reconcile(desk.clock())
     assert [outcome.kind for outcome in desk.settle()] == ["cancelled"]
     assert job.state() == "cancelled"
+
+
+def test_a_heartbeat_casts_no_doubt_on_a_job_whose_outcome_is_waiting_to_be_sent(desk):
+    job = desk.job()
+    job.enqueue(), job.enqueue()
+    same, changed = desk.claim()
+    for task in same, changed:
+        desk.cycle.finish(task, desk.clock())
+    desk.cycle.compare({same.job.id: same.job.version, changed.job.id: changed.job.version + 1})
+    assert desk.cycle.doubted == {changed.job.id}

@@ -217,7 +217,9 @@ class Cycle:
     def compare(self, versions: Mapping[str, int]) -> None:
         """Takes the versions of the jobs that the store says are this owner's."""
         ours = {(it.job.id, it.job.version) for it in self.tasks.values()}
-        differing = versions.items() ^ ours
+        # The store judges these when their outcomes reach it, and a refusal puts them in doubt.
+        ended = {(it.job.id, it.job.version) for it in self.buffer.unsettled.values() if it}
+        differing = (versions.items() ^ ours) - ended
         self.doubted |= {job_id for job_id, version in differing if version != NOT_STORED}
 
     def reconcile(self, now: float) -> None:
