@@ -10,7 +10,8 @@ from unittest.mock import patch
 import pytest
 
 import duly
-from duly.model.changes import Insert
+from duly.model.changes import Insert, Remove
+from duly.stores.protocol import ClaimRequest, Lease
 from duly.stores.sqlite.store import SqliteStore
 from tests.support.waiting import wait_until
 
@@ -97,6 +98,23 @@ def test_a_lone_insert_is_refused_if_its_id_is_taken_and_leaves_the_counts_alone
         assert [store.apply([Insert("a", "q", name)]) for name in ("old", "new")] == [True, False]
         assert [job.name for job in store.read(["a"])] == ["old"]
         assert store._read(lambda db: db.value("SELECT sum(jobs) FROM $counts")) == 1
+
+
+def test_an_exchange_costs_no_more_with_a_hundred_times_the_backlog(tmp_path):
+    def instructions(backlog):
+        steps, request = [], ClaimRequest(16, [("q", 16)])
+        with contextlib.closing(SqliteStore(str(tmp_path / f"{backlog}.db"), "shop")) as store:
+            store.apply([Insert(f"{number:05}", "q", "job") for number in range(backlog)])
+            store.heartbeat([Lease("owner", 60, "{}", new=True)])
+            done = [
+                [Remove(it.id, it.version)] for it in store.exchange("owner", 1, [], request).jobs
+            ]
+            store._connection.set_progress_handler(lambda: steps.append(1), 1)
+            result = store.exchange("owner", 2, done, request)
+        assert (result.refused, len(result.jobs)) == ([], 16)
+        return len(steps)
+
+    assert instructions(5000) <= instructions(50) * 1.1
 
 
 def test_a_job_that_seizes_the_gil_in_a_busy_child_never_holds_the_files_lock(local):

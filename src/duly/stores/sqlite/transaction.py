@@ -11,7 +11,7 @@ from duly.model.terms import Term
 from duly.stores.sql.writer import SqlWriter
 from duly.stores.sqlite.schema import for_namespace
 from duly.stores.sqlite.terms import containing
-from duly.stores.tables.transaction import Span
+from duly.stores.tables.transaction import STATES, Span
 
 
 class SqliteTransaction(SqlWriter):
@@ -41,9 +41,24 @@ class SqliteTransaction(SqlWriter):
             self.queues_to_notify.add(queue)
 
     def job(self, row: Any) -> StoredJob:
-        job = super().job(row)
-        job.name, job.meta = row[4].decode(errors="replace"), row[13].decode(errors="replace")
-        return job
+        job_id, version, state, queue, name, payload, enqueued, due, at = row[:9]
+        priority, tenant, lane, owner, meta = row[9:]
+        return StoredJob(
+            job_id,
+            version,
+            STATES["ready" if state == "scheduled" and at <= self.now else state],
+            queue,
+            name.decode("utf-8", "replace"),
+            payload,
+            enqueued / 1000,
+            due / 1000,
+            at / 1000,
+            priority,
+            tenant,
+            lane,
+            owner,
+            meta.decode("utf-8", "replace"),
+        )
 
     def containing(self, columns: Sequence[str], terms: Sequence[Term]) -> tuple[str, list[object]]:
         return containing(columns, terms)
@@ -62,8 +77,11 @@ class SqliteTransaction(SqlWriter):
         return dates
 
     def remove_plain(self, versions: dict[str, int], owner: str) -> set[str]:
-        sql = """DELETE FROM $jobs WHERE (id, version) IN (SELECT key, value FROM json_each(?))
-            AND (+owner = ? OR +state = 'blocked') AND ending IS NULL RETURNING id"""
+        # CROSS fixes the order of the join, so that each job is looked up by its id.
+        sql = """DELETE FROM $jobs WHERE rowid IN (
+            SELECT job.rowid FROM json_each(?) AS seen CROSS JOIN $jobs AS job ON job.id = seen.key
+            WHERE version = seen.value AND (+owner = ? OR +state = 'blocked') AND ending IS NULL)
+            RETURNING id"""
         return set(self.column(sql, msgspec.json.encode(versions).decode(), owner))
 
     def make_ready(self, queue: str, limit: int) -> None:

@@ -21,7 +21,7 @@ NEW_COLUMNS = (
 END_OF_TIME = 2**62
 LARGE_JOB = 2**13  # Bytes of payload and metadata.
 LAST_CHARACTER = "\U0010ffff"
-_STATES = {state.value: state for state in State}
+STATES = {state.value: state for state in State}
 
 
 class JobRow(Struct, gc=False):
@@ -121,7 +121,7 @@ class Reader(Protocol):
         if state == "scheduled" and at <= self.now:
             state = "ready"
         times = enqueued / 1000, due / 1000, at / 1000
-        return StoredJob(job_id, version, _STATES[state], queue, name, payload, *times, *rest)
+        return StoredJob(job_id, version, STATES[state], queue, name, payload, *times, *rest)
 
     def after(self, seconds: float | None) -> int | None:
         return None if seconds is None else self.now + to_milliseconds(seconds)
