@@ -303,7 +303,7 @@ def test_rows_are_printed_as_they_are_found_and_a_failure_leaves_no_whole_list(d
 @in_memory
 def test_the_manuals_examples_run(desk):
     one_in_each_state(desk, 123)
-    lines = "".join(blocks(DOCS / "search.md", "sh")).splitlines()
+    lines = "".join(blocks(DOCS / "history.md", "sh")).splitlines()
     printed = [Commands(desk.app).cli(*shlex.split(it, comments=True)[1:]).stdout for it in lines]
     assert printed[0].count("receipt.") == 8
 
