@@ -341,7 +341,7 @@ def test_a_job_that_sleeps_with_the_gil_is_told_from_one_that_just_sleeps(local)
 @linux_only
 @pytest.mark.slow
 def test_cpu_bound_jobs_are_charged_only_their_own_time_and_are_named(local):
-    local.set_timing(STOP_WINDOW=0.3, LEASE=10)
+    local.set_timing(STOP_WINDOW=1.5, LEASE=10)  # `hang` looks only every 0.5 s.
     shop = local.deploy("""
         @app.job(within="5s", timeout=2.5, retry=once, keep="1h")
         def crunch():
