@@ -80,3 +80,11 @@ def test_each_enqueue_looks_for_a_replica_with_role_or_else_with_info(
     role, info = (stats.get(f"cmdstat_{it}", {}) for it in ("role", "info"))
     assert (role.get("calls", 0), info.get("calls", 0)) == (roles, infos)
     assert not role.get("rejected_calls")
+
+
+def test_a_worker_that_was_told_to_go_quiet_takes_no_wake_up_until_that_expires(store, clock):
+    wanted = ClaimRequest(1, [("q", 1)], "quiet")
+    store.apply([Insert("id", "q", "job"), Put("quiet", "yes", ttl=5)])
+    assert not store.wait(wanted, 0)
+    clock.advance(6)
+    assert store.wait(wanted, 0)

@@ -216,7 +216,7 @@ class RedisStore(protocol.Store):
     def wait(self, wanted: ClaimRequest, timeout: float) -> bool:
         timeout = min(timeout, _MAX_WAIT)
         # A waiter that may not claim must not consume the wake-up meant for one that may.
-        if not wanted.steps or self.record(wanted.unless) is not None:
+        if not wanted.steps or self._has_record(wanted.unless):
             time.sleep(timeout)
             return False
         keys = [f"{self._prefix}wake:{queue}" for queue in wanted.queues]
@@ -259,6 +259,11 @@ class RedisStore(protocol.Store):
 
     def close(self) -> None:
         self._server.close()
+
+    def _has_record(self, key: str) -> bool:
+        """For one that is nearly always absent. Only a script can tell whether it has expired."""
+        is_stored = self._server.call("HGET", f"{self._prefix}records", key) is not None
+        return is_stored and self.record(key) is not None
 
     def _read_info(self, *, count_standbys: bool = False) -> health.InfoCheck:
         check = health.InfoCheck(count_standbys=count_standbys)
