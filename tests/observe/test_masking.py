@@ -129,7 +129,7 @@ def test_errors_that_only_mention_credentials_stay_apart(local):
 def test_a_count_of_tokens_in_a_log_records_extra_is_kept(caplog, monkeypatch):
     monkeypatch.setattr(logging.Logger, "makeRecord", logging.Logger.makeRecord)  # To undo it.
     log_masking.install()
-    with log_masking.about_job(b"{}", {}):
+    with log_masking.about_job(tuple):
         logging.getLogger("own").warning("usage", extra={"tokens": 512, "token": 512})
     assert (caplog.records[0].tokens, caplog.records[0].token) == (512, "***")
 

@@ -27,6 +27,7 @@ class Redactor:
         self._job = job
         self._show_secrets = show_secrets
         self._learnt: dict[str, None] = {}
+        self.masked_by_run: dict[str, str] = {}  # Texts whose secrets only the job's run knew.
 
     @cached_property
     def _secrets(self) -> Sequence[str]:
@@ -46,6 +47,8 @@ class Redactor:
     def value(self, value: object, limit: int = 0, also: Sequence[str] = ()) -> Any:
         if value is None or self._show_secrets:
             return value
+        if isinstance(value, str):
+            value = self.masked_by_run.get(value, value)
         plain, secrets = msgspec.to_builtins(value), [*self._secrets, *self._learnt, *also]
         return _Truncator(secrets, limit).value(plain) if limit else masked(plain, secrets)
 

@@ -8,12 +8,15 @@ from duly.model.codec import tags
 from duly.model.definition import Definition
 from duly.model.errors import Corrupt
 from duly.model.secrets import MASK
+from duly.model.secrets.saved import Learnt
 from duly.model.signature import members_of
 from duly.runtime import logs
 
 
 class StoredArguments:
     """They are decoded at first use, since a codec may query a database."""
+
+    learnt: Learnt | None = None  # By the run that the event ends. A hook may quote its exception.
 
     def __init__(self, job: Definition | None, payload: bytes) -> None:
         self.payload = payload

@@ -15,7 +15,8 @@ from duly.model.definition import Definition, as_enqueued
 from duly.model.errors import Timeout
 from duly.model.jobs import StoredJob, read_meta
 from duly.model.routes import split
-from duly.model.secrets import scrub, secrets_in
+from duly.model.secrets import scrub
+from duly.model.secrets.saved import Learnt, known_secrets
 from duly.runtime import logs, off_loop
 from duly.runtime.log_masking import about_job
 from duly.runtime.run import current_run
@@ -31,13 +32,19 @@ def event_of(
     result: Any = None,
     error: str | None = None,
     exception: BaseException | None = None,
+    learnt: Learnt | None = None,
 ) -> Event:
     headers = read_meta(job.meta).headers
     name, queue = definition.name if definition else job.name, split(job.queue)[0]
     if error and kind == "cancelled":  # A failure was masked before it was stored.
-        error = scrub(error, secrets_in(job.payload, headers))
+        error = scrub(error, known_secrets(job.payload, headers, learnt))
     arguments = StoredArguments(definition, job.payload)
+    arguments.learnt = learnt
     return Event(kind, job.id, name, queue, attempt, result, error, exception, headers, arguments)
+
+
+def secrets_of(event: Event) -> Sequence[str]:
+    return known_secrets(event._arguments.payload, event.headers, event._arguments.learnt)
 
 
 def definition_of(core: Core, job: Insert | StoredJob) -> Definition | None:
@@ -113,14 +120,13 @@ async def _finish(event: Event, pending: Awaitable[object] | None) -> None:
 
 @contextmanager
 def _logging_failure(event: Event) -> Iterator[None]:
-    payload = event._arguments.payload
     try:
-        with about_job(payload, event.headers):
+        with about_job(partial(secrets_of, event)):
             yield
     except BaseException as error:
         if _is_for_the_caller(error):
             raise
-        summary, lines = logs.describe(error, secrets_in(payload, event.headers))
+        summary, lines = logs.describe(error, secrets_of(event))
         about = {"hook": event.kind, "job": event.job, "id": event.id}
         logs.error("hook failed", **about, error=summary, traceback=lines)
 

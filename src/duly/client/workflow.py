@@ -24,6 +24,7 @@ from duly.model.errors import InvalidArguments, JobFailed
 from duly.model.finalizers import retake_keys
 from duly.model.jobs import Metadata, State, Step, read_meta, storable
 from duly.runtime.operations import Blocking, Operation
+from duly.runtime.run import current_run
 
 
 @dataclass(frozen=True)
@@ -248,6 +249,8 @@ def read_inputs(core: Core, step: Step) -> Operation[list[Any]]:
     for job_id in ids:
         job = jobs.get(job_id)
         if job and job.state == "done":
+            if run := current_run.get(None):
+                run._control.saved_secrets().add("", read_meta(job.meta).exact_result or "")
             try:
                 inputs.append(Handle(core, job_id)._result(job))
             except JobFailed as failure:

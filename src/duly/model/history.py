@@ -182,7 +182,7 @@ def steps(job: StoredJob, meta: Metadata, saved: Iterable[Saved]) -> Append:
     latest = {it.step: it for it in sorted(saved, key=lambda it: (it.order, it.part == "result"))}
     secrets, last = secrets_in(job.payload, meta.headers), []
     for it in [*latest.values()][-_STEPS_KEPT:]:
-        name = scrub(it.step.name, secrets)
+        name = scrub(it.masked_name or it.step.name, secrets)
         last.append((str(it.step.kind), name, milliseconds(it.at), it.part == "result"))
     return Append(job.id, _encode(Steps(job.id, "steps", len(latest), last)))
 

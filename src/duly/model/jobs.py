@@ -150,6 +150,7 @@ class Metadata(_Extensible, rename={"permit_token": "ticket", "breaker_wait": "h
     probe: bool = False  # This run tests whether its breaker can close.
     group: str = ""  # The lane of its FIFO group.
     origin: Origin | None = None
+    masked_signal: str = ""  # The name that it last waited for, if that quotes a secret.
     has_steps: bool = False  # An earlier run used them, so the next resumes its work.
     timeout: float | None = None  # Given at its enqueue, in place of the job's own.
     soft_timeout: float | None = None  # Likewise.

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+import msgspec
 from msgspec import Struct
 
 from duly.model.changes import Change, Drop, Owned, Put
@@ -58,6 +59,11 @@ class Saved(Struct, omit_defaults=True, gc=False):
     flow: str = ""  # What the ids of a gather's children start with.
     count: int = 0  # Of children, or of the items that a loop has finished.
     started: int = 0  # How many of the children have been enqueued.
+    masked_name: str = ""  # If the step's name quotes a secret from an earlier result or signal.
+
+
+# A page has each child's job, and what it returned.
+decode_page = msgspec.json.Decoder(list[tuple[str, str]]).decode
 
 
 def journal_prefix(job_id: str) -> str:
@@ -77,6 +83,7 @@ class Wait(Struct):
     lane: str = ""
     # Written with the move to that lane. If a condition fails, what it awaits may have come.
     changes: list[Change] = []
+    masked_signal: str = ""  # If the name in the lane quotes a secret.
 
 
 class Report(Struct):

@@ -7,7 +7,8 @@ from functools import cache
 
 from duly.model.history import LOG_LINES, LogLine, milliseconds
 from duly.model.jobs import storable
-from duly.model.secrets import scrub, secrets_in
+from duly.model.secrets import scrub
+from duly.model.secrets.saved import Learnt, known_secrets
 from duly.runtime.run import BaseRun, current_run
 
 _LONGEST_LINE = 1000
@@ -30,13 +31,17 @@ def install() -> None:
 
 def lines_of(run: BaseRun) -> list[LogLine]:
     """Masked, and oldest first."""
-    return masked_lines(list(run._control.log_lines or ()), run._payload, run.headers)
+    control = run._control
+    return masked_lines(list(control.log_lines or ()), run._payload, run.headers, control.learnt)
 
 
 def masked_lines(
-    lines: Sequence[LogLine], payload: bytes, headers: Mapping[str, str]
+    lines: Sequence[LogLine],
+    payload: bytes,
+    headers: Mapping[str, str],
+    learnt: Learnt | None = None,
 ) -> list[LogLine]:
-    secrets = secrets_in(payload, headers) if lines else ()
+    secrets = known_secrets(payload, headers, learnt) if lines else ()
     return [LogLine(it.at, it.level, it.logger, _safe(it.message, secrets)) for it in lines]
 
 
@@ -44,7 +49,7 @@ def _keep(run: BaseRun, record: logging.LogRecord) -> None:
     control, text = run._control, _text_of(record)
     # A cut could split a secret. A line that needs none is masked only if the run fails.
     if len(text) > _LONGEST_LINE or not text.isascii():
-        text = _safe(text, secrets_in(run._payload, run.headers))
+        text = _safe(text, run._secrets())
     if control.log_lines is None:
         control.log_lines = deque(maxlen=LOG_LINES)
     level, logger = storable(str(record.levelname), 20), storable(str(record.name), 100)

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 from duly.model.errors import InvalidArguments
 from duly.model.jobs import LOG_CONTEXT, storable
-from duly.model.secrets import masked, secrets_in
+from duly.model.secrets import masked
 from duly.runtime.run import current_run
 
 _RESERVED = {"time", "level", "message", "logger", "job", "id", "queue", "attempt", "wait"}
@@ -20,7 +20,7 @@ def log_context(**fields: object) -> Iterator[None]:
     for name in fields.keys() & _RESERVED:
         raise InvalidArguments(f"A log line has its own {name!r}. Name yours request_{name}, say.")
     run = current_run.get(None)
-    secrets = secrets_in(run._payload, run.headers) if run else ()
+    secrets = run._secrets() if run else ()
     shown = masked({name: str(value) for name, value in fields.items()}, secrets)
     headers = {LOG_CONTEXT + name: storable(text, 1000) for name, text in shown.items()}
     token = _bound.set(bound_headers() | headers)
@@ -37,7 +37,7 @@ def bound_headers() -> dict[str, str]:
     if not run or not (own := {k: v for k, v in run.headers.items() if k.startswith(LOG_CONTEXT)}):
         return {}
     # The jobs that inherit these won't have the arguments that show what is secret.
-    return dict(masked(own, secrets_in(run._payload, run.headers)))
+    return dict(masked(own, run._secrets()))
 
 
 def current_fields() -> dict[str, object]:

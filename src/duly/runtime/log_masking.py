@@ -1,22 +1,22 @@
 """Masking what a job or a hook logs, before any handler sees it."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from duly.model.secrets import MASK, hides, masked, scrub, secrets_in
+from duly.model.secrets import MASK, hides, masked, scrub
 from duly.runtime.run import current_run
 
 STANDARD = frozenset(vars(logging.makeLogRecord({})))
-_hook_job: ContextVar[tuple[bytes, Mapping[str, str]]] = ContextVar("duly.hook_job")
+_hook_job: ContextVar[Callable[[], Sequence[str]]] = ContextVar("duly.hook_job")
 
 
 @contextmanager
-def about_job(payload: bytes, headers: Mapping[str, str]) -> Iterator[None]:
+def about_job(secrets: Callable[[], Sequence[str]]) -> Iterator[None]:
     """For a hook, which may quote a job that is no longer running."""
-    token = _hook_job.set((payload, headers))
+    token = _hook_job.set(secrets)
     try:
         yield
     finally:
@@ -26,14 +26,14 @@ def about_job(payload: bytes, headers: Mapping[str, str]) -> Iterator[None]:
 def current_secrets() -> Sequence[str] | None:
     """None outside a job or a hook."""
     if run := current_run.get(None):
-        return secrets_with_hook(secrets_in(run._payload, run.headers))
-    return secrets_in(*job) if (job := _hook_job.get(None)) else None
+        return secrets_with_hook(run._secrets())
+    return job() if (job := _hook_job.get(None)) else None
 
 
 def secrets_with_hook(own: Sequence[str]) -> Sequence[str]:
     """A hook in a run may be about another job, which the run has enqueued or cancelled."""
     job = _hook_job.get(None)
-    return sorted({*own, *secrets_in(*job)}, key=len, reverse=True) if job else own
+    return sorted({*own, *job()}, key=len, reverse=True) if job else own
 
 
 def install() -> None:

@@ -5,12 +5,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from duly.model.errors import Error, InvalidArguments
 from duly.model.history import LogLine
 from duly.model.jobs import ENDED, Metadata, Progress, State, StoredJob, storable
-from duly.model.secrets import scrub, secrets_in
+from duly.model.secrets import scrub
+from duly.model.secrets.saved import Learnt, SavedSecrets, known_secrets
 from duly.model.steps import Records
 
 _LONGEST_MESSAGE = 1000
@@ -43,6 +44,12 @@ class RunControl:
     on_change: Callable[[], None] | None = None  # Of those last three.
     # Told of the job, or of a batch's items, just before the function is called.
     on_start: Callable[[Sequence[StoredJob]], None] | None = None
+    # Gives the secrets in the results and signals that the run has been given. None if it has none.
+    learnt: Learnt | None = None
+
+    def saved_secrets(self) -> SavedSecrets:
+        """Where to add such a value. If threads race to make it, they all get the same one."""
+        return cast(SavedSecrets, vars(self).setdefault("learnt", SavedSecrets()))
 
     def time_left(self) -> float:
         now = time.monotonic()
@@ -86,6 +93,9 @@ class BaseRun:
         self._control = control
         self._inputs: Callable[[], Sequence[Any]] = tuple
 
+    def _secrets(self) -> Sequence[str]:
+        return known_secrets(self._payload, self.headers, self._control.learnt)
+
     @property
     def stopping(self) -> bool:
         """True once the job should return: it timed out, was cancelled, or must be handed back.
@@ -104,11 +114,11 @@ class BaseRun:
                 f"progress({done!r}, {total!r}) needs numbers, like progress(3, 10, 'resizing')."
             )
         total = None if total is None else float(total)
-        # It is masked when it is shown, but by then a cut may have split a secret. And a batch is
-        # shown without its items.
+        # It is masked when it is shown, but by then a cut may have split a secret. And it is
+        # shown without a batch's items, or what its steps returned.
         is_batch = self._payload is not self._stored.payload
-        if len(message := str(message)) > _LONGEST_MESSAGE or is_batch:
-            message = scrub(message, secrets_in(self._payload, self.headers))
+        if len(message := str(message)) > _LONGEST_MESSAGE or is_batch or self._control.learnt:
+            message = scrub(message, self._secrets())
         self._control.progress = Progress(float(done), total, storable(message, _LONGEST_MESSAGE))
         self._control.changed()
 

@@ -155,7 +155,9 @@ class Explainer:
         return Reason("group", "its turn in its group" + (f", behind job {first}" if first else ""))
 
     def _signal(self, job: StoredJob) -> Reason:
-        name = scrub(job.lane.split("/", 2)[-1], secrets_in(job.payload, meta_of(job).headers))
+        meta = meta_of(job)
+        name = meta.masked_signal or job.lane.split("/", 2)[-1]
+        name = scrub(name, secrets_in(job.payload, meta.headers))
         if not (wake_up := self.overdue.get(job.lane)):
             return Reason("signal", f"the signal {name!r}")
         what = "has timed out" if wake_up.queue else "has been sent"

@@ -12,7 +12,7 @@ from duly.admin.steps.reading import JournalReader, SavedStep, awaited
 from duly.features.steps import inbox
 from duly.model import history
 from duly.model.jobs import State, StoredJob
-from duly.model.secrets import secrets_in, showable
+from duly.model.secrets.saved import secrets_in_value
 from duly.stores.protocol import Store
 
 _STEPS_ON_A_PAGE, _SIGNALS_ON_A_PAGE = 50, 20
@@ -95,6 +95,10 @@ def steps_of(
     for step in saved[:_LEARNT_FROM] + shown[-_LEARNT_FROM:]:
         for record in filter(None, (step.result, step.failure)):
             redactor.learn(_secrets(step.id.name if record is step.result else "", record.value))
+    for step in saved:
+        if masked := step.latest.masked_name:
+            lane, masked_lane = (inbox.lane_of(job.id, it) for it in (step.id.name, masked))
+            redactor.masked_by_run |= {step.id.name: masked, lane: masked_lane}
     now = store.now() if saved else 0
     viewer = _Viewer(store, redactor, now, _LARGE_ON_A_PAGE if is_page else math.inf)
     wait = awaited(job, saved, now)
@@ -126,10 +130,7 @@ def _from_history(job: StoredJob, past: history.Steps, redactor: Redactor) -> St
 
 
 def _secrets(name: str, text: str) -> list[str]:
-    if not 0 < len(text) <= _LARGE:
-        return []
-    named = b"{%b:%b}" % (msgspec.json.encode(name), showable(data := text.encode()))
-    return [*secrets_in(data), *secrets_in(named)]
+    return [*secrets_in_value(name, text)] if len(text) <= _LARGE else []
 
 
 class _Viewer:

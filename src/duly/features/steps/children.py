@@ -7,7 +7,6 @@ for and keep the result of. Once all have ended, the parent saves their results 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
-import msgspec
 from msgspec.structs import replace
 
 from duly.features.steps.failures import Failures
@@ -33,6 +32,7 @@ from duly.model.steps import (
     Saved,
     StepId,
     Wait,
+    decode_page,
 )
 from duly.runtime.operations import Operation, Pause
 from duly.stores.records import dump
@@ -46,7 +46,6 @@ Enqueue = Callable[[str, int, Callable[[int, list[Change]], Operation[Saved]]], 
 _READ_AT_ONCE = 250
 _PAGE_BYTES = 2**20
 _ORPHANED = "the job that started it has ended"
-_decode_page = msgspec.json.Decoder(list[Result]).decode
 
 
 def gather(
@@ -72,7 +71,7 @@ def gather(
         yield from journal.save(journal.forget(attached))
     results, piece = [], 0
     while page := journal.find(step, "page", piece):
-        results, piece = results + _decode_page(page.value), piece + 1
+        results, piece = results + decode_page(page.value), piece + 1
     return step, results
 
 

@@ -15,6 +15,7 @@ from duly.model.errors import Refused, Unavailable
 from duly.model.ids import new_id
 from duly.model.jobs import NOT_STORED, StoredJob, meta_of
 from duly.model.keys import HAS_STEPS
+from duly.model.secrets import scrub
 from duly.model.steps import (
     MOST_SAVED_BYTES,
     MOST_STEPS,
@@ -79,6 +80,7 @@ class Journal:
         self.fatal: Exception | None = None  # It fails the run, even if the job catches it.
         self.size = 0
         self._open_block = open_block
+        self._secrets = control.saved_secrets()
         self._is_read = False
         self._opened = time.monotonic()
         # When the job was last known to be this worker's, which at first is when it was claimed.
@@ -150,6 +152,8 @@ class Journal:
                 self._orders += 1
             order = state.order if state else self._orders
         at = round(self.job.at + time.monotonic() - self._opened, 3)
+        if (secrets := self._secrets()) and (name := scrub(step.name, secrets)) != step.name:
+            fields["masked_name"] = name
         return Saved(step, part, order, at, **fields)
 
     def record(self, saved: Saved) -> Records:
@@ -158,6 +162,7 @@ class Journal:
         if key not in self.saved:
             self.size += len(text)
         self.saved[key] = saved
+        self._secrets.add_saved(saved)
         if self._follows_crash and (saved.part == "result" or saved.count):
             self._follows_crash = False
             self.defer(progress_mark(self.job))
@@ -222,6 +227,8 @@ class Journal:
 
     def suspend(self, wait: Wait) -> NoReturn:
         """If concurrent calls all wait, the job waits for the first, and then for the others."""
+        if secrets := self._secrets():
+            wait.reason = scrub(wait.reason, secrets)
         self.wait = self.wait or wait
         raise Suspended(wait.reason)
 
@@ -252,6 +259,8 @@ class Journal:
             if self._is_read:  # By a concurrent call.
                 return
             self.saved = parse_journal(records)
+            for saved in self.saved.values():
+                self._secrets.add_saved(saved)
             self.size = sum(map(len, records.values()))
             self._orders = max((it.order for it in self.saved.values()), default=0)
             self._is_read = True

@@ -66,6 +66,7 @@ class Receiver:
             return (yield from self._end(state, {}, timed_out=True))
         journal.defer(journal.record(state))
         wait = Wait(f"the signal {name!r}", state.until, inbox.lane_of(job.id, name))
+        wait.masked_signal = state.masked_name
         wait.changes.append(Put(inbox.revision_key(job.id), new_id(), expect=revision))
         if state.until is not None:
             wait.changes.append(inbox.time_out(job.id, name, job.queue, state.until))

@@ -1,6 +1,7 @@
 """One run's scope. Every event that is captured in it is tagged and masked, whoever captures it."""
 
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,7 +14,7 @@ from sentry_sdk.utils import event_from_exception
 from duly.client.error_tracker import Problem
 from duly.client.run import Run
 from duly.model.retry import RetryIn, Snooze, is_only
-from duly.model.secrets import secrets_in
+from duly.model.secrets.saved import known_secrets
 from duly.model.steps import is_suspension
 from duly.observe.sentry.masking import IS_VERSION_2, Event, mask, shown_arguments
 from duly.runtime.log_masking import secrets_with_hook
@@ -90,6 +91,9 @@ class _JobEvents:
             "duly.attempt": str(job.attempt),
         }
         self._payload, self._headers, self._delay = payload, job.headers, delay
+        # Weak, since the tracker keeps this scope for as long as the control lives.
+        control = job.run if isinstance(job, Problem) else job._control
+        self._control = control and weakref.ref(control)
         self._sent = deque[BaseException](maxlen=20)
 
     def has_sent(self, error: BaseException) -> bool:
@@ -106,7 +110,8 @@ class _JobEvents:
                     return None
                 tags |= _verdict("error", will_retry)
             self._sent.append(error)
-        secrets = secrets_with_hook(secrets_in(self._payload, self._headers))
+        learnt = control.learnt if self._control and (control := self._control()) else None
+        secrets = secrets_with_hook(known_secrets(self._payload, self._headers, learnt))
         event.setdefault("contexts", {})["job"] = {
             "arguments": shown_arguments(self._payload, secrets),
             "headers": dict(self._headers),

@@ -103,7 +103,7 @@ def _done(task: Task, now: float) -> Outcome:
         return Outcome("done", job, task.run.attempt, [Remove(job.id, job.version)])
     if task.encode_error:
         # The work is done, and running it again for the sake of its result could do harm.
-        why = storable(scrub(str(task.encode_error), secrets_in(job.payload, meta.headers)), 1000)
+        why = storable(scrub(str(task.encode_error), task.run._secrets()), 1000)
         if meta.step:  # Its children must not go ahead without it.
             return _unusable(task, now, _UNSTORABLE.format(why.removesuffix(".")))
         meta.result_error = why

@@ -8,7 +8,7 @@ from queue import Queue
 from typing import get_args
 
 from duly.client.core import Core
-from duly.client.events import started
+from duly.client.events import secrets_of, started
 from duly.client.extensions import Event, JobMoment
 from duly.model.definition import Definition
 from duly.model.jobs import StoredJob
@@ -68,11 +68,11 @@ class Hooks:
         self._events.join()
 
     def call(self, moment: str, *event: Event) -> None:
-        payload, headers = (event[0]._arguments.payload, event[0].headers) if event else (b"", {})
+        secrets = partial(secrets_of, event[0]) if event else tuple[str, ...]
         context = self._start_up.copy()
         for hook in self._core.hooks.get(moment, ()):
             self._task.name = f"{moment} hook {getattr(hook, '__qualname__', type(hook).__name__)}"
-            context.run(call_hook, moment, partial(_call, hook, *event), payload, headers)
+            context.run(call_hook, moment, partial(_call, hook, *event), secrets)
 
     def _next_event(self) -> float:
         if self._events.empty():

@@ -56,8 +56,9 @@ class Outcome(Struct):
         task = self.batch or self.task
         job = task.definition if task else job
         result = task.result if task and self.kind == "done" else None
+        learnt = task.control.learnt if task else None
         return event_of(
-            job, self.kind, self.job, self.attempt, result, self._error(), self.exception
+            job, self.kind, self.job, self.attempt, result, self._error(), self.exception, learnt
         )
 
     def events(self, core: Core) -> list[Event]:

@@ -12,6 +12,7 @@ from duly.worker.dispatcher.outcome import Outcome
 def waiting(job: StoredJob, meta: Metadata, attempt: int, wait: Wait, now: float) -> Outcome:
     # It has started, so it can't expire. And crashes that are weeks apart must not add up.
     meta.expires, meta.crashes, meta.vanished = None, 0, 0
+    meta.masked_signal = wait.masked_signal
     at_once = Outcome("waiting", job, attempt, wait_again(job, copy(meta), now, 0))
     at_once.note = f"it waits for {wait.reason}"
     if wait.until is None and not wait.lane:

@@ -4,12 +4,11 @@ import copy
 import decimal
 import inspect
 from collections import ChainMap, deque
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextvars import Context, copy_context
 from typing import Any
 
 from duly.model.errors import Error
-from duly.model.secrets import secrets_in
 from duly.runtime import logs
 from duly.runtime.log_masking import about_job
 
@@ -54,12 +53,12 @@ def run_start_hooks(hooks: Iterable[Callable[[], object]], wait: Wait) -> StartU
 
 
 def call_hook(
-    moment: str, hook: Callable[[], object], payload: bytes, headers: Mapping[str, str]
+    moment: str, hook: Callable[[], object], secrets: Callable[[], Sequence[str]] = tuple
 ) -> None:
     """Its failure is only logged, with the secrets of the job that it is about masked."""
     try:
-        with about_job(payload, headers):
+        with about_job(secrets):
             hook()
     except BaseException as error:
-        summary, lines = logs.describe(error, secrets_in(payload, headers))
+        summary, lines = logs.describe(error, secrets())
         logs.error("hook failed", hook=moment, error=summary, traceback=lines)

@@ -16,7 +16,7 @@ from duly.model.errors import Corrupt, InvalidJob, SoftTimeout, Timeout
 from duly.model.history import LogLine
 from duly.model.jobs import Metadata, Progress, StoredJob
 from duly.model.retry import RetryIn, Snooze, asked_delay, is_only
-from duly.model.secrets import secrets_in
+from duly.model.secrets.saved import Learnt, known_secrets
 from duly.model.steps import Records, Report, Suspended, is_suspension
 from duly.model.units import spell
 from duly.runtime.logs import describe
@@ -41,12 +41,17 @@ class Raised(Struct):
 
     @classmethod
     def of(
-        cls, error: BaseException, definition: Definition, job: StoredJob, meta: Metadata
+        cls,
+        error: BaseException,
+        definition: Definition,
+        job: StoredJob,
+        meta: Metadata,
+        learnt: Learnt | None = None,
     ) -> "Raised":
         if is_only(error, Snooze):
             return cls("snooze", asked_delay(error, Snooze))
         delay = definition.retry._delay(meta.attempts + 1, error)
-        summary, lines = describe(error, secrets_in(job.payload, meta.headers))
+        summary, lines = describe(error, known_secrets(job.payload, meta.headers, learnt))
         if isinstance(error, Timeout | SoftTimeout):
             return cls("timeout", delay, summary, lines)
         return cls("error", delay, summary, lines, asked_delay(error, RetryIn))
@@ -176,7 +181,7 @@ class Task:
 
     @cached_property
     def raised(self) -> Raised:
-        return Raised.of(self.exception, self.definition, self.job, self.meta)
+        return Raised.of(self.exception, self.definition, self.job, self.meta, self.control.learnt)
 
     def stop(self, why: StopReason, force: bool = False) -> None:
         self.stopped, self.control.stop = why, True

@@ -80,6 +80,7 @@ class Ran(_Message):
     log_lines: list[LogLine] = []
     deferred: Records | None = None
     report: Report | None = None
+    learnt: list[str] = []  # The secrets in its results and signals.
     contents: Contents | None = None  # Of a batch.
     pickled: bytes = b""  # The result or the exception, if a hook needs it.
 

@@ -21,6 +21,8 @@ def pack(task: Task, hooks: Collection[str]) -> Ran:
     ran.encoded_result, ran.plain_result = task.encoded_result, task.plain_result
     task.end_steps()
     ran.deferred, ran.report = task.control.deferred, task.report
+    if task.control.learnt:
+        ran.learnt = [*task.control.learnt()]
     if isinstance(task, BatchTask):
         ran.contents = task.contents
     if error := task.decode_error:
@@ -45,6 +47,8 @@ def unpack(ran: Ran, task: Task) -> None:
     task.encoded_result, task.plain_result = ran.encoded_result, ran.plain_result
     task.log_lines = ran.log_lines
     task.control.deferred, task.report = ran.deferred, ran.report
+    if ran.learnt:
+        task.control.learnt = ran.learnt.copy
     if ran.contents and isinstance(task, BatchTask):
         task.contents = ran.contents
     if ran.decode_error:

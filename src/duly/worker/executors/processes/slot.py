@@ -104,7 +104,7 @@ class Slot:
                 problems.flush(self._core)
         context = start_up.copy()
         for hook in self._core.hooks["worker_stop"]:
-            context.run(call_hook, "worker_stop", partial(self._call, hook), b"", {})
+            context.run(call_hook, "worker_stop", partial(self._call, hook))
         problems.flush(self._core)  # A fork has no exit functions.
         return not (self._was_interrupted or self._was_softly_interrupted)
 
