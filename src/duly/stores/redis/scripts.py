@@ -20,9 +20,8 @@ _PARTS = {
 
 def _part(name: str) -> bytes:
     source = (files("duly.stores.redis") / "lua" / f"{name}.lua").read_bytes()
-    if (
-        name == "outcomes"
-    ):  # A script makes its functions at each call, and most need none of these.
+    # A script makes its functions at each call, and most need none of these.
+    if name == "outcomes":
         return b"local function outcomes(...)\n%b%bend\n" % (_part("changes"), source)
     return source
 
