@@ -205,3 +205,42 @@ def test_a_parameter_whose_default_is_none_may_be_given_none(annotation, value):
     for it in (None, value):
         assert signature.unpack(signature.pack((), {"item": it}))[1] == {"item": it}
     assert signature.pack((value,), {}) == Signature(strict, "shop.job").pack((value,), {})
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (int, "1"),
+        (int, None),
+        (int, object()),
+        (str, uuid4()),
+        (UUID, str(uuid4())),
+        (UUID, "none"),
+        (list[int], ["1"]),
+        (list[int], {1}),
+        (tuple[int, int], (1,)),
+        (int | UUID, 1.5),
+        (Literal["a"], "b"),
+        (Customer, {}),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_value_of_the_wrong_type_is_said_not_to_match_its_annotation(annotation, value):
+    with pytest.raises(duly.InvalidArguments, match="'item' doesn't match its annotation") as it:
+        travel(annotation, value)
+    assert "as JSON" not in str(it.value)
+    assert "or change the annotation" in str(it.value)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (Any, object()),
+        (object, object()),
+        (dict[str, Any], {"a": Point(1, 2.5)}),
+        (list, [iter("")]),
+    ],
+)
+def test_a_value_of_the_right_type_may_still_be_unable_to_travel(annotation, value):
+    with pytest.raises(duly.InvalidArguments, match="can't travel as JSON"):
+        travel(annotation, value)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from duly.model.codec import SerializationError
+from duly.model.codec.errors import Mismatch
 from duly.model.codec.plain import is_secret_class
 from duly.model.secrets import MASK, hides, masked, scrub, secrets_in
 
@@ -18,6 +19,14 @@ def explain(name: str, value: object, error: SerializationError) -> tuple[str, s
     back = [_shown(name, it, secrets, error.secrets) for it in error.arrival]
     change = f", which would arrive as {back[0]}" if back and back != [sent] else ""
     return scrub(str(error), secrets), f"It was given {sent}{change}."
+
+
+def is_mismatch(annotation: Any, value: object, error: SerializationError) -> bool:
+    """A value that has no JSON form is refused before it is compared with its annotation."""
+    if annotation in (Any, object):
+        return False
+    is_other_class = type(annotation) is type and not isinstance(value, annotation)
+    return is_other_class or isinstance(error, Mismatch)
 
 
 def _secrets(name: str, value: object) -> list[str]:

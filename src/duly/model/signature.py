@@ -319,11 +319,18 @@ class Signature:
             ) from None
 
     def _refusal(self, name: str, value: object, error: SerializationError) -> InvalidArguments:
-        from duly.model.refusals import explain
+        from duly.model.refusals import explain, is_mismatch
 
         why, given = explain(name, value, error)
+        others = _OTHER_ARGUMENTS if self._is_decorated else ""
         if self.parameters[name].annotation is not _Parameter.empty:
-            kind = inspect.formatannotation(self._codecs[name].annotation)
+            kind = inspect.formatannotation(annotation := self._codecs[name].annotation)
+            if is_mismatch(annotation, value, error):
+                return InvalidArguments(
+                    f"{self._name} was not enqueued: argument {name!r} doesn't match its "
+                    f"annotation ({why}). {given} The parameter takes {kind}. Pass a value of "
+                    f"just that type, or change the annotation.{others}"
+                )
             advice = f"The parameter takes {kind}. Pass a value of just that type"
         elif "how to rebuild" in why or "come back as" in why:
             advice = "Annotate the parameter with the value's type"
@@ -331,8 +338,7 @@ class Signature:
             advice = "Pass plain data"
         return InvalidArguments(
             f"{self._name} was not enqueued: argument {name!r} can't travel as JSON ({why}). "
-            f"{given} {advice}, give its class an app.codec(...), or pass an id."
-            + (_OTHER_ARGUMENTS if self._is_decorated else "")
+            f"{given} {advice}, give its class an app.codec(...), or pass an id.{others}"
         )
 
     def _parameter_codec(self, name: str) -> Codec:

@@ -10,7 +10,7 @@ import msgspec
 
 from duly.model.codec import plain, tags
 from duly.model.codec.custom import CustomTypes
-from duly.model.codec.errors import DecodeFailed, SerializationError, UnknownClass
+from duly.model.codec.errors import DecodeFailed, Mismatch, SerializationError, UnknownClass
 from duly.model.codec.plain import EXACT, Loss, canonical
 
 __all__ = ["MAX_BYTES", "Codec", "SerializationError", "canonical"]
@@ -91,7 +91,8 @@ class Codec:
             compare(tree, back)
         except Exception as error:  # Users' codecs, validators and == all run here.
             is_ours = isinstance(error, SerializationError)
-            refusal = SerializationError(f"{'' if is_ours else f'{type(error).__name__}: '}{error}")
+            kind = Mismatch if isinstance(error, Mismatch) else SerializationError
+            refusal = kind(f"{'' if is_ours else f'{type(error).__name__}: '}{error}")
             refusal.arrival, refusal.secrets = tuple(arrival), secrets
             raise refusal from None
         # What it arrives as may need no tags, like the list for a tuple, or a lazy string's text.

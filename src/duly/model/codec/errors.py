@@ -13,8 +13,14 @@ class SerializationError(Exception):
     secrets: Sequence[object] = ()  # Those in the value that only their type gives away.
 
 
-def misfit(why: str, path: str) -> SerializationError:
-    return SerializationError(f"{why} - at `${path}`" if path else why)
+class Mismatch(SerializationError):
+    """The value is not what its annotation asks for, though it might travel under another."""
+
+
+def misfit(
+    why: str, path: str, kind: type[SerializationError] = SerializationError
+) -> SerializationError:
+    return kind(f"{why} - at `${path}`" if path else why)
 
 
 class UnknownClass(Exception):

@@ -15,7 +15,7 @@ import msgspec
 
 from duly.model.codec import classes, plain, scalars, tags
 from duly.model.codec.custom import CustomType, CustomTypes
-from duly.model.codec.errors import DecodeFailed, SerializationError, UnknownClass, misfit
+from duly.model.codec.errors import DecodeFailed, Mismatch, SerializationError, UnknownClass, misfit
 from duly.model.codec.writing import step
 
 _JSON = (str, int, float, bool, type(None), list, dict)
@@ -83,7 +83,7 @@ class Reader:
         except (SerializationError, DecodeFailed):
             raise
         except Exception as error:  # Users' validators run here, and may raise anything.
-            raise misfit(str(error) or type(error).__name__, path) from None
+            raise misfit(str(error) or type(error).__name__, path, Mismatch) from None
         return result
 
     def _read(self, value: Any, hint: Any, path: str) -> Any:
@@ -139,7 +139,7 @@ class Reader:
                 except SerializationError as error:
                     problems[_name(hint)] = error
         reasons = "; ".join(f"as {name}, {error}" for name, error in problems.items())
-        raise SerializationError(f"it fits no member of the union: {reasons}")
+        raise Mismatch(f"it fits no member of the union: {reasons}")
 
     def _literal(self, value: Any, choices: tuple[Any, ...], path: str) -> Any:
         is_subclass = type(value) is Named and value.tag == tags.SUBCLASS
@@ -153,7 +153,7 @@ class Reader:
                 return own
             if is_member == is_subclass or not self._exact:
                 return choice
-        raise misfit(f"Expected one of {', '.join(map(repr, choices))}", path)
+        raise misfit(f"Expected one of {', '.join(map(repr, choices))}", path, Mismatch)
 
     def _key(self, key: Any, hint: Any, path: str) -> Any:
         if type(key) is str and classes.unwrapped(hint)[0] in (int, float) and not self._exact:
@@ -167,7 +167,7 @@ class Reader:
         if kind is tuple and arguments and arguments[-1] is not ...:
             hints = list(arguments)
         if len(hints) != len(value):
-            raise misfit(f"Expected {len(hints)} items, got {len(value)}", path)
+            raise misfit(f"Expected {len(hints)} items, got {len(value)}", path, Mismatch)
         members = [self.read(it, hints[n], f"{path}[{n}]") for n, it in enumerate(value)]
         return (kind if kind in _SEQUENCES else type(value))(members)
 
@@ -261,7 +261,7 @@ class Reader:
         fields = classes.fields_of(hint)
         for name, field in fields.items():
             if field.is_required and name not in value:
-                raise misfit(f"Object missing required field `{name}`", path)
+                raise misfit(f"Object missing required field `{name}`", path, Mismatch)
         return {
             name: self.read(member, fields[name].hint, step(path, name))
             for name, member in value.items()
@@ -316,7 +316,7 @@ def _adapter(hint: Any) -> Any:
 
 def _require_known(value: dict[Any, Any], hint: Any, path: str) -> None:
     if unknown := value.keys() - classes.fields_of(hint).keys():
-        raise misfit(f"{_name(hint)} has no field `{min(unknown, key=str)}`", path)
+        raise misfit(f"{_name(hint)} has no field `{min(unknown, key=str)}`", path, Mismatch)
 
 
 def _is_abstract(kind: Any, value: object) -> bool:
@@ -357,4 +357,4 @@ def _name(hint: Any) -> str:
 
 def _unexpected(value: Any, hint: Any, path: str) -> SerializationError:
     got = value.name.rpartition(":")[2] if type(value) is Named else type(value).__name__
-    return misfit(f"Expected `{_name(hint)}`, got `{got}`", path)
+    return misfit(f"Expected `{_name(hint)}`, got `{got}`", path, Mismatch)

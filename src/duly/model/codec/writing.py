@@ -12,7 +12,7 @@ import msgspec
 from duly.model.codec import scalars, tags
 from duly.model.codec.classes import field_names, lost_attributes
 from duly.model.codec.custom import CustomType, CustomTypes
-from duly.model.codec.errors import SerializationError, misfit
+from duly.model.codec.errors import Mismatch, SerializationError, misfit
 from duly.model.codec.plain import EXACT, MAX_DEPTH, is_model, is_secret_class
 
 _BASES: dict[type, Any] = {str: str.__str__, int: int.__int__, float: float.__float__}
@@ -156,7 +156,7 @@ def compare(sent: Any, back: Any, path: str = "") -> None:
         return None
     if _class_of(sent) != _class_of(back):
         before, after = (getattr(it, "__name__", it) for it in map(_class_of, (sent, back)))
-        raise misfit(f"a value of type {before} would come back as {after}", path)
+        raise misfit(f"a value of type {before} would come back as {after}", path, Mismatch)
     if tag in tags.NAMED:
         return compare(body[1], back_body[1], path)
     if type(body) is list and len(body) == len(back_body):
