@@ -204,3 +204,12 @@ def test_the_command_line_takes_them_and_shows_them(local):
     said = local.refusal("enqueue", "shop.quick", "--header", "hunter2")
     assert "NAME=VALUE" in said
     assert "hunter2" not in said
+
+
+def test_a_calls_soft_time_out_outlasts_the_dead_letters(desk):
+    job = desk.job(soft_timeout="1m", retry=duly.Retry(attempts=1))
+    handle = job.with_options(soft_timeout="5s").enqueue()
+    desk.finish(*desk.claim(), error=OSError())
+    assert retry_dead(desk.store, desk.store.read([handle.id])) == 1
+    [task] = desk.claim()
+    assert task.definition.soft_timeout == 5

@@ -181,3 +181,13 @@ def test_of_several_workers_one_shows_each_tick_to_middleware_and_hooks(local):
         local.wait_for("enqueued", job_id)
     seen = local.keys("seen")
     assert seen[: max(map(seen.index, ran)) + 1] == sorted(ran, key=seen.index)
+
+
+@pytest.mark.parametrize("has_the_job", [True, False])
+def test_a_stored_schedule_keeps_both_time_outs(desk, has_the_job):
+    job, ticker = desk.job(soft_timeout="1m"), desk if has_the_job else desk.another()
+    call = job.with_options(timeout="7s", soft_timeout="5s").prepare("tick")
+    desk.app.schedule("short", call, duly.Every("1m"))
+    ticker.run_tasks(60)
+    [task] = desk.claim()
+    assert (task.definition.timeout, task.definition.soft_timeout) == (7, 5)

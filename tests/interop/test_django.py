@@ -275,6 +275,7 @@ def test_the_commands_answer_as_dulys_own_do(site):
         ("DULY = {'database': 'jobs'}", "an alias in DATABASES: default"),
         ("TASKS['default']['OPTIONS'] = {}", "put 'within': {'default': '5m'}"),
         ("TASKS['default']['OPTIONS'] = {'within': '5m'}", "like {'within': {'default'"),
+        ("TASKS['default']['OPTIONS']['on_dead'] = 'x'", "no 'on_dead'. Declare"),
         ("TASKS['default']['OPTIONS']['within']['slow'] = 'soon'", "['OPTIONS'] can't be used"),
         ("DATABASES['default']['NAME'] = ':memory:'", "Or set DULY = {'url': ...}"),
     ],

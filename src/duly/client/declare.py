@@ -394,12 +394,12 @@ def check_rules(job: Definition, others: Iterable[Definition]) -> None:
 def check_schedule(jobs: Mapping[str, Definition], name: str, cron: Cron, options: Options) -> None:
     if name in jobs and jobs[name].cron:
         raise InvalidJob(f"The code has a schedule named {name!r}. Choose another name.")
-    kept = "priority", "expires", "queue", "headers", "timeout"
+    kept = "priority", "expires", "queue", "headers", "timeout", "soft_timeout"
     if cron.args or options != Options(**{it: getattr(options, it) for it in kept}):
         raise InvalidArguments(
             "A schedule takes its arguments from job.prepare(...), not from args=, and of the "
-            "options only within=, queue=, headers=, timeout=, priority= and a duration for "
-            "expires=."
+            "options only within=, queue=, headers=, timeout=, soft_timeout=, priority= and a "
+            "duration for expires=."
         )
 
 

@@ -222,7 +222,7 @@ class CronScheduler:
             # Store it as it is. A worker will park it, where `status` shows it.
             call = schedule.queue, schedule.job, schedule.payload
             meta = Metadata(expires=options.expires, origin=origin, timeout=options.timeout)
-            meta.headers = dict(options.headers)
+            meta.headers, meta.soft_timeout = dict(options.headers), options.soft_timeout
             insert = Insert(ticks.job, *call, priority=options.priority, meta=meta.dump())
             return Entry(ticks.job, insert)
 

@@ -37,6 +37,7 @@ class StoredSchedule(Struct, omit_defaults=True):
     is_queue_chosen: bool = False  # Otherwise its jobs follow the code to another queue.
     headers: dict[str, str] = {}
     timeout: float | None = None
+    soft_timeout: float | None = None
 
 
 class Schedule(Struct, frozen=True):
@@ -133,7 +134,8 @@ def add(
         job.name, job.queue, payload.decode(), *when, options.priority, options.expires
     )
     wanted.is_queue_chosen = bool(options.queue)
-    wanted.headers, wanted.timeout = dict(options.headers), options.timeout
+    wanted.headers = dict(options.headers)
+    wanted.timeout, wanted.soft_timeout = options.timeout, options.soft_timeout
     while True:
         stored = parse(SCHEDULE + name, (yield from read_record(SCHEDULE + name)), StoredSchedule)
         if stored and replace(stored, since=0, start=0) == wanted:
@@ -173,6 +175,7 @@ def _parsed(name: str, text: str | None, enabled: bool) -> Schedule | None:
         queue=it.queue if it.is_queue_chosen else "",
         headers=it.headers,
         timeout=it.timeout,
+        soft_timeout=it.soft_timeout,
     )
     call = it.job, it.queue, it.payload.encode(), options
     return Schedule((name,), cron, *call, enabled, text, it.since)

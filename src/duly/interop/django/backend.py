@@ -61,6 +61,11 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
         super().__init__(alias, {"QUEUES": [], **params})
         self._setting = f"TASKS[{alias!r}]['OPTIONS']"
         targets = self.options.get("within", {})
+        if "on_dead" in self.options:
+            raise ImproperlyConfigured(
+                f"{self._setting} takes no 'on_dead'. Declare that task as a job instead, "
+                "with @app.job(on_dead=...)."
+            )
         if self.options.keys() - set(_OPTIONS) or not isinstance(targets, Mapping):
             raise ImproperlyConfigured(
                 f"{self._setting} takes {', '.join(_OPTIONS)}. 'within' says how soon each "
