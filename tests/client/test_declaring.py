@@ -133,6 +133,7 @@ def test_a_job_in_a_script_is_named_for_its_file(tmp_path):
 def test_importing_duly_and_declaring_an_app_loads_no_driver_or_cli_library(tmp_path):
     source = "import duly, sys; duly.App('redis://host'); duly.App(); print(*sys.modules)"
     heavy = {"redis", "sqlite3", "typer", "rich", "yaml", "psutil", "asyncio", "pydantic"}
+    heavy |= {"duly.client.celery_names", "duly.features.cron.schedules", "heapq"}
     assert not heavy & set(python(tmp_path, "-c", source).split())
 
 

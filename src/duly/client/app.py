@@ -18,7 +18,6 @@ from duly.client.job import Job, checked_key
 from duly.client.middleware import check_middleware
 from duly.client.options import unknown_option
 from duly.client.workflow import Workflow, WorkflowHandle, find_workflow
-from duly.features.cron import schedules
 from duly.model.callables import entry_point, signature_of
 from duly.model.controls import (
     Concurrency,
@@ -359,6 +358,8 @@ class App:
         return await self._core.arun(self._get(job_id))
 
     def _schedule(self, name: str, call: Call, cron: Cron | str) -> Operation[None]:
+        from duly.features.cron import schedules
+
         core, cron = self._core, declare.cron_of(cron)
         check_call(core, call)
         check_printable_name(name, "job")
@@ -366,6 +367,8 @@ class App:
         return schedules.add.operation(name, call._definition, call._payload, call._options, cron)
 
     def _unschedule(self, name: str) -> Operation[bool]:
+        from duly.features.cron import schedules
+
         return schedules.remove.operation(storable(str(name), 200))
 
     def _get(self, job_id: str) -> Operation[Handle[Any] | None]:

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from duly.client.core import Core
 from duly.client.job import Job
-from duly.features.cron.schedules import payload_of
 from duly.features.on_dead import handler_for
 from duly.model.callables import enclosed, entry_point, is_decorated, layers, signature_of
 from duly.model.controls import Concurrency, Debounce, Key, Limit, Rate, Unique, argument_names
@@ -381,6 +380,8 @@ def check_rules(job: Definition, others: Iterable[Definition]) -> None:
                     "with a different count, period or number of keys. Make it once, for both."
                 )
     if job.cron:
+        from duly.features.cron.schedules import payload_of
+
         try:
             payload_of(job, job.cron)
         except InvalidArguments as error:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Generic, Never, TypeVar, overload
 
 from duly.brokers import job_records
-from duly.client import celery_names, notices, signals
+from duly.client import notices, signals
 from duly.client.core import Core
 from duly.features.batches.status import state_of
 from duly.features.cancel import cancel, progress_of
@@ -48,6 +48,8 @@ class Handle(Generic[R]):
     if not TYPE_CHECKING:  # Or a type checker would accept any name.
 
         def __getattr__(self, name: str) -> Never:
+            from duly.client import celery_names
+
             raise celery_names.missing(self, name, celery_names.OF_A_HANDLE)
 
     def __eq__(self, other: object) -> bool:

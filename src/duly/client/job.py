@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Generic, Never, ParamSpec, TypeVar
 from msgspec.structs import replace
 
 from duly.brokers import routing
-from duly.client import celery_names, pickling
 from duly.client import options as checks
+from duly.client import pickling
 from duly.client.core import Core
 from duly.client.enqueue import Call, asend, send
 from duly.client.handle import Handle
@@ -143,6 +143,8 @@ class Enqueuer(Generic[P, R]):
     if not TYPE_CHECKING:  # Or a type checker would accept any name.
 
         def __getattr__(self, name: str) -> Never:
+            from duly.client import celery_names
+
             raise celery_names.missing(self, name, celery_names.OF_A_JOB)
 
     def _copies(self, call: Call) -> Operation[list[Call]]:
