@@ -25,7 +25,7 @@ from duly.model.ids import is_broker_id
 from duly.model.jobs import StoredJob
 from duly.model.queues import Catalog
 from duly.runtime import loops, off_loop
-from duly.runtime.batching import Batcher
+from duly.runtime.batching import RequestBatcher
 from duly.runtime.operations import Blocking, Operation, run
 from duly.runtime.threads import join_calls
 from duly.stores import open_store
@@ -100,7 +100,7 @@ class Core:
         self.external_metrics: QueueMetrics | None = None  # Of a system that is not Duly.
         self.brokers = Brokers(namespace, self.catalog)
         self._placed: dict[str, str | None] = {}
-        self.batcher = Batcher(lambda: self.store, f"The store at {redact(url)}")
+        self.batcher = RequestBatcher(lambda: self.store, f"The store at {redact(url)}")
         self.open_store: Callable[[], Store] = self._own_store
         self._opened: list[Store] = []
         self.health_checks: list[Callable[[], list[str]]] = []  # Each gives warnings.

@@ -9,7 +9,7 @@ from duly.client.core import Core
 from duly.model.definition import Definition
 from duly.model.errors import InvalidArguments, needs_extra
 from duly.model.units import Duration
-from duly.runtime.batching import Batcher
+from duly.runtime.batching import RequestBatcher
 from duly.runtime.operations import run
 from duly.stores.urls import redact
 
@@ -85,8 +85,8 @@ class Sidekiq(_System):
         return await self._batcher.arun(push(job, args, queue, delay, at, active_job))
 
     @cached_property
-    def _batcher(self) -> Batcher:
-        return Batcher(lambda: self._client, f"Sidekiq's Redis at {self._shown}")
+    def _batcher(self) -> RequestBatcher:
+        return RequestBatcher(lambda: self._client, f"Sidekiq's Redis at {self._shown}")
 
     @cached_property
     def _client(self) -> "SidekiqClient":

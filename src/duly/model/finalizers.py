@@ -130,6 +130,15 @@ def wait_again(
     ]
 
 
+def request_to_stop(job: StoredJob, meta: Metadata) -> Move:
+    """A running job stays with its owner until it has really stopped. It fails if there is none.
+
+    The new version makes the store refuse whatever outcome the owner had in mind, so the request
+    can't be missed.
+    """
+    return Move(job.id, job.version, State.RUNNING, owner=job.owner, meta=meta.dump())
+
+
 def cancel_and_record(job: StoredJob, meta: Metadata, now: float) -> list[Change]:
     recorded = history.cancellation(job, meta, now), _notice(job, meta)
     return [cancelled(job, meta), *recorded, *close_steps(job.id, meta)]

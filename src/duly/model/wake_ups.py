@@ -48,7 +48,8 @@ def timer(name: str, at: float, lags: Lags) -> Put:
 
 
 def time_of(timer_key: str) -> float:
-    return int(timer_key[len(TIMER) : len(TIMER) + 13]) / 1000
+    """Of a limit's timer, or of the end of a step's wait."""
+    return int(timer_key.partition("/")[2][:13]) / 1000
 
 
 def lanes_entered(groups: Iterable[Group]) -> dict[str, float | None]:

@@ -49,7 +49,7 @@ class Deadline:
             self._made_up = not answered_at  # A server that doesn't use the time gets no more.
 
 
-class Batcher:
+class RequestBatcher:
     """Its threads are its own: a server that hangs takes none from an event loop's executor."""
 
     def __init__(self, target: Callable[[], object], name: str) -> None:

@@ -1,7 +1,7 @@
 """Cancelling a job that is in the store."""
 
-from duly.model.changes import Drop, Move
-from duly.model.finalizers import cancel_and_record
+from duly.model.changes import Drop
+from duly.model.finalizers import cancel_and_record, request_to_stop
 from duly.model.jobs import ENDED, Cancellation, State, meta_of, storable
 from duly.model.keys import PROGRESS
 from duly.runtime.operations import Operation
@@ -14,9 +14,7 @@ def cancel_stored(job_id: str, reason: str, force: bool) -> Operation[bool]:
         meta = meta_of(job)
         forced = force or bool(meta.cancel and meta.cancel.force)
         meta.cancel = Cancellation(storable(str(reason), 1000), forced)
-        # A running job stays with its owner until it has really stopped. Its new version makes
-        # the store refuse whatever outcome the owner had in mind, so the request can't be missed.
-        request = Move(job.id, job.version, State.RUNNING, owner=job.owner, meta=meta.dump())
+        request = request_to_stop(job, meta)
         if job.state is State.RUNNING and (yield from apply([request], repeatable=True)):
             return True
         # With its version unchanged, the request can only have failed for want of a live owner.

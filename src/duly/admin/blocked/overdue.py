@@ -1,7 +1,8 @@
 """Finding the jobs that should have been woken, by a time-out or a signal, and were not."""
 
-from duly.features.steps.inbox import WakeUp, time_of
+from duly.features.steps.inbox import WakeUp
 from duly.model.keys import WAIT_ENDS
+from duly.model.wake_ups import time_of
 from duly.stores.protocol import RecordStore
 from duly.stores.records import parse
 

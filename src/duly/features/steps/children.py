@@ -20,6 +20,7 @@ from duly.model.finalizers import (
     cancel_and_record,
     children_lane,
     children_revised,
+    request_to_stop,
 )
 from duly.model.ids import new_id
 from duly.model.jobs import CHILDREN, ENDED, Cancellation, State, StoredJob, meta_of
@@ -234,9 +235,8 @@ def _detached(job: StoredJob, now: float) -> list[Group]:
         keep = {State.DONE: keep, State.CANCELLED: CANCELLED_KEPT}.get(job.state)
         return [[Move(job.id, job.version, job.state, meta=meta.dump(), keep=keep, ended=job.at)]]
     meta.cancel = meta.cancel or Cancellation(_ORPHANED)
-    # A running job is asked to stop, unless its owner's lease is gone.
-    request = Move(job.id, job.version, State.RUNNING, owner=job.owner, meta=meta.dump())
-    return [*([[request]] if job.owner else []), cancel_and_record(job, meta, now)]
+    cancel = cancel_and_record(job, meta, now)
+    return [[request_to_stop(job, meta)], cancel] if job.owner else [cancel]
 
 
 def _ids_of(state: Saved) -> Iterator[tuple[str, ...]]:

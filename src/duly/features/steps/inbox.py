@@ -92,10 +92,6 @@ def wake_up_key(job_id: str, at: float) -> str:
     return f"{WAIT_ENDS}{round(at * 1000):013}/{job_id}"
 
 
-def time_of(wake_up: str) -> float:
-    return int(wake_up[len(WAIT_ENDS) : len(WAIT_ENDS) + 13]) / 1000
-
-
 def time_out(job_id: str, name: str, queue: str, at: float) -> Put:
     return Put(
         wake_up_key(job_id, at), dump(WakeUp(job_id, lane_of(job_id, name), new_id(), queue))

@@ -5,11 +5,12 @@ import time
 from itertools import islice
 
 from duly.features.steps import inbox
-from duly.features.steps.inbox import WakeUp, time_of
+from duly.features.steps.inbox import WakeUp
 from duly.model.changes import Change, Drop, Move
 from duly.model.jobs import State, StoredJob
 from duly.model.keys import WAIT_ENDS
 from duly.model.routes import split
+from duly.model.wake_ups import time_of
 from duly.runtime.operations import Operation, run
 from duly.stores.protocol import JobStore
 from duly.stores.records import parse
