@@ -108,12 +108,14 @@ class Dispatcher:
                     cycle.doubted -= self._claims.elsewhere | take_overs.pending.keys()
                     cycle.reconcile(self._now())
             except LeaseLost:
+                self._claims.unstarted = []
                 cycle.abandon()
                 self._halt()
                 self._statistics.abandon()
                 take_overs.pending.clear()
                 self._claim_at = math.inf
             except Error as error:
+                self._start_claimed()
                 store_outage.failed(error, self)
                 self._report_health(is_claiming=False)
                 self._claim_at = 0
@@ -172,6 +174,7 @@ class Dispatcher:
         return self._inbox.get(timeout=max(0, until - time.monotonic()))
 
     def _obey(self, order: object) -> None:
+        self._start_claimed()  # An order must find a task for each job that this child holds.
         match order:
             case Wake.NOTHING_FOUND if time.monotonic() < min(self._rest_until, self._claim_at):
                 self._wait_again()
@@ -248,7 +251,8 @@ class Dispatcher:
         is_open = not (self._shutdown.is_quiet or self.reporter.hooks.are_backed_up())
         request = self._claims.to_claim(cycle.tasks.values(), paused, is_open)
         self._statistics.before_exchange(self._now())
-        reply, settled, woke_lanes = cycle.exchange(request, self.reporter.catch_up)
+        reply, settled, woke_lanes = cycle.exchange(request, self._meanwhile)
+        self._start_claimed()
         self._statistics.answered(reply)
         if woke_lanes:
             self._scheduler.hurry_limiter()
@@ -258,6 +262,11 @@ class Dispatcher:
             self._report_health(is_claiming=True)
         self.reporter.settled(settled, reply.now)
         self._claims.routed.note(reply.jobs)
+        if len(reply.jobs) == self._claims.half:
+            self._claims.unstarted, self._claim_at = reply.jobs, 0
+            if cycle.doubted or not is_open:  # Either might hand back a job that has no task.
+                self._start_claimed()
+            return
         tasks = self._start(reply.jobs, self._quarantine)
         if len(tasks) == len(reply.jobs) and not (cycle.buffer.unsettled or cycle.doubted):
             linger.claimed(request, tasks, time.monotonic())
@@ -280,6 +289,15 @@ class Dispatcher:
         wanted = self._claims.to_wait_for(self._cycle.tasks.values(), self._scheduler.paused)
         self._waiter.wait_for(wanted, but_for={})
         self._claim_at = min(self._rest_until, time.monotonic() + 2 * _POLL)
+
+    def _meanwhile(self) -> None:
+        self._start_claimed()
+        self.reporter.catch_up()
+
+    def _start_claimed(self) -> None:
+        if jobs := self._claims.unstarted:
+            self._claims.unstarted = []
+            self._start(jobs, self._quarantine)
 
     def _start(
         self, jobs: list[StoredJob], quarantine: Callable[[Task], None] | None
