@@ -83,9 +83,12 @@ def test_only_the_plain_success_of_a_busy_queues_job_is_held_back(desk):
 
 # Only what the worker hears of can end these waits within the test.
 FOR_LONG = """
+import sys
+
 from duly.worker.dispatcher import dispatcher, linger, waiter
 
-linger._LONGEST = dispatcher._POLL = waiter._PARTIAL_WAIT = 600
+if "pytest" not in sys.modules:  # The test imports this too.
+    linger._LONGEST = dispatcher._POLL = waiter._PARTIAL_WAIT = 600
 
 @app.job(within="100d")
 def patient(key: str) -> None:
