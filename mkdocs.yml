@@ -13,7 +13,7 @@ nav:
   - Starting: [tutorial.md, django.md, fastapi-and-flask.md]
   - Moving over: [from-celery.md, celery-queues.md, from-sidekiq.md, celery.md, sidekiq.md]
   - Writing jobs: [jobs.md, retries.md, arguments.md, process-slots.md, steps.md, batches.md, async.md, safe-jobs.md, testing.md, transactions.md, hooks.md, middleware.md]
-  - When they run: [cron.md, unique.md, debounce.md, limits.md, workflows.md, routing.md]
+  - When they run: [cron.md, unique.md, limits.md, workflows.md, routing.md]
   - Targets: [queues.md, scaling.md, job-logs.md]
   - Back ends: [stores.md, postgres.md, mysql.md, mongodb.md, redis.md, brokers.md, sqs.md, rabbitmq.md]
   - Production:
