@@ -18,5 +18,5 @@ nav:
   - Back ends: [stores.md, postgres.md, mysql.md, mongodb.md, redis.md, brokers.md, sqs.md, rabbitmq.md]
   - Production:
       [checklist.md, upgrading.md, workers.md, logging.md, deploying.md, kubernetes.md, ecs.md, heroku.md, other-platforms.md]
-  - On call: [operating.md, history.md, search.md, dead-letters.md, dashboard.md, alerts.md, monitoring.md, sentry.md, secrets.md]
+  - On call: [operating.md, history.md, dead-letters.md, dashboard.md, alerts.md, monitoring.md, sentry.md, secrets.md]
   - Reference: [guarantees.md, api.md, commands.md, performance.md, architecture.md, storage.md]
