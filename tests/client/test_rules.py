@@ -101,6 +101,6 @@ def test_a_schedule_added_at_run_time_is_checked_too(app):
     job = app.job(within="5s", name="nightly", cron=Cron("@daily", args=(1,)))(charge)
     with pytest.raises(duly.InvalidJob, match="The code has a schedule named 'nightly'"):
         app.schedule("nightly", job.prepare(1), "@daily")
-    with pytest.raises(duly.InvalidArguments, match="only priority="):
+    with pytest.raises(duly.InvalidArguments, match="of the options only"):
         app.schedule("other", job.with_options(delay=5).prepare(1), "@daily")
     assert app._core.store.records("") == {}

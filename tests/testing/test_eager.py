@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -60,6 +61,15 @@ def test_threads_may_enqueue_at_once_and_so_may_a_jobs_own(job, invert, note, ra
     with ThreadPoolExecutor(4) as pool:
         results = [*pool.map(lambda n: invert.enqueue(n).result(), range(1, 21))]
     assert results == [1 / n for n in range(1, 21)]
+
+
+def test_a_result_is_there_though_other_threads_keep_taking_the_turn(jobs, invert):
+    lock = jobs._eager._turn
+    jobs._eager._turn = SimpleNamespace(
+        acquire=lambda blocking=True, timeout=-1: blocking and lock.acquire(timeout=timeout),
+        release=lock.release,
+    )
+    assert invert.enqueue(4).result() == 0.25
 
 
 def test_what_is_not_due_waits_for_the_clock(jobs, define, note, ran):

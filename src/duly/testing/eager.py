@@ -72,6 +72,19 @@ class Eager:
             with self._draining():
                 self.driver.follow(self._drainer.drain(), may_block_loop=True)
 
+    def _catch_up_in_turn(self) -> None:
+        """It keeps the turn that it waited for. Another thread's would end after this call."""
+        __tracebackhide__ = True
+        self._store_committed()
+        if not self._turn.acquire(timeout=_LONGEST_WAIT):
+            return
+        if self._has_work:
+            with self._draining():
+                self.driver.follow(self._drainer.drain(), may_block_loop=True)
+        else:
+            self._turn.release()
+        self.catch_up()
+
     async def acatch_up(self) -> None:
         __tracebackhide__ = True
         self._store_committed()
@@ -173,10 +186,8 @@ class Eager:
             if self._is_on() and IN_WORKER.get():
                 self.driver.follow(self._drainer.drain_inside_job(), may_block_loop=True)
             elif self._is_on():
-                if self._turn.acquire(timeout=_LONGEST_WAIT):
-                    self._turn.release()
                 with _in_call(False):
-                    self.catch_up()
+                    self._catch_up_in_turn()
             return function(*args, **kwargs)
 
         return call
