@@ -4,6 +4,7 @@ import pytest
 
 from duly.model.changes import Append, Drop, Insert, Put, Remove
 from duly.model.jobs import State
+from duly.model.terms import Term
 from duly.stores.protocol import ClaimRequest, Lease
 from duly.stores.redis import node
 from duly.stores.redis.store import RedisStore
@@ -34,6 +35,14 @@ def test_a_senders_first_job_and_its_next_are_stored_alike(store, monkeypatch, m
         assert (job.id, job.name, job.payload, job.meta) == (job_id, 'a "né"\n', b"\xff\n]", meta)
         assert job.enqueued == job.due == store.now()
     assert store.stats().queues.keys() == {"other", "q"}
+
+
+@pytest.mark.parametrize("value", ["/a/b", "a\x7fb", "é\u2028\x01\t"])
+def test_a_search_finds_a_senders_first_job_and_its_next(store, value):
+    for job_id in "first", "next":
+        store.apply([Insert(job_id, "q", "job", meta=f'{{"headers":{{"path":"{value}"}}}}')])
+    found = store.search(("q", State.READY), [Term(f'path":"{value}')])
+    assert [job.id for job in found.jobs] == ["first", "next"]
 
 
 @pytest.mark.parametrize("odd", ["unknown", "a"])

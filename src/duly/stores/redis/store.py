@@ -349,10 +349,15 @@ def _lone_job(groups: Groups) -> Insert | None:
 
 def _around_the_time(job: Insert) -> tuple[bytes, bytes]:
     """A lone job as it is stored, before and after the time of its enqueue."""
-    head = b'[1,"ready",%b,%b,' % (_encode(job.queue), _encode(job.name))
+    head = b'[1,"ready",%b,%b,' % (_quoted(job.queue), _quoted(job.name))
     if job.meta:
-        return head, b',0,0,"",0,"","",%b,0]\n%b' % (_encode(job.meta), job.payload)
+        return head, b',0,0,"",0,"","",%b,0]\n%b' % (_quoted(job.meta), job.payload)
     return head, b",0]\n" + job.payload
+
+
+def _quoted(text: str) -> bytes:
+    """With the escapes that Redis's own JSON has, since a search looks for those."""
+    return _encode(text).replace(b"/", rb"\/").replace(b"\x7f", rb"\u007f")
 
 
 def _uniform(group: Group) -> Sequence[Insert]:
