@@ -1,5 +1,6 @@
 """What an idle worker leaves undone, and what ends its rest."""
 
+import itertools
 import math
 import time
 
@@ -81,6 +82,26 @@ def test_cron_rests_until_a_tick_is_near(idle, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: later)
     scheduler._check()
     assert woken(scheduler) == {"cron"}
+
+
+def test_cron_does_not_oversleep_if_this_machines_clock_is_set_back(idle, monkeypatch):
+    idle.job(cron=duly.Every("1h"))
+    scheduler, _ = rest(idle)
+    set_back, later = time.time() - 1, time.monotonic() + 3598
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: set_back)
+        patch.setattr(time, "monotonic", lambda: later)
+        scheduler._check()
+    assert woken(scheduler) == {"cron"}
+
+
+def test_one_slow_read_does_not_send_an_apps_limiter_to_rest(idle, monkeypatch):
+    idle.job(limits=duly.Concurrency(1))
+    scheduler, _ = rest(idle)
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "monotonic", itertools.count(time.monotonic()).__next__)
+        pause = scheduler._tasks["limiter"].turn()
+    assert pause == 1
 
 
 def fleet(count, queue="q", running=0):

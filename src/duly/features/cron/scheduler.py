@@ -76,26 +76,31 @@ class CronScheduler:
         self._jobs = jobs
         self._enqueuing = enqueuing or Enqueuing()
         self._agenda = Agenda(store, jobs)
-        self._idle_until = 0.0  # By the wall clock, which goes on while a machine is suspended.
+        self._idle_for = 0.0
+        # The wall clock may be set back, and the other stops while a machine is suspended.
+        self._idle_since = time.time(), time.monotonic()
 
     def step(self) -> float:
-        self.released, self._idle_until = False, 0
+        self.released, self._idle_for = False, 0
+        self._idle_since = time.time(), time.monotonic()
         self._agenda.refresh()
         at, schedule = self._agenda.next_check()
         if schedule is None:
-            self._idle_until = math.inf
+            self._idle_for = math.inf
             return _POLL
         now, started = self._store.now(), time.monotonic()
         while schedule and at <= now and time.monotonic() <= started + _LONGEST_PASS:
             self._agenda.checked(schedule, max(self._tick(schedule, now), now + 0.001))
             at, schedule = self._agenda.next_check()
         left = at - now - (time.monotonic() - started)
-        self._idle_until = time.time() + min(left - 3 * _POLL, _LONGEST_REST)
+        self._idle_for = min(left - 3 * _POLL, _LONGEST_REST)
         return min(left + 0.002, _POLL)
 
     def needs_step(self, version: str | None) -> bool:
         """Whether a tick is near, or the schedules are no longer those that it has read."""
-        return time.time() >= self._idle_until or not self._agenda.is_at(version)
+        wall, monotonic = self._idle_since
+        idled = max(time.time() - wall, time.monotonic() - monotonic)
+        return idled >= self._idle_for or not self._agenda.is_at(version)
 
     def upcoming(self, now: float) -> list[tuple[str, Slice]]:
         """The schedules' next jobs, by queue and due time."""

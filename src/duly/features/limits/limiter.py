@@ -33,13 +33,19 @@ class Limiter:
         self._bookmarks: dict[str, Bookmark] = {}
         self._used_at = -math.inf
 
+    @property
+    def is_used(self) -> bool:
+        """Whether the app has limits, or has lately used a group."""
+        return bool(self._declared) or time.monotonic() - self._used_at < _UNUSED_AFTER
+
     def step(self) -> float:
         """Returns how long to wait before the next."""
         self.released, started = False, time.monotonic()
         joined, woken, timers = self._store.records_under([JOINED, WAKE_UP, TIMER], 1)
         now = self._store.now()
+        usual = _POLL if self.is_used else _POLL_WHEN_UNUSED
         # Every process polls, so together they must not overload a store that is already slow.
-        poll = max(self._poll(), min(10 * (time.monotonic() - started), _SLOWEST_POLL))
+        poll = max(usual, min(10 * (time.monotonic() - started), _SLOWEST_POLL))
         next_timer = min(map(time_of, timers), default=math.inf)
         moved = bool(joined) and self._move_joined_steps(now)
         taken = self._inbox.take(now, bool(woken), next_timer <= now)
@@ -67,10 +73,6 @@ class Limiter:
             lags, reminders = admission.again, reminders + admission.reminders
             now = self._store.now() if lags else now
         return lags, reminders
-
-    def _poll(self) -> float:
-        is_used = self._declared or time.monotonic() - self._used_at < _UNUSED_AFTER
-        return _POLL if is_used else _POLL_WHEN_UNUSED
 
     def _move_joined_steps(self, now: float) -> bool:
         """Limited steps whose parents have finished go to their limits' lanes."""

@@ -127,11 +127,13 @@ class Scheduler:
         cron, breaker, version = self.cron, self.breaker, keys.SCHEDULES_VERSION
         edits = Watch([version], test=lambda found: cron.needs_step(found.get(version)))
         failures = Watch([keys.BREAKER], [keys.BREAKER_LANE], lambda it: it or breaker.is_active)
+        wake_ups = [keys.JOINED, keys.WAKE_UP, keys.TIMER]
+        permits = Watch(wake_ups, test=lambda it: it or self.limiter.is_used)
         return {
             "cron": (cron, edits),
             "circuit breaker": (breaker, failures),
             "failure steps": (self.failure_steps, Watch([keys.WORKFLOW_CHECK])),
-            "limiter": (self.limiter, Watch([keys.JOINED, keys.WAKE_UP, keys.TIMER])),
+            "limiter": (self.limiter, permits),
             "limit sweep": (self.sweep, Watch([keys.WAITER], [keys.GROUP_LANE, keys.LIMIT_LANE])),
             "batcher": (self.batcher, Watch(lanes=[keys.FILLING_LANE])),
             "batch sweep": (self.batch_sweep, Watch(lanes=[keys.FILLING_LANE, keys.BATCH_LANE])),
