@@ -18,7 +18,7 @@ from duly.model.jobs import StoredJob
 from duly.runtime import periodic, timing
 from duly.runtime.periodic import store_outage
 from duly.runtime.run import running
-from duly.stores.job_source import JobSource
+from duly.stores.job_source import JobSource, Reply
 from duly.worker import messages
 from duly.worker.dispatcher.claims import ClaimPlanner
 from duly.worker.dispatcher.cycle import Cycle
@@ -270,8 +270,12 @@ class Dispatcher:
         tasks = self._start(reply.jobs, self._quarantine)
         if len(tasks) == len(reply.jobs) and not (cycle.buffer.unsettled or cycle.doubted):
             linger.claimed(request, tasks, time.monotonic())
+        self._plan_next_claim(reply, is_idle=len(reply.jobs) < request.slots)
+
+    def _plan_next_claim(self, reply: Reply, is_idle: bool) -> None:
+        """Sets the latest time for it. With a slot free, the waiter may bring that forward."""
+        cycle, paused, linger = self._cycle, self._scheduler.paused, self._linger
         pause = math.inf if reply.next_due is None else reply.next_due - reply.now + 0.001
-        is_idle = len(reply.jobs) < request.slots
         # While the waiter waits, the end of its wait is the poll.
         poll = _RETRY if cycle.buffer.unsettled else 2 * _POLL if is_idle else _POLL
         if cycle.handover.is_pending:  # On a busy worker, it rides along with the next outcomes.

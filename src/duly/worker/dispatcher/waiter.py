@@ -39,9 +39,8 @@ class Waiter:
         if request := self.request:
             timeout = _PARTIAL_WAIT if self.left_out else _WAIT
             if self._has_found and request.look_every > LOOK_EVERY:
-                timeout *= (
-                    random.random()
-                )  # Or those that ran out of jobs together would keep step.
+                # Workers that ran out of jobs together must not go on polling at the same moments.
+                timeout *= random.random()
             self._has_found = self._source.wait(request, timeout)
             self._on_end(self._has_found)
         return math.inf
