@@ -54,6 +54,11 @@ def test_only_a_queue_that_is_busy_and_has_no_backlog_lingers(desk, claims, ling
     assert (SLOW in linger.queues) == lingers
 
 
+def test_a_claim_that_a_store_may_have_cut_for_its_size_may_have_left_a_backlog(desk):
+    call = desk.job(within="5m").prepare("x" * 900_000)
+    assert not after_claims(desk, (0, [call] * 5)).queues
+
+
 def test_a_queue_that_fills_its_own_share_of_the_slots_may_have_a_backlog(desk):
     desk.app.queue(within="5m", concurrency=4)
     desk.app.queue(within="1h")

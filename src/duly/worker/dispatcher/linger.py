@@ -15,6 +15,7 @@ from duly.worker.plan import Plan
 _SHARE, _LONGEST = 1 / 1000, 0.05  # Of a target, and in seconds.
 _SHORTEST = 0.002  # A round trip takes about as long.
 _BUSY = 3  # Jobs within one such wait.
+_LARGE = 2**20  # Bytes. A store may cut a larger claim short, and leave a backlog.
 
 
 class Linger:
@@ -35,7 +36,7 @@ class Linger:
                 if queue not in self._claimed_at:
                     self._claimed_at[queue] = deque(maxlen=_BUSY)
                 self._claimed_at[queue].append(now)
-        if has_backlog:
+        if has_backlog or sum([len(task.job.payload) for task in tasks]) > _LARGE:
             return
         for queue, times in [*self._claimed_at.items()]:
             if now - times[-1] > self._spans[queue]:
