@@ -13,6 +13,7 @@ from duly.runtime import timing
 from duly.stores import open_store
 from duly.stores.mysql import crowding
 from duly.stores.mysql.crowding import Crowding
+from duly.stores.mysql.transaction import MysqlTransaction
 from duly.stores.protocol import ClaimRequest, Lease
 from duly.stores.workers import live_workers
 from tests.support.databases import MysqlServer
@@ -196,6 +197,25 @@ def test_a_crowded_claim_holds_a_turn_and_goes_ahead_if_none_comes(server, proje
             waiting = "SELECT 1 FROM information_schema.processlist WHERE state = 'User lock'"
             wait_until(lambda: server.sql(waiting), "the claim to wait for its turn")
             assert second.result() == ["b"]
+
+
+def test_a_process_that_stalls_after_its_commit_holds_no_turn(server, project_on, monkeypatch):
+    monkeypatch.setattr(crowding, "AT_ONCE", 1)
+    project = project_on(server.url)
+    store, taken = project.store, []
+    store.heartbeat([Lease("owner", 60, new=True)])
+
+    def commit_and_stall(*arguments, commit=MysqlTransaction.commit):
+        commit(*arguments)
+        with closing(store._server._connect()) as connection:
+            connection.deadline = time.monotonic() + 30
+            taken.append(bool(Crowding(project.namespace)._take(connection, "q")))
+
+    store._crowding.is_crowded = True
+    with monkeypatch.context() as patch:
+        patch.setattr(MysqlTransaction, "commit", commit_and_stall)
+        store.exchange("owner", 1, [], ClaimRequest(1, [("q", 1)]))
+    assert taken == [True]
 
 
 def test_an_idle_worker_does_not_claim_and_still_finds_a_job_for_its_own_host(server, project_on):

@@ -32,13 +32,14 @@ class Crowding:
         self.is_crowded = took > max(_SLOW, _SLOWER * self._quickest)
 
     @contextmanager
-    def turn(self, connection: MysqlConnection, queue: str) -> Iterator[None]:
-        """For one transaction. If that fails its connection is closed, which frees the lock."""
+    def turn(self, connection: MysqlConnection, queue: str) -> Iterator[list[str]]:
+        """For one transaction. If that fails its connection is closed, which frees the lock.
+
+        Gives the statements to send with the commit, so that a stall after it holds no lock.
+        """
         started = time.monotonic()
         lock = self._take(connection, queue) if self.is_crowded else None
-        yield
-        if lock:
-            connection.ask(f"DO RELEASE_LOCK({lock})")
+        yield [f"DO RELEASE_LOCK({lock})"] if lock else []
         self.note(time.monotonic() - started)
 
     def _take(self, connection: MysqlConnection, queue: str) -> str | None:

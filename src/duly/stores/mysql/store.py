@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -157,10 +156,12 @@ class MysqlStore(InterpretedSqlStore):
 
     def _run(self, mode: Mode, work: Callable[[MysqlTransaction], T], claims_from: str = "") -> T:
         def attempt(connection: MysqlConnection) -> T:
-            with self._crowding.turn(connection, claims_from) if claims_from else nullcontext():
+            if not claims_from:
                 return transact(connection)
+            with self._crowding.turn(connection, claims_from) as release:
+                return transact(connection, *release)
 
-        def transact(connection: MysqlConnection) -> T:
+        def transact(connection: MysqlConnection, *after_commit: str) -> T:
             if mode.endswith("write"):
                 about_to_send()
             db = MysqlTransaction(connection, self._namespace, mode)
@@ -170,7 +171,7 @@ class MysqlStore(InterpretedSqlStore):
             result = work(db)
             if db.appended:
                 MysqlHistoryTable(db).append(db.appended, db.now)
-            db.commit()
+            db.commit(*after_commit)
             return result
 
         try:

@@ -80,12 +80,12 @@ class MysqlTransaction(SqlWriter):
             self._flush()
         self._append(sql, values)
 
-    def commit(self) -> None:
+    def commit(self, *afterwards: str) -> None:
         if counts := {place: jobs for place, jobs in self.count_changes.items() if jobs}:
             sql, values = insert_counts(counts)
             self.write(sql, *values)
         if not self._is_quick:
-            self._buffer += ["COMMIT", f"SET wait_timeout = {IDLE_TIMEOUT}"]
+            self._buffer += ["COMMIT", *afterwards, f"SET wait_timeout = {IDLE_TIMEOUT}"]
             self._flush(commits=self._writes)
         self._connection.reusable = True
 
