@@ -12,7 +12,7 @@ from tests.chaos.ledger import note
 LEDGER, NODE = os.environ["CHAOS_LEDGER"], os.environ["CHAOS_NODE"]
 PIDS = [os.getpid(), os.getppid()]  # A forked slot inherits its child's.
 
-app = duly.App()
+app = duly.App(history=os.environ["CHAOS_HISTORY"])
 app.queue(within="5s", concurrency=SLOTS)
 app.queue(SCALED, concurrency=SLOTS, max_workers=2, scaling=duly.Depth(3, cooldown="2s"))
 

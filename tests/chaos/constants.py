@@ -13,5 +13,6 @@ ITEMS = 8
 QUIET = 0.5  # Of the debounced job.
 ROUNDING = 0.002  # Stores keep whole milliseconds.
 LEASE = 4.0
+SOAK_KEPT = 180  # Seconds, in place of the hours or days that history and records are kept.
 # A job is held from its claim until its outcome is stored, which the ledger sees neither of.
 MARGIN = 1.0

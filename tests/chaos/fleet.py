@@ -12,7 +12,7 @@ import psutil
 
 from duly.stores import open_store
 from tests.chaos.backends import BACKENDS
-from tests.chaos.constants import LEASE, SCALED
+from tests.chaos.constants import LEASE, SCALED, SOAK_KEPT
 from tests.chaos.ledger import Ledger
 from tests.support.project import is_gone
 from tests.support.proxy import Proxy
@@ -23,6 +23,8 @@ WORKER = *DULY, "worker", "-q", "within_5_seconds"
 AUTOSCALER = *DULY, "autoscale", "--platform", "local", "--only", SCALED, "--tick", "1s"
 # Faults are over sooner if leases are shorter, and so more of them fit in a run.
 SHORT_TIMING = {"LEASE": LEASE, "HEARTBEAT": LEASE / 10, "MAINTENANCE": 1}
+_SHORTEN_TIMING = f"from duly.runtime import timing; vars(timing).update({SHORT_TIMING})"
+_SHORTEN_RETENTION = f"from tests.chaos import retention; retention.shorten({SOAK_KEPT})"
 
 
 class Node:
@@ -71,11 +73,8 @@ class Fleet(ExitStack):
         with ExitStack() as stack:
             self.ledger.path.touch()
             self.services = BACKENDS[self._backend](stack, self.folder, self._settings)
-            timing = [
-                f"timing.{name} = {value}" for name, value in SHORT_TIMING.items() if self.faulty
-            ]
-            source = "\n".join(["from duly.runtime import timing", *timing])
-            (self.folder / "sitecustomize.py").write_text(source)
+            start_up = _SHORTEN_TIMING if self.faulty else _SHORTEN_RETENTION
+            (self.folder / "sitecustomize.py").write_text(start_up)
             self.cli("migrate")
             self.store = open_store(self.environment("")["DULY_URL"], "default")
             stack.callback(self.store.close)
@@ -91,6 +90,7 @@ class Fleet(ExitStack):
             "DULY_URL": f"sqlite:///{self.folder}/duly.db",
             "CHAOS_LEDGER": str(self.ledger.path),
             "CHAOS_NODE": node,
+            "CHAOS_HISTORY": "1d" if self.faulty else f"{SOAK_KEPT}s",
         }
         for service, end in zip(self.services, links or self.services, strict=True):
             found |= service.through(end.port)

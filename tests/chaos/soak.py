@@ -1,5 +1,6 @@
 """The workload with no faults, on several back ends at once, watched for anything that grows."""
 
+import json
 import statistics
 import time
 from contextlib import ExitStack, suppress
@@ -14,9 +15,9 @@ from tests.support.waiting import wait_until
 CALLS_A_SECOND = 10
 SAMPLES = 90
 # How much each may grow from the run's second third to its last. The first is for warming up.
-ALLOWED = {"MB": 2, "descriptors": 5, "jobs stored": 50, "records": 50, "store MB": 2}
-# These are kept for days on purpose, and a run of minutes can't see them level off.
-_BY_THE_CLOCK = "history", "autoscaler/", "alert", "once/"
+ALLOWED = {"MB": 2, "descriptors": 5, "jobs stored": 50}
+# These follow the workload's bursts. Never dropping one of their kinds would add far more.
+ALLOWED |= {"records": 100, "history entries": 500, "store MB": 0.4}
 
 
 def soak(folders, seed, seconds):
@@ -33,7 +34,9 @@ def soak(folders, seed, seconds):
         for number in range(1, SAMPLES + 1):
             time.sleep(max(0, started + seconds * number / SAMPLES - time.monotonic()))
             for name, fleet in fleets.items():
-                samples[name].append(_sample(fleet))
+                samples[name].append(sample := _sample(fleet))
+                with (fleet.folder / "samples").open("a") as log:
+                    print(json.dumps(sample), file=log)
         for fleet in fleets.values():
             fleet.nodes[-1].process.kill()
             fleet.cli("cron", "disable", "tests.chaos.workload.tick")
@@ -50,7 +53,8 @@ def _sample(fleet):
         "MB": sum(process.memory_info().rss for process in processes) / 2**20,
         "descriptors": sum(process.num_fds() for process in processes),
         "jobs stored": sum(queue.count(state) for queue in queues for state in STORED),
-        "records": sum(not key.startswith(_BY_THE_CLOCK) for key in store.all_records("")),
+        "records": len(store.all_records("")),
+        "history entries": store.history.extent().entries,
         "store MB": (
             server_metrics.disk or server_metrics.memory or fleet.services[0].server.size()
         )
