@@ -1,36 +1,26 @@
-"""How cost grows with the backlog and the workers, and the server's CPU time for each job."""
+"""The server's CPU time for each job, with one worker."""
 
 import time
 from contextlib import ExitStack
-from functools import partial
 
 import duly
-from benchmarks import drain, systems
-from benchmarks.rig import compare, wait_until
+from benchmarks import systems
+from benchmarks.rig import wait_until
 from duly.admin.queues import pause, resume
 from duly.stores.workers import live_workers
 
 QUEUE = "within_5_seconds"
 
 
-def deep(rig, store, waiting):
-    """The rate of the first 20,000."""
-    rig.fresh(store, drain.JOBS)
-    systems.call(rig, "duly", f"fill({waiting})")
-    with systems.worker(rig, "duly"):
-        return systems.rate_in_ledger(rig, "duly")
-
-
-def wide(rig, store, workers, jobs=50_000):
-    """Jobs a second, and the server's microseconds for each. No process sees them all run."""
+def drain_cost(rig, store, jobs=20_000):
     rig.fresh(store, jobs)
     home = duly.App(rig.url)._core.store
     systems.call(rig, "duly", "fill()")
     pause(home, QUEUE)
     with ExitStack() as stack:
         stack.callback(home.close)
-        start_workers(rig, stack, home, workers)
-        return drain_paused(rig, store, home, jobs)
+        start_workers(rig, stack, home, 1)
+        return drain_paused(rig, store, home, jobs)[1]
 
 
 def start_workers(rig, stack, home, count):
@@ -43,6 +33,7 @@ def start_workers(rig, stack, home, count):
 
 
 def drain_paused(rig, store, home, jobs):
+    """Jobs a second, and the server's microseconds for each. No process sees them all run."""
     cpu = rig.server_cpu(store)
     resume(home, QUEUE)
     wait_until(rig.ledger, "the first job")
@@ -80,15 +71,7 @@ def trickle_cost(rig, store, jobs=1000):
 
 
 def measure(rig):
-    for store in rig.stores:
-        runs = {f"{n:,} waiting": partial(deep, rig, store, n) for n in (100_000, 1_000_000)}
-        compare(f"{store}, by backlog", 1, runs)
-        for workers in 1, 50:
-            rate, cpu = wide(rig, store, workers)
-            cost = f", {cpu:.0f} µs of the server's CPU a job" if cpu else ""
-            print(f"    {f'{workers} workers':28}{rate:8,.0f} jobs/s{cost}", flush=True)
-        if store != "SQLite":
-            costs = enqueue_cost(rig, store), trickle_cost(rig, store)
-            print(
-                "    A single enqueue takes {:.0f} µs, and a lone job {:.0f} in all".format(*costs)
-            )
+    for store in [it for it in rig.stores if it != "SQLite"]:
+        costs = enqueue_cost(rig, store), drain_cost(rig, store), trickle_cost(rig, store)
+        line = "a single enqueue takes {:.0f} µs, draining {:.0f}, and a lone job {:.0f} in all"
+        print(f"  {store:12}{line.format(*costs)}", flush=True)

@@ -37,5 +37,5 @@ def measure(rig):
             (rig.folder / "ledger").unlink()
             pause(home, capacity.QUEUE)
             systems.call(rig, "duly", "fill()")
-            rate, _ = capacity.drain_paused(rig, store, home, JOBS)
-            print(f"    Drain: {rate:,.0f} jobs/s", flush=True)
+            rate, cpu = capacity.drain_paused(rig, store, home, JOBS)
+            print(f"    Drain: {rate:,.0f} jobs/s, {cpu:.0f} µs each in the server", flush=True)

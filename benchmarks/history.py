@@ -1,20 +1,16 @@
-"""History: the no-op drain with and without it, and its size under steady load."""
+"""History: the no-op drain with and without it."""
 
 import itertools
 import tempfile
-import time
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 from benchmarks import systems
 from benchmarks.rig import compare
-from duly.stores import open_store
 from tests.support.rabbit import RabbitServer
 
 JOBS = 20_000
-ROUNDS = 5
-KEPT, RATE, SAMPLES = 5, 500, 8  # A short history, so that a run is several times its length.
+ROUNDS = 3
 _BROKER = "DULY_QUEUE_WITHIN_5_SECONDS_URL"
 
 
@@ -39,22 +35,9 @@ def on_rabbitmq(rig):
     del rig.environment[_BROKER]
 
 
-def level(rig, store):
-    rig.fresh(store)
-    rig.environment["BENCH_HISTORY"] = str(KEPT)
-    sizes = []
-    with rig.duly_worker(), rig.calling("with_duly", f"trickle({RATE})"):
-        for _ in range(SAMPLES):
-            time.sleep(KEPT)
-            with closing(open_store(rig.url, "default")) as opened:
-                sizes.append(f"{opened.history.extent().size / 1000:,.0f}")
-    print(f"  {store}: kB each {KEPT} s, at {RATE} jobs/s: {', '.join(sizes)}", flush=True)
-
-
 def measure(rig):
     for store in rig.stores:
         with_and_without(rig, store, store)
         with_and_without(rig, f"{store}, with three short texts as arguments", store, work="text")
-        level(rig, store)
     if "Redis" in rig.stores:
         on_rabbitmq(rig)

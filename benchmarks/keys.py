@@ -15,7 +15,6 @@ CASES = {
     "100,000 keys, a job each": ("fill('keyed', 100_000)", 100_000),
     "10,000 groups, 3 jobs each": ("fill_groups(10_000)", 30_000),
     "a rate, 10,000 keys": ("fill('hourly', 10_000)", 10_000),
-    "a rate, 100,000 keys": ("fill('hourly', 100_000)", 100_000),
     "plain, again": ("fill('plain')", 30_000),
 }
 SETTLING, SPAN = 4, 10
@@ -36,5 +35,5 @@ def idle(rig, store, keys):
 def measure(rig):
     for store in rig.stores:
         compare(store, 1, {name: partial(rate, rig, store, *case) for name, case in CASES.items()})
-        runs = {f"{keys:,} keys": partial(idle, rig, store, keys) for keys in (0, 10_000, 100_000)}
+        runs = {f"{keys:,} keys": partial(idle, rig, store, keys) for keys in (0, 10_000)}
         compare(f"{store}, idle", 1, runs, "ms/s")

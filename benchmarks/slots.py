@@ -7,7 +7,7 @@ from benchmarks import systems
 from benchmarks.rig import compare, family
 from benchmarks.workloads import wait_until_idle
 
-ROUNDS = 5
+ROUNDS = 3
 _APP = "benchmarks.contenders.with_{}"
 _CELERY = "-P prefork -l warning --without-mingle --without-gossip --without-heartbeat"
 

@@ -10,8 +10,8 @@ from duly.model.jobs import State
 from duly.stores import open_store
 
 RATE = 500
-HELD = 600
-AFTERWARDS = 180
+HELD = 300
+AFTERWARDS = 120
 BURST = 20_000
 _SIZE = """SELECT sum(pg_total_relation_size(oid)) FROM pg_class
     WHERE relkind = 'r' AND relnamespace = 'duly_default'::regnamespace"""

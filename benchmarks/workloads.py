@@ -7,7 +7,7 @@ from benchmarks import drain, systems
 from benchmarks.rig import compare, family, wait_until
 
 # Celery is several times slower than any of these.
-SYSTEMS = "duly", "sidekiq", "taskiq", "huey", "dramatiq"
+SYSTEMS = "duly", "sidekiq", "taskiq", "dramatiq"
 JOBS = 10_000
 ROUNDS = 3
 
@@ -30,8 +30,8 @@ def streaming(rig, system):
 
 
 def measure(rig):
-    for work, names in ("1 ms", SYSTEMS), ("async", ("duly", "taskiq", "dramatiq")):
+    for work, names in ("1 ms", (*SYSTEMS, "huey")), ("async", ("duly", "taskiq", "dramatiq")):
         run = partial(drain.rate, rig, "Redis", jobs=JOBS, work=work)
         compare(f"Draining {work} jobs", ROUNDS, {name: partial(run, name) for name in names})
-    runs = {name: partial(streaming, rig, name) for name in SYSTEMS}
+    runs = {name: partial(streaming, rig, name) for name in (*SYSTEMS, "huey, one thread")}
     compare("Draining while one client enqueues singly", ROUNDS, runs)

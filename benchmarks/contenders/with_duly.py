@@ -53,8 +53,8 @@ def hang() -> None:
     time.sleep(3600)
 
 
-def fill(jobs=JOBS):
-    app.enqueue_many(noop.prepare(number, *texts(number)) for number in range(jobs))
+def fill():
+    app.enqueue_many(noop.prepare(number, *texts(number)) for number in range(JOBS))
 
 
 def fill_by_hundreds():
