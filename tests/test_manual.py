@@ -1,16 +1,18 @@
 """What the manual says to type works, and what it lists is complete."""
 
-import os
 import re
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 import duly
 import duly.testing
+from tests.support import release
 from tests.support.forking import run_python
-from tests.support.manual import CLEAN, DOCS, ROOT, blocks, run
+from tests.support.manual import CLEAN, DOCS, ROOT, blocks, follow_tutorial
+from tests.support.project import Project
 
 
 def examples():
@@ -54,16 +56,21 @@ def test_every_link_in_the_docs_leads_somewhere():
 
 
 def test_the_tutorial_works_step_by_step(tmp_path):
-    script = "set -e; trap 'kill $(jobs -p); wait' EXIT\n"
-    for kind, block in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", (DOCS / "tutorial.md").read_text()):
-        if kind == "sh":
-            script += block
-        elif kind != "console":
-            script += f"cat > {block.split()[1]} <<'END'\n{block}END\n"
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    output = run("bash", "-c", script, cwd=tmp_path, PATH=path, DULY_WEB_PORT="0")
-    for shown in ("Each pays 33.33", "within_1_hour", "Purged 1 job", "1 passed"):
-        assert shown in output
+    follow_tutorial(tmp_path, Path(sys.executable).parent)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_the_last_releases_manual_still_works(tmp_path, namespace):
+    docs = release.unpack(tmp_path, "docs")
+    sources = ["\n".join(blocks(page, "python")) for page in sorted(docs.glob("*.md"))]
+    assert any(sources)
+    for number, source in enumerate(filter(None, sources)):
+        (folder := tmp_path / str(number)).mkdir()
+        with closing(Project(folder, f"sqlite:///{folder}/duly.db", namespace)) as project:
+            test_a_pages_examples_run(source, True, project)
+    (home := tmp_path / "home").mkdir()
+    follow_tutorial(home, Path(sys.executable).parent, docs)
 
 
 def test_the_api_reference_has_every_public_name():

@@ -1,13 +1,12 @@
 """Duly as a newcomer meets it."""
 
-import os
 import re
 import shutil
 import sys
 
 import pytest
 
-from tests.support.manual import ROOT, blocks, run
+from tests.support.manual import ROOT, blocks, follow_tutorial, run, run_commands
 
 
 @pytest.mark.slow
@@ -20,25 +19,26 @@ def test_the_demo_loses_nothing():
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_quick_start_works_from_a_clean_install(tmp_path, source):
+def test_the_quick_start_and_the_tutorial_work_from_a_clean_install(tmp_path, source):
     copy, home, tools = tmp_path / "copy", tmp_path / "home", tmp_path / "venv" / "bin"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__"))
     if source == "wheel":
         run(sys.executable, "-m", "build", cwd=copy)
-        [target] = copy.glob("dist/*.whl")
+        [wheel] = copy.glob("dist/*.whl")
+        target = wheel.as_uri()
     else:
         git = "git -c user.name=test -c user.email=test@localhost"
         run("sh", "-c", f"git init -q && git add . && {git} commit -qm copy", cwd=copy)
         target = f"git+file://{copy}"
     run(sys.executable, "-m", "venv", tools.parent, cwd=tmp_path)
-    run(tools / "pip", "install", "-c", ROOT / "constraints.txt", target, cwd=tmp_path)
-    shutil.rmtree(copy)
+    install = tools / "pip", "install", "-c", ROOT / "constraints.txt"
+    run(*install, target, cwd=tmp_path)
+    copy.rename(away := tmp_path / "away")  # Nothing may need the checkout.
 
     home.mkdir()
     (home / "tasks.py").write_text(blocks(ROOT / "README.md", "python")[0])
     [commands] = [block for block in blocks(ROOT / "README.md", "sh") if "tasks" in block]
-    script = f"set -e; trap 'kill $(jobs -p); wait' EXIT\n{commands}"
-    output = run("bash", "-c", script, cwd=home, PATH=f"{tools}:{os.environ['PATH']}")
+    output = run_commands(commands, home, tools)
     assert "Welcome, Ada" in output
     assert "within_5_seconds" in output
     run(tools / "python", "-c", "import duly_shop.demo", cwd=home)
@@ -48,3 +48,9 @@ def test_the_quick_start_works_from_a_clean_install(tmp_path, source):
         "from duly.stores.postgres.schema import *; statements('a')",
         cwd=home,
     )
+
+    away.rename(copy)
+    run(*install, f"duly[web] @ {target}", "pytest", cwd=tmp_path)
+    shutil.rmtree(copy)
+    (empty := tmp_path / "tutorial").mkdir()
+    follow_tutorial(empty, tools)
