@@ -125,13 +125,12 @@ class Checker:
         return [run for run in runs if kind in (None, run.kind) and not self._harms(run)]
 
     def _phantoms(self):
-        for call in self._calls:
-            if call.outcome == "refused" and name_of(call) in self._runs_of:
-                yield f"{call} ran all the same"
+        for name, calls in grouped(self._calls, name_of).items():
+            if name in self._runs_of and all(call.outcome == "refused" for call in calls):
+                yield f"{calls[0]} ran all the same"
 
     def _repeats(self):
-        # A broker can't tell a message from its twin, which is sent when a confirm is lost.
-        resent = {call.key for call in self._calls if self._has_broker and self._harms(call)}
+        resent = self._resent() if self._has_broker else ()
         charged = Counter()
         for (name, _), runs in self._tries().items():
             if len(runs) == 1 or name in resent:
@@ -149,6 +148,17 @@ class Checker:
             workers = 2 if fault.node.startswith("autoscaler") else 1
             if not fault.is_on_a_server and charged[id(fault)] > workers * held:
                 yield f"{charged[id(fault)]} jobs for {fault}, which is more than it held"
+
+    def _resent(self):
+        """A broker can't tell a message from its twin, which is sent when a confirm is lost."""
+        by_jobs = {
+            run.key
+            for run in self._runs
+            if run.kind == "reply"
+            for asker in self._runs_of[run.key.partition("/")[0]]
+            if asker.start <= run.start and self._harms(asker)
+        }
+        return by_jobs | {call.key for call in self._calls if self._harms(call)}
 
     def _hoards(self, name, run):
         """The faults that kept a job in a worker's hands until its broker gave it out again.

@@ -94,6 +94,14 @@ def batching(story, calls=(("one", "two"),)):
             story.run("batched", key, 10 + number, id=f"batch {number}")
 
 
+def starting_again(story, second="accepted"):
+    story.call("keyed", "job", 1, outcome="refused", id="")
+    story.call("keyed", "job", 2, outcome=second, id="flow")
+    story.run("risky", "job/0", 10)
+    story.run("risky", "job/1", 10)
+    story.run("branch", "job", 20, id="success", outcome="success")
+
+
 BREACHES = [
     (killed_in_a_step, {"first_passed": True}, "step", "ran again after it was saved"),
     (killed_in_a_step, {"killed": False}, "step", "no fault explains"),
@@ -119,6 +127,7 @@ BREACHES = [
     (branching, {"part": None}, "branch", "wrong branch"),
     (branching, {"branches": ()}, "lost", "never finished"),
     (branching, {"second_start": "twin"}, "branch", "two workflows"),
+    (starting_again, {"second": "refused"}, "phantom", "ran all the same"),
     (batching, {"calls": [["one"]]}, "lost", "'two'"),
     (batching, {"calls": [["one", "two"], ["two"]]}, "repeated", "'two'"),
 ]
@@ -134,3 +143,18 @@ def test_a_bad_ledger_is_caught(tell, changes, check, words):
     assert breaches_in(tell) == []
     found = breaches_in(tell, **changes)
     assert any(it.startswith(f"{check}: ") and words in it for it in found), found
+
+
+@pytest.mark.parametrize(
+    ("backend", "harmed_at", "is_explained"),
+    [("sqs", 10, True), ("sqs", 30, False), ("redis", 10, False)],
+)
+def test_only_a_broker_repeats_what_a_harmed_job_enqueued(backend, harmed_at, is_explained):
+    story = Story()
+    story.run("listener", "job", 10, outcome="interrupted")
+    story.run("listener", "job", 30)
+    for at in (12, 14):
+        story.run("reply", "job/reply 1", at)
+    story.harm("drop the replies", harmed_at, harmed_at, harmed_at + 1)
+    repeats = [it for it in Checker(story, backend).breaches() if it.startswith("repeated")]
+    assert len(repeats) == (not is_explained)
