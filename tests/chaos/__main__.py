@@ -7,7 +7,6 @@ import random
 import shutil
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from tests.chaos.backends import BACKENDS
@@ -15,7 +14,6 @@ from tests.chaos.soak import soak
 from tests.chaos.trial import run_trial
 
 ROUND = 36  # Faults.
-AT_ONCE = 2  # Rounds. Each keeps most of a core busy.
 
 parser = argparse.ArgumentParser(usage=__doc__)
 parser.add_argument("backends", nargs="*", help=f"of {', '.join(BACKENDS)}; all by default")
@@ -35,17 +33,12 @@ def report(backend, breaches, figures):
     return bool(breaches)
 
 
-def rounds(faults):
-    """`faults` on each back end. Each round has servers of its own, with other settings."""
-    with ProcessPoolExecutor(AT_ONCE) as pool:
-        trials = []
-        for number, done in enumerate(range(0, faults, ROUND)):
-            for backend in backends:
-                (folder := folders[backend] / str(number)).mkdir()
-                seed, count = f"{options.seed}{backend}{number}", min(ROUND, faults - done)
-                trials.append((backend, pool.submit(run_trial, backend, folder, seed, count)))
-        for backend, trial in trials:
-            yield backend, *trial.result()
+def rounds(backend, faults):
+    """Each has servers of its own, with other settings."""
+    for number, done in enumerate(range(0, faults, ROUND)):
+        (folder := folders[backend] / str(number)).mkdir()
+        seed = f"{options.seed}{backend}{number}"
+        yield backend, *run_trial(backend, folder, seed, min(ROUND, faults - done))
 
 
 root = Path(tempfile.mkdtemp(prefix="duly-chaos-"))
@@ -59,7 +52,8 @@ for folder in folders.values():
 if options.soak:
     results = soak(folders, options.seed, options.soak * 60)
 else:
-    results = rounds(math.ceil(options.faults / len(backends)))
+    each = math.ceil(options.faults / len(backends))
+    results = (result for name in backends for result in rounds(name, each))
 if sum(report(*result) for result in results):
     sys.exit(1)
 shutil.rmtree(root)
