@@ -15,7 +15,8 @@ from tests.support.waiting import wait_until
 CALLS_A_SECOND = 10
 SAMPLES = 90
 # How much each may grow from the run's second third to its last. The first is for warming up.
-ALLOWED = {"MB": 2, "descriptors": 5, "jobs stored": 50}
+ALLOWED = dict.fromkeys(["supervisor MB", "child MB", "slot MB", "autoscaler MB", "producer MB"], 1)
+ALLOWED |= {"descriptors": 5, "jobs stored": 50}
 # These follow the workload's bursts. Never dropping one of their kinds would add far more.
 ALLOWED |= {"records": 100, "history entries": 500, "store MB": 0.4}
 
@@ -50,7 +51,11 @@ def _sample(fleet):
     store, server_metrics = fleet.store, fleet.store.server_metrics()
     queues = store.stats().queues.values()
     return {
-        "MB": sum(process.memory_info().rss for process in processes) / 2**20,
+        "supervisor MB": _megabytes(worker[0]),
+        "child MB": _megabytes(worker[1]),
+        "slot MB": statistics.median(map(_megabytes, worker[2:])),
+        "autoscaler MB": _megabytes(autoscaler[0]),
+        "producer MB": _megabytes(producer[0]),
         "descriptors": sum(process.num_fds() for process in processes),
         "jobs stored": sum(queue.count(state) for queue in queues for state in STORED),
         "records": len(store.all_records("")),
@@ -60,6 +65,10 @@ def _sample(fleet):
         )
         / 2**20,
     }
+
+
+def _megabytes(process):
+    return process.memory_info().rss / 2**20
 
 
 def _reckon(fleet, backend, samples):

@@ -21,6 +21,7 @@ from duly.model.statistics import Histogram, Minute, Tally, minute_of
 from duly.stores.records import dump
 
 _JOURNAL_BYTES = 2**20
+_RECOVERED_KEPT = 3600
 _LENGTH = struct.Struct("Q")
 
 
@@ -52,7 +53,7 @@ class Unflushed(Struct, omit_defaults=True):
     is_recovered: bool = False
 
     def put(self, owner: str) -> Put:
-        kept = 3600 if self.is_recovered else statistics.KEPT
+        kept = _RECOVERED_KEPT if self.is_recovered else statistics.KEPT
         return Put(STATISTICS_UNFLUSHED + owner, dump(self), kept)
 
 

@@ -344,7 +344,7 @@ BEGIN
     IF history <> '[]' THEN
       PERFORM $append(history, payloads, failed, now);
     END IF;
-    INSERT INTO $receipts VALUES (writer, serial, now + 3600000, failed);
+    INSERT INTO $receipts VALUES (writer, serial, now + $KEPT, failed);
     IF serial % $RECEIPTS = 0 THEN
       DELETE FROM $receipts WHERE sender = writer AND number >= serial - $RECEIPTS AND number < serial;
     END IF;
@@ -380,7 +380,7 @@ BEGIN
   state := CASE WHEN due > now THEN 'scheduled' ELSE 'ready' END;
   -- If the writer has moved on, this is a stray copy, and its null receipt fails it.
   WITH counted AS (INSERT INTO $counts VALUES (queue, state, 1)), receipt AS (
-    INSERT INTO $receipts VALUES (writer, serial, now + 3600000, CASE WHEN NOT EXISTS (
+    INSERT INTO $receipts VALUES (writer, serial, now + $KEPT, CASE WHEN NOT EXISTS (
       SELECT FROM $receipts WHERE sender = writer AND number > serial) THEN '{}'::integer[] END))
   INSERT INTO $jobs (
     id, queue, name, payload, trail, priority, enqueued, due, at, state, tenant, lane)
