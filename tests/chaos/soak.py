@@ -78,10 +78,21 @@ def _reckon(fleet, backend, samples):
     with suppress(AssertionError, psutil.NoSuchProcess):
         wait_until(lambda: not any(checker().lost()), "the work to end")
     breaches, figures = checker().breaches(), {"runs": checker().figures()["runs"]}
-    thirds = samples[SAMPLES // 3 : -SAMPLES // 3], samples[-SAMPLES // 3 :]
     for measure in samples[0]:
-        before, after = (statistics.median(s[measure] for s in third) for third in thirds)
+        values = [sample[measure] for sample in samples]
+        before, after = _last_two(values, parts=3)
         figures[measure] = f"{before:.1f} then {after:.1f}"
-        if after - before > ALLOWED[measure]:
+        if keeps_growing(values, ALLOWED[measure]):
             breaches.append(f"growth: {measure} went from {before:.1f} to {after:.1f}")
     return breaches, figures
+
+
+def keeps_growing(values, allowed):
+    """A heap or a table keeps the size of its largest burst, so a rise that stops is no leak."""
+    (second_third, last_third), (fifth, sixth) = _last_two(values, 3), _last_two(values, 6)
+    return last_third - second_third > allowed and sixth - fifth > allowed / 4
+
+
+def _last_two(values, parts):
+    size = len(values) // parts
+    return statistics.median(values[-2 * size : -size]), statistics.median(values[-size:])

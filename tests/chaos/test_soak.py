@@ -1,0 +1,20 @@
+"""The soak tells a leak from a size that has levelled off."""
+
+import pytest
+
+from tests.chaos.soak import SAMPLES, keeps_growing
+
+
+@pytest.mark.parametrize(
+    ("size_at", "is_leak"),
+    [
+        pytest.param(lambda part: 3.5 * part, True, id="steady"),
+        pytest.param(lambda part: int(6 * part), True, id="in steps"),
+        pytest.param(lambda part: 2.5 * part, False, id="within the allowance"),
+        pytest.param(lambda part: 30 * min(part, 0.3), False, id="warming up"),
+        pytest.param(lambda part: 5 * (part > 0.6), False, id="one burst"),
+    ],
+)
+def test_only_growth_that_goes_on_is_a_leak(size_at, is_leak):
+    sizes = [size_at(number / SAMPLES) for number in range(SAMPLES)]
+    assert keeps_growing(sizes, allowed=1) is is_leak
