@@ -29,7 +29,7 @@ def test_the_quick_start_and_the_tutorial_work_from_a_clean_install(tmp_path, so
     else:
         git = "git -c user.name=test -c user.email=test@localhost"
         run("sh", "-c", f"git init -q && git add . && {git} commit -qm copy", cwd=copy)
-        target = f"git+file://{copy}"
+        target = f"git+file://localhost{copy}"  # With an extra, older pips want a host.
     run(sys.executable, "-m", "venv", tools.parent, cwd=tmp_path)
     install = tools / "pip", "install", "-c", ROOT / "constraints.txt"
     run(*install, target, cwd=tmp_path)
