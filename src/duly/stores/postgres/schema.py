@@ -26,7 +26,7 @@ _MACROS = {
     "$DURABLE": DURABLE,
     "$VERSION": str(FORMAT_VERSION),
     "$RECEIPTS": str(RECEIPTS),
-    "$KEPT": "3600000",  # A receipt's milliseconds, if its writer does not delete it.
+    "$KEPT": "3600000",  # Milliseconds until a receipt that its writer left is deleted.
     "$LOAD": str(4 * 2**20),  # A claim stops at this many bytes, so that its answer comes in time.
     "$LAST": "chr(1114111)",  # Sorts after every other character.
     "$PAUSED": f"'{PAUSED}'",
