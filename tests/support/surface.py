@@ -11,7 +11,7 @@ from pathlib import Path
 
 import duly
 import duly.testing
-from duly.client.declare import SizingOptions
+from duly.client.queues import SizingOptions
 from duly.model.controls import Limit
 from duly.model.policies import Policy
 from duly.web.auth import Auth

@@ -17,6 +17,7 @@ from duly.client.handle import Handle
 from duly.client.job import Job, checked_key
 from duly.client.middleware import check_middleware
 from duly.client.options import unknown_option
+from duly.client.queues import SizingOptions, add_pool, add_queue, isolation_of, queue_for_job
 from duly.client.workflow import Workflow, WorkflowHandle, find_workflow
 from duly.model.callables import entry_point, signature_of
 from duly.model.controls import (
@@ -170,7 +171,7 @@ class App:
                 function=function,
                 is_async=inspect.iscoroutinefunction(entry_point(function)),
                 signature=Signature(function, own, supplied, self._core.custom_types),
-                queue=declare.queue_for_job(core.catalog, own, within, queue),
+                queue=queue_for_job(core.catalog, own, within, queue),
                 timeout=limit,
                 keep=kept,
                 retry=retry,
@@ -181,7 +182,7 @@ class App:
                 limits=declare.limits_of(limits),
                 fair_by=argument_names(fair_by, "fair_by"),
                 expires=optional_seconds(expires, "expires"),
-                isolation=declare.isolation_of(isolation),
+                isolation=isolation_of(isolation),
                 batch=_batch,
             )
             if _batch:
@@ -229,7 +230,7 @@ class App:
         url: str | None = None,
         isolation: Isolation | None = None,
         max_jobs: int | None = None,
-        **sizing: Unpack[declare.SizingOptions],
+        **sizing: Unpack[SizingOptions],
     ) -> None:
         """Declare a named queue, or with only `within`, configure the queue of that target.
 
@@ -237,7 +238,7 @@ class App:
         `isolation` is its jobs' default, and a process slot is replaced after `max_jobs` of them.
         """
         core = self._core
-        core.place(declare.add_queue(core.catalog, name, within, isolation, max_jobs, sizing), url)
+        core.place(add_queue(core.catalog, name, within, isolation, max_jobs, sizing), url)
         for job in core.definitions.values():
             routing.check_job(core.catalog, job)
 
@@ -245,10 +246,10 @@ class App:
         self,
         name: str,
         queues: Mapping[str, float] | Sequence[str],
-        **sizing: Unpack[declare.SizingOptions],
+        **sizing: Unpack[SizingOptions],
     ) -> None:
         """Let queues share workers: by weight if `queues` is a dict, else in strict order."""
-        declare.add_pool(self._core.catalog, name, queues, sizing)
+        add_pool(self._core.catalog, name, queues, sizing)
         for queue in self._core.catalog.shared[name].queues:
             self._core.place(queue, None)
 

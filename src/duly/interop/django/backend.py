@@ -14,10 +14,10 @@ from django.core.exceptions import ImproperlyConfigured
 from django.utils import timezone
 from msgspec.structs import replace
 
-from duly.client import declare
 from duly.client.extensions import Immediate, Outgoing
 from duly.client.job import Enqueuer, Job
 from duly.client.origins import enqueued_by
+from duly.client.queues import queue_for_job
 from duly.interop.django import app
 from duly.interop.django.results import HEADER, TaskInfo, result_of, stored_result
 from duly.interop.django.task_runner import function_for, plain_json
@@ -162,6 +162,6 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
 
 
 def _declare(within: Any) -> str:
-    name = declare.queue_for_job(app._core.catalog, "A queue", within, None)
+    name = queue_for_job(app._core.catalog, "A queue", within, None)
     app._core.place(name, None)
     return name
