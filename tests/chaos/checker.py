@@ -152,11 +152,11 @@ class Checker:
     def _resent(self):
         """A broker can't tell a message from its twin, which is sent when a confirm is lost."""
         by_jobs = {
-            run.key
-            for run in self._runs
-            if run.kind == "reply"
-            for asker in self._runs_of[run.key.partition("/")[0]]
-            if asker.start <= run.start and self._harms(asker)
+            key
+            for key, runs in grouped(self._runs, name_of).items()
+            if runs[0].kind == "reply"
+            for asker in self._runs_of[key.partition("/")[0]]
+            if all(asker.start <= run.start for run in runs) and self._harms(asker)
         }
         return by_jobs | {call.key for call in self._calls if self._harms(call)}
 

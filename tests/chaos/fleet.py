@@ -24,7 +24,7 @@ AUTOSCALER = *DULY, "autoscale", "--platform", "local", "--only", SCALED, "--tic
 # Faults are over sooner if leases are shorter, and so more of them fit in a run.
 SHORT_TIMING = {"LEASE": LEASE, "HEARTBEAT": LEASE / 10, "MAINTENANCE": 1}
 _SHORTEN_TIMING = f"from duly.runtime import timing; vars(timing).update({SHORT_TIMING})"
-_SHORTEN_RETENTION = f"from tests.chaos import retention; retention.shorten({SOAK_KEPT})"
+SHORTEN_RETENTION = f"from tests.chaos import retention; retention.shorten({SOAK_KEPT})"
 
 
 class Node:
@@ -73,7 +73,7 @@ class Fleet(ExitStack):
         with ExitStack() as stack:
             self.ledger.path.touch()
             self.services = BACKENDS[self._backend](stack, self.folder, self._settings)
-            start_up = _SHORTEN_TIMING if self.faulty else _SHORTEN_RETENTION
+            start_up = _SHORTEN_TIMING if self.faulty else SHORTEN_RETENTION
             (self.folder / "sitecustomize.py").write_text(start_up)
             self.cli("migrate")
             self.store = open_store(self.environment("")["DULY_URL"], "default")

@@ -147,13 +147,14 @@ def test_a_bad_ledger_is_caught(tell, changes, check, words):
 
 @pytest.mark.parametrize(
     ("backend", "harmed_at", "is_explained"),
-    [("sqs", 10, True), ("sqs", 30, False), ("redis", 10, False)],
+    [("sqs", 10, True), ("sqs", 20, False), ("sqs", 30, False), ("redis", 10, False)],
 )
 def test_only_a_broker_repeats_what_a_harmed_job_enqueued(backend, harmed_at, is_explained):
     story = Story()
-    story.run("listener", "job", 10, outcome="interrupted")
+    for at in (10, 20):
+        story.run("listener", "job", at, outcome="interrupted")
     story.run("listener", "job", 30)
-    for at in (12, 14):
+    for at in (12, 24):
         story.run("reply", "job/reply 1", at)
     story.harm("drop the replies", harmed_at, harmed_at, harmed_at + 1)
     repeats = [it for it in Checker(story, backend).breaches() if it.startswith("repeated")]
