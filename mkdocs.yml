@@ -19,4 +19,4 @@ nav:
   - Production:
       [checklist.md, upgrading.md, workers.md, logging.md, deploying.md, kubernetes.md, ecs.md, heroku.md, other-platforms.md]
   - On call: [operating.md, history.md, dead-letters.md, dashboard.md, alerts.md, monitoring.md, sentry.md, secrets.md]
-  - Reference: [guarantees.md, api.md, commands.md, performance.md, architecture.md, storage.md]
+  - Reference: [guarantees.md, api.md, commands.md, json.md, performance.md, architecture.md, storage.md]

@@ -55,6 +55,13 @@ def test_every_link_in_the_docs_leads_somewhere():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
+def test_no_page_installs_duly_by_name():
+    """Duly is not on PyPI, so pip would get whatever somebody else has put there."""
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for command in re.findall(r"pip install [^`\n]*\bduly\b.*", page.read_text()):
+            assert " @ " in command, page.name
+
+
 def test_the_tutorial_works_step_by_step(tmp_path):
     follow_tutorial(tmp_path, Path(sys.executable).parent)
 

@@ -8,8 +8,9 @@ from tests.support.manual import DOCS
 PAGE = DOCS / "commands.md"
 _TOP = """# Commands
 
-[Operating](operating.md) says how a command finds the app, and what its JSON holds. This page is
-made from the commands' own `--help`, which also explains each flag.
+This page lists every command, with an example. It is made from the commands' own `--help`, which
+also explains each flag. [Operating](operating.md#jobs-and-queues) says how a command finds the app,
+and [JSON](json.md) says what `--json` prints.
 
 `duly --install-completion` sets up tab completion for bash, zsh or fish, and `duly --version`
 prints the version. Long commands show their progress on a terminal. `NO_COLOR` turns colour off.
