@@ -7,11 +7,16 @@ from msgspec import Struct
 
 from duly.features.history.reading import JobHistory
 from duly.features.history.wording import enqueuer
-from duly.model.history import Attempt, Record
+from duly.model.history import HANDED_BACK, Attempt, Record
 from duly.model.jobs import ENDED, VANISHED, Failure, Metadata, State, StoredJob
 from duly.model.keys import JOIN, SIGNAL_LANE
 
-_OUTCOMES = {"timeout": "timed out", "crash": "crashed", "restart": "restarted"}
+_OUTCOMES = {
+    "timeout": "timed out",
+    "crash": "crashed",
+    "restart": "restarted",
+    HANDED_BACK: "handed back",
+}
 
 
 class Line(Struct):
@@ -38,9 +43,9 @@ class Event(Struct, omit_defaults=True):
 def timeline(job: StoredJob, meta: Metadata, past: JobHistory, now: float) -> list[Event]:
     """The texts in `meta` are masked already. `past.record` must be of this job's present state."""
     events = [Event("enqueued", job.enqueued, enqueuer(meta.enqueued_by))]
-    failed = _failed_attempts(meta.failures, past.attempts)
+    earlier = _earlier_attempts(meta.failures, past.attempts)
     last = _last_attempt(job, meta, past.record, now)
-    if first := next(iter([*failed, *last]), None):
+    if first := next(iter([*earlier, *last]), None):
         due = first.at - first.wait if first.wait is not None else job.enqueued
     else:
         due = job.due if job.state not in ENDED or job.due <= job.at else job.enqueued
@@ -49,21 +54,21 @@ def timeline(job: StoredJob, meta: Metadata, past: JobHistory, now: float) -> li
     if due - job.enqueued >= 0.01 and (first or not is_waiting):
         detail = "to resume" if meta.has_steps and not first else None
         events.append(Event("due", round(due, 3), detail))
-    events += failed + last
+    events += earlier + last
     if job.state is State.DONE:
         events.append(Event("done", job.at))
     elif job.state is State.DEAD:
         events.append(Event("dead", job.at))
     elif job.state is State.CANCELLED:
         events.append(Event("cancelled", job.at, meta.cancel.reason if meta.cancel else None))
-    elif failed and not (last or is_waiting) and job.due > failed[-1].at:
+    elif earlier and not (last or is_waiting) and job.due > earlier[-1].at:
         events.append(Event("due", job.due))
     if past.record and past.record.extras.deleted:
         events.append(Event("deleted", past.record.extras.deleted / 1000))
     return events
 
 
-def _failed_attempts(failures: Sequence[Failure], entries: Sequence[Attempt]) -> list[Event]:
+def _earlier_attempts(failures: Sequence[Failure], entries: Sequence[Attempt]) -> list[Event]:
     """A job keeps only its last failures, and history only recent ones, so either may lack some."""
     runs = {(it.started, it.ended, it.worker, it.number): it for it in entries}
     left, events = [*runs.values()], []
@@ -87,7 +92,8 @@ def _is_of(entry: Attempt, failure: Failure) -> bool:
 
 def _from_entry(entry: Attempt) -> Event:
     event = _run(entry.number, _outcome(entry.kind), entry.due, entry.started, entry.ended)
-    event.worker, event.error, event.traceback = entry.worker, entry.error, entry.traceback or None
+    event.worker = entry.worker
+    event.error, event.traceback = entry.error or None, entry.traceback or None
     if entry.kind == "crash" and entry.error.endswith(VANISHED):
         event.runtime = None  # Its `ended` is only when its lease was found to have lapsed.
     event.logs = [Line(it.at / 1000, it.level, it.logger, it.message) for it in entry.logs]

@@ -1,4 +1,4 @@
-"""The entries of a job's history: one for each failed attempt, and a record when it ends.
+"""The entries of a job's history: one for each run that failed or was cut short, one for its end.
 
 Each is a JSON array of the job's id, the kind of entry and its fields. A later release may add
 kinds and fields. A store searches entries as text, so times are whole milliseconds since the epoch
@@ -30,6 +30,7 @@ from duly.model.steps import Saved
 
 DEFAULT_KEPT = 86400.0
 LOG_LINES = 50
+HANDED_BACK = "handed back"  # The kind of a run that a shutdown cut short. It is no failure.
 _STEPS_KEPT = 100
 _LONGEST_ERROR = 2000
 
@@ -44,12 +45,12 @@ class LogLine(Struct, array_like=True, gc=False):
 
 
 class Attempt(Struct, array_like=True):
-    """A run that failed."""
+    """A run that failed, or was handed back."""
 
     id: str
     entry: Literal["attempt"]
     number: int
-    kind: str  # As in a `Failure`.
+    kind: str  # As in a `Failure`, or `HANDED_BACK`.
     due: int
     started: int
     ended: int
@@ -176,6 +177,11 @@ def attempt(job: StoredJob, failure: Failure, logs: Sequence[LogLine] = ()) -> A
     run = failure.attempt, failure.kind, due, started, ended, failure.worker
     entry = Attempt(job.id, "attempt", *run, failure.error, failure.traceback, list(logs))
     return Append(job.id, _encode(entry))
+
+
+def handed_back(job: StoredJob, number: int, now: float, logs: Sequence[LogLine]) -> Append:
+    """Such a run uses no attempt, but may have had effects."""
+    return attempt(job, Failure(now, HANDED_BACK, "", number, job.owner), logs)
 
 
 def steps(job: StoredJob, meta: Metadata, saved: Iterable[Saved]) -> Append:

@@ -112,6 +112,22 @@ def test_a_run_that_vanished_with_its_worker_is_given_no_run_time(local):
     assert local.cli("jobs", "show", handle.id).stdout.count(", ran ") == 1
 
 
+@pytest.mark.parametrize("name", ["gated", "gated_async"], ids=["killed", "interrupted"])
+def test_a_run_that_a_shutdown_cut_short_is_in_the_timeline(local, name):
+    handle = getattr(local.shop, name).enqueue("a")
+    first = local.worker("--grace", "0.1")
+    local.wait_for("start")
+    assert first.stop() == 0
+    [cut_short] = attempts_of(local, handle)
+    assert (cut_short["outcome"], "error" in cut_short) == ("handed back", False)
+    assert cut_short["runtime"] >= 0.1
+
+    local.open_gate(), local.worker()
+    local.wait_state(handle, "done")
+    runs = [(it["attempt"], it["outcome"]) for it in attempts_of(local, handle)]
+    assert runs == [(1, "handed back"), (1, "done")]
+
+
 def test_a_job_is_never_unknown_on_its_way_to_done(project):
     handles = project.app.enqueue_many(project.shop.quick.prepare(str(n)) for n in range(300))
     project.worker("-c", "2")

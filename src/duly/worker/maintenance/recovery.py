@@ -113,8 +113,11 @@ def recover(
         _note_saved_steps(store, jobs)
         for job in jobs:
             cause_of_end = crash, job.id in timed_out, restarted.get(job.id)
-            group = hand_back(job, now, *cause_of_end, runs.log_of(job))
-            groups.append([*group, *runs.entries(job, group, _kind(job, *cause_of_end), now)])
+            kind, lines = _kind(job, *cause_of_end), runs.log_of(job)
+            group = hand_back(job, now, *cause_of_end, lines)
+            counted = runs.entries(job, group, kind, now)  # Empty if it never began to run.
+            was_stopped = counted and kind == "handed back" and job.id not in restarted
+            groups.append([*group, *counted, *(_stopped(job, now, lines) if was_stopped else ())])
         for job, applied in zip(jobs, store.apply_each(groups), strict=True):
             if applied:
                 cause = restarted.get(job.id) or crash
@@ -139,6 +142,15 @@ def _kind(job: StoredJob, crash: str | None, timed_out: bool, restart: str | Non
     if meta_of(job).cancel:
         return "cancelled"
     return "timed out" if timed_out else "crashed" if crash and not restart else "handed back"
+
+
+def _stopped(job: StoredJob, now: float, lines: Sequence[history.LogLine]) -> list[Change]:
+    """What history keeps of a run whose process was stopped on purpose."""
+    if is_batch(job):
+        return []
+    meta = meta_of(job)
+    logs = masked_lines(lines, job.payload, meta.headers)
+    return [history.handed_back(job, meta.attempts + 1, now, logs)]
 
 
 def hand_back(
