@@ -43,6 +43,21 @@ def test_status_reports_each_queue(project):
     assert "not in the code" in table[3]
 
 
+def test_a_policy_that_no_autoscaler_will_follow_says_so(desk, commands):
+    desk.job()
+    done = commands.cli("policy", "set", "-q", "within_5_seconds", "--max", "20")
+    assert "No autoscaler is running for within_5_seconds" in done.stderr
+
+
+def test_a_done_job_shows_its_earlier_error_only_in_its_timeline(desk, commands):
+    handle = desk.job(keep="1h").enqueue()
+    desk.run(error=OSError("declined"))
+    assert "\nerror " in commands.cli("jobs", "show", handle.id).stdout
+    desk.run(after=60)
+    shown = commands.cli("jobs", "show", handle.id).stdout
+    assert ("\nerror " in shown, "OSError: declined" in shown) == (False, True)
+
+
 def test_dead_letters_can_be_listed_shown_retried_and_purged(desk, commands):
     def fail(key: str) -> None:
         raise ValueError(f"no good: {key}")

@@ -8,6 +8,7 @@ from duly.observe.doctor import examine
 from duly.stores.memory import MemoryStore
 from tests.support.clock import MovableClock
 from tests.support.desk import Desk
+from tests.support.waiting import wait_until
 
 
 def long_job(desk):
@@ -43,6 +44,19 @@ def test_each_problem_is_named_with_a_fix(cause, checks):
     findings = examine(desk.core)
     assert [finding.check for finding in findings] == checks
     assert all(finding.fix for finding in findings)
+
+
+def test_a_queue_that_is_late_for_want_of_workers(local):
+    local.deploy("app.queue(within='0.1s')")
+    for key in "ab":
+        local.shop.gated.with_options(within="0.1s").enqueue(key)
+    local.worker("-c", "1")
+    queue = "within_100_milliseconds"
+    wait_until(lambda: local.queue(queue).workers and local.queue(queue).is_late(), "lateness")
+    cause = f"{queue} is late. Too few workers, and no autoscaler is running."
+    assert cause in local.cli("status").stdout
+    [finding] = local.json("doctor", status=1)["problems"]
+    assert (finding["problem"], "Start more workers" in finding["fix"]) == (cause, True)
 
 
 def test_a_redis_that_is_also_a_cache(project_on, own_redis):

@@ -38,6 +38,13 @@ def alerts(desk, visitor):
     return read
 
 
+def test_the_status_says_when_nothing_watches_for_alerts(desk):
+    desk.job()
+    assert "Alerts are not watched" in Commands(desk.app).cli("status").stdout
+    watch(desk)
+    assert "Alerts are not watched" not in Commands(desk.app).cli("status").stdout
+
+
 def test_an_open_alert_has_its_current_count_and_cause(desk, visitor, alerts):
     job = desk.job()
     job.enqueue(), desk.run(error=duly.Abort("first"))

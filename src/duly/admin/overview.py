@@ -124,6 +124,10 @@ def why_waiting(it: QueueOverview) -> str:
     return ""
 
 
+def why_late(it: QueueOverview) -> str:
+    return f"{it.queue.name} is late. {why_waiting(it)}".rstrip()
+
+
 def explain(it: QueueOverview) -> list[str]:
     """A sentence for each thing that is keeping its jobs from running, or has lately done so."""
     queue = it.queue

@@ -106,7 +106,7 @@ def _configured_app() -> str | None:
         return None
     except (OSError, ValueError, AttributeError) as error:
         raise InvalidArguments(
-            f"pyproject.toml can't be read ({error}): mend it, or pass --app."
+            f"pyproject.toml can't be read ({error}): fix it, or pass --app."
         ) from None
     return None if path is None else str(path)
 

@@ -34,7 +34,7 @@ def show(
         print_json(job)
         return
     for key, value in msgspec.structs.asdict(job).items():
-        is_past = key == "due" and job.state in ENDED
+        is_past = (key == "due" and job.state in ENDED) or (key == "error" and job.state == "done")
         if value not in (None, msgspec.UNSET, {}) and key not in _NOT_LISTED and not is_past:
             text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
             say(f"{key:11} {local_time(value) if key in _TIMES else text}")

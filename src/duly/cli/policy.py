@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from duly.autoscale.policies.rules import MOST_WORKERS, Override
 from duly.cli.common import AppFlag, JsonFlag, open_app
-from duly.cli.output import decision_line, print_json, print_table, say
+from duly.cli.output import decision_line, print_json, print_table, say, warn
 from duly.client.core import Core
 from duly.model.errors import InvalidArguments
 from duly.model.policies import Kind
@@ -68,6 +68,7 @@ def set_policy(
 ) -> None:
     """Override a pool's policy or bounds. A running autoscaler follows at its next tick."""
     from duly.admin import pools
+    from duly.autoscale.controller.journal import current_decisions
 
     if queue is None or all(flag is None for flag in (policy, least, most, threshold, cooldown)):
         raise InvalidArguments(
@@ -93,6 +94,8 @@ def set_policy(
 
     pools.edit_override(core, pool, edit)
     _show(core, queue, json)
+    if pool.name not in current_decisions(core, core.metrics.now()):
+        warn(f"No autoscaler is running for {pool.name}. Only an autoscaler or KEDA applies this.")
 
 
 @group.command(epilog="duly policy show --queue within_5_minutes")

@@ -13,6 +13,7 @@ from duly.cli.common import AppFlag, JsonFlag, QueueArgument, open_app
 from duly.cli.foreign import CeleryFlag, PoolFlag, SidekiqFlag, WithinFlag, open_subject
 from duly.cli.output import local_time, print_json, print_result, print_table, say, warn
 from duly.client.core import Core
+from duly.client.extensions import Alert
 from duly.model.errors import Unavailable
 from duly.model.units import spell
 from duly.runtime import timing
@@ -24,6 +25,7 @@ _ESTIMATED = (
     "Some waiting jobs carry no time, so their latency is estimated from how they drain, and is "
     "too low if they don't."
 )
+_UNWATCHED = "Alerts are not watched. `duly web`, `duly run` and `duly autoscale` each watch them."
 _MAKE_EXACT = " docs/celery.md has the one line that makes it exact."
 
 
@@ -78,7 +80,6 @@ def _watch(core: Core, json: bool) -> None:
 
 
 def _show(core: Core, queues: list[QueueStatus], json: bool, one_line: bool = False) -> None:
-    from duly.autoscale.controller.journal import current_decisions
     from duly.observe.alerts.current import current_alerts
 
     current = current_alerts(core)
@@ -97,15 +98,34 @@ def _show(core: Core, queues: list[QueueStatus], json: bool, one_line: bool = Fa
     ]
     numeric = ("within", "latency", *_COUNTS)
     print_table(("queue", *numeric, ""), rows, numeric)
+    _print_causes(core, queues, current.alerts + current.unwatched_alerts)
+    for alert in current.alerts:
+        say(f"Open alert, {alert.severity}: {alert.summary}")
+    for alert in current.unwatched_alerts:
+        say(f"No process is watching this alert any more: {alert.summary}")
+    # Another system's watcher may keep its records in a temporary store, which can't be seen here.
+    if core.system.has_jobs and not current.watched:
+        say(_UNWATCHED)
+
+
+def _print_causes(core: Core, queues: list[QueueStatus], alerts: list[Alert]) -> None:
+    """Leaves out those that an alert gives."""
+    from duly.admin.overview import queue_overviews, why_late
+    from duly.autoscale.controller.journal import current_decisions
+
+    in_alerts = {(it.kind, it.queue) for it in alerts}
+    late = {it.name for it in queues if it.is_late() and ("late", it.name) not in in_alerts}
+    if late and core.system.has_jobs:
+        for each in queue_overviews(core, core.metrics.stats()):
+            if each.queue.name in late and each.queue.is_late() and not each.queue.crash:
+                say(why_late(each))
     for queue in queues:
         for it in queue.blocked_by[:_BLOCKAGES_SHOWN]:
             say(f"{queue.name}: {it} {it.fix}".rstrip())
         if more := len(queue.blocked_by[_BLOCKAGES_SHOWN:]):
             say(f"{queue.name}: `duly status --json` has {more:,} more of these.")
-    alerts = current.alerts + current.unwatched_alerts
-    in_alerts = {it.queue for it in alerts if it.kind == "failed_flow"}
     for queue in queues:
-        if queue.failed_flow and queue.name not in in_alerts:
+        if queue.failed_flow and ("failed_flow", queue.name) not in in_alerts:
             say(f"{queue.name}: {queue.failed_flow}")
     for error in dict.fromkeys(queue.crash for queue in queues if queue.crash):
         names = ", ".join(queue.name for queue in queues if queue.crash == error)
@@ -115,10 +135,6 @@ def _show(core: Core, queues: list[QueueStatus], json: bool, one_line: bool = Fa
             say(f"The pool {pool} can't be scaled. {decision.trouble}")
         elif decision.limit:
             say(f"The pool {pool} is at the platform's limit. {decision.limit}")
-    for alert in current.alerts:
-        say(f"Open alert, {alert.severity}: {alert.summary}")
-    for alert in current.unwatched_alerts:
-        say(f"No process is watching this alert any more: {alert.summary}")
 
 
 def _remarks(queue: QueueStatus) -> str:

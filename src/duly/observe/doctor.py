@@ -7,7 +7,7 @@ from itertools import islice
 from msgspec import Struct
 
 from duly.admin import statistics
-from duly.admin.overview import queue_overviews
+from duly.admin.overview import QueueOverview, queue_overviews, why_late
 from duly.admin.queues import explained_status
 from duly.autoscale.controller.journal import current_decisions
 from duly.autoscale.policies.rules import URGENT, Rules, read_override, rules_for
@@ -115,7 +115,7 @@ def _pools(core: Core, rules: dict[str, Rules]) -> Iterator[Finding]:
             yield Finding(
                 "crashing",
                 f"The workers of {queue.name} are crashing. {queue.crash}",
-                "Mend that, or roll the deploy back. A worker's own log may say more.",
+                "Fix that, or roll the deploy back. A worker's own log may say more.",
             )
         elif not queue.declared and queue.ready + queue.scheduled + queue.blocked:
             yield Finding(
@@ -129,6 +129,8 @@ def _pools(core: Core, rules: dict[str, Rules]) -> Iterator[Finding]:
                 f"{queue.name} has work, and no worker or autoscaler serves it.",
                 f"Start `duly run`, or `duly worker -q {queue.name}`.",
             )
+        elif queue.is_late() and not queue.drill and not _is_platforms_fault(it):
+            yield Finding("late", why_late(it), _catch_up(it))
     for pool in core.catalog.pools():
         within = core.catalog.tightest(pool).within
         if not rules[pool.name].max_workers:
@@ -148,19 +150,31 @@ def _pools(core: Core, rules: dict[str, Rules]) -> Iterator[Finding]:
         )
 
 
+def _is_platforms_fault(it: QueueOverview) -> bool:
+    return bool(it.decision and (it.decision.trouble or it.decision.limit))
+
+
+def _catch_up(it: QueueOverview) -> str:
+    if not it.decision:
+        return "Start more workers, raise their --concurrency, or let `duly run` scale them."
+    if it.at_max:
+        return f"Raise the maximum with `duly policy set -q {it.pool} --max N`."
+    return "If this is frequent, raise min_workers, or look for a slow job in `duly stats`."
+
+
 def _platform(core: Core) -> Iterator[Finding]:
     for pool, decision in current_decisions(core, core.metrics.now()).items():
         if decision.trouble:
             yield Finding(
                 "platform",
                 f"The pool {pool} can't be scaled. {decision.trouble}",
-                "Mend that. The autoscaler tries again within a minute, and its log may say more.",
+                "Fix that. The autoscaler tries again within a minute, and its log may say more.",
             )
         elif decision.limit:
             yield Finding(
                 "platform",
                 f"The pool {pool} can't get all the workers that it wants. {decision.limit}",
-                "Mend that on the platform. If it is a limit, raise it, or lower max_workers.",
+                "Fix that on the platform. If it is a limit, raise it, or lower max_workers.",
             )
 
 
@@ -197,7 +211,7 @@ def _neighbours(core: Core) -> Iterator[Finding]:
         yield Finding(
             "isolated job",
             f"Workers run {name} in process slots, because {why.reason}{_at(why.line)}.",
-            f"Say so with {_PROCESS_SLOT}. Or mend it, and undo this with isolation='thread'.",
+            f"Say so with {_PROCESS_SLOT}. Or fix it, and undo this with isolation='thread'.",
         )
     for name, blocker in isolation.blockers(core.store).items():
         if not name:
