@@ -25,7 +25,7 @@ Records = dict[str, str | None]  # By key. None deletes one.
 
 
 class InvalidStep(InvalidJob, Abort):
-    """A job uses its steps in a way that another attempt would not mend, so it is dead at once."""
+    """A job uses its steps in a way that another attempt would not fix, so it is dead at once."""
 
 
 class Suspended(BaseException):

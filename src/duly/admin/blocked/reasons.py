@@ -45,7 +45,7 @@ class Reason(NamedTuple):
 RETRIES_HELD = Reason(
     "retries_held",
     "a trial run to succeed, since nearly every run fails and the circuit breaker is open",
-    "Mend what makes the job fail. `duly jobs list --state blocked` shows the errors.",
+    "Fix what makes the job fail. `duly jobs list --state blocked` shows the errors.",
 )
 _BY_LANE = {
     keys.BREAKER_LANE: RETRIES_HELD,

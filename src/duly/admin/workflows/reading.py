@@ -128,7 +128,7 @@ def get_flow(store: Store, flow_id: str) -> Flow:
 
 
 def holders_of(reading: Reading, most: int) -> list[Holder]:
-    """The dead come first, since a retry mends those."""
+    """The dead come first, since a retry fixes those."""
     jobs, found = {job.id: job for job in reading.status.jobs}, []
     ids = sorted(reading.holders, key=lambda it: it not in jobs or jobs[it].state != "dead")
     for job_id in ids[:most]:

@@ -122,7 +122,7 @@ def _option_file(path: str) -> dict[str, str]:
         parser.read(Path(path).expanduser())
         return {key: (value or "").strip("'\"") for key, value in parser.items("client")}
     except (configparser.Error, UnicodeError):  # Its message may quote the password's line.
-        raise Error(f"{path} has no [client] section that can be read. Mend it.") from None
+        raise Error(f"{path} has no [client] section that can be read. Fix it.") from None
 
 
 def _url(scheme: str, entry: Entry, query: Mapping[str, object]) -> str:

@@ -99,7 +99,7 @@ def _client(url: str) -> redis.Redis:
             f"{place.shown} can't be watched through Sentinel or as a cluster. "
             "Give one address that leads to the primary."
         )
-    # One retry mends a dropped connection. The driver's ten would hold a reading for a minute.
+    # One retry fixes a dropped connection. The driver's ten would hold a reading for a minute.
     options |= place.login | {"protocol": 2, "retry": Retry(NoBackoff(), 1)}
     if place.tls:
         options |= {"connection_class": TlsConnection, "tls": place.tls}

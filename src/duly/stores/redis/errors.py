@@ -12,7 +12,7 @@ from duly.stores.tls import certificate_problem
 
 GRANT = "Give the user the ACL rule in Duly's docs/redis.md."
 IS_REPLICA = "It is a replica: wait out the failover, or name the primary."
-DISK = "Free some space on its disk, or mend what its log reports."
+DISK = "Free some space on its disk, or fix what its log reports."
 
 # Older drivers leave these codes at the start of a plain error. Newer ones swap them for a class.
 _CODES: dict[type, str] = {

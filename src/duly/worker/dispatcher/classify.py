@@ -16,7 +16,7 @@ from duly.worker.dispatcher.waiting import waiting
 from duly.worker.executors.task import Task
 
 _UNSTORABLE = (
-    "The job ran, but its result can't be stored: {}. Mend its return type or what it returns. "
+    "The job ran, but its result can't be stored: {}. Fix its return type or what it returns. "
     "`duly dead retry` then runs it again, and resumes what waits for it."
 )
 
@@ -119,7 +119,7 @@ def _done(task: Task, now: float) -> Outcome:
 
 
 def _unusable(task: Task, now: float, reason: str) -> Outcome:
-    """For a run that raised nothing, and that another attempt with this code would not mend."""
+    """For a run that raised nothing, and that another attempt with this code would not fix."""
     task.meta.attempts += 1
     failure = Failure(now, "error", reason, task.meta.attempts, task.job.owner)
     return retries.dead(task.job, task.meta, failure, JobFailed(reason))

@@ -207,5 +207,5 @@ def describe_bad_row(alias: str, row_id: int, reason: str) -> str:
     return (
         f"Row {row_id} of duly_outbox in the database {alias!r} can't be relayed, so its jobs "
         f"or its signal are held up. {reason.rstrip('.')}. "
-        "Mend that, or delete the row and make its call again."
+        "Fix that, or delete the row and make its call again."
     )
