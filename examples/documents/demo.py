@@ -53,7 +53,8 @@ def play(pipeline):
     with worker() as first:
         wait_for("translating report.4", "worker.log")
         for process in [first, *psutil.Process(first.pid).children(recursive=True)]:
-            process.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):  # It may have followed its parent.
+                process.kill()
         print(f"kill -9 {first.pid}: the worker dies in the middle of the report's fourth page.")
 
     with worker():

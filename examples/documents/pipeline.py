@@ -35,7 +35,7 @@ def split(document: str) -> list[Path]:
 
 @app.job(within="5s", limits=[duly.Rate(3, per="4s", key="customer")])
 def translate(customer: str, page: Path) -> str:
-    print("translating", page, flush=True)
+    print(f"translating {page}", flush=True)
     time.sleep(2)  # A real one would call a translation service.
     audit(f"translate {page}")
     return page.read_text().upper()

@@ -181,6 +181,8 @@ def test_filters_last_and_times_are_the_readers_on_a_phone_too(local, browse):
 @pytest.mark.slow
 def test_a_page_says_so_when_its_server_hangs_in_the_middle_of_a_search(local, browse):
     local.deploy("""
+        import sys
+
         from duly.admin.search.page import Pager
 
         steps = Pager.steps
@@ -189,7 +191,8 @@ def test_a_page_says_so_when_its_server_hangs_in_the_middle_of_a_search(local, b
             yield from steps(pager)
             time.sleep(600)
 
-        Pager.steps, Pager.is_long = endless, True
+        if "pytest" not in sys.modules:  # The test's own process imports this too.
+            Pager.steps, Pager.is_long = endless, True
     """).quick.enqueue("123")
     page = browse(local)
     page.goto("/jobs?q=123", wait_until="commit")
